@@ -1,0 +1,1 @@
+"""Flags, tables, progress and exit codes: the only code that prints."""

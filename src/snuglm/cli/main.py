@@ -1,0 +1,93 @@
+"""The entry point. A command is a module here with `Settings`, `run(settings, report)` and `show(result)`.
+
+A result may have an `exit_code` property. Command modules import torch only inside `run`, so help is instant.
+"""
+
+import importlib
+import io
+import json
+import os
+import signal
+import sys
+import traceback
+from importlib.metadata import version
+
+from snuglm.config.errors import SnugError, UserError
+
+COMMANDS = {
+    "auto": "Go from text to an exported model: prepare, train, evaluate, export.",
+    "prepare": "Turn files and folders into a tokenizer and token shards.",
+    "train": "Pretrain on prepared data, or continue a run.",
+    "sft": "Tune a model for chat.",
+    "eval": "Score a model on text.",
+    "generate": "Continue a prompt.",
+    "chat": "Talk to a tuned model.",
+    "export": "Write a Hugging Face folder, a GGUF file or a PEFT adapter.",
+    "grow": "Make a trained model deeper or wider.",
+    "info": "Describe a model or a run.",
+    "doctor": "Check that PyTorch and the device really work.",
+    "bench": "Measure matrix products, a small MLP or a training step.",
+    "profile": "Show where a step's time and memory go.",
+    "plan": "Predict whether a run fits and how long it takes.",
+    "report": "Write a run's curves and settings as one HTML page.",
+}
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit status."""
+    try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        if isinstance(error, SnugError):
+            print(f"error: {error}", file=sys.stderr)
+            return error.exit_code
+        summary = "".join(str(error).strip().splitlines()[:1])
+        print(f"error: {type(error).__name__}: {summary} (add --debug for the traceback)", file=sys.stderr)
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print("usage: snug COMMAND [options]\n\nTrain a language model on the machine you actually have.\n")
+        print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
+        print("\nStart with `snug auto FOLDER --minutes 5`. `snug COMMAND --help` lists a command's options.")
+        return 0
+    name, *rest = arguments
+    if name == "--version":
+        print(f"snuglm {version('snuglm')}")
+        return 0
+    if name not in COMMANDS:
+        raise UserError(f"Unknown command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+
+    from snuglm.cli.console import Reporter
+    from snuglm.cli.parser import parse
+    from snuglm.config.files import to_plain
+
+    command = importlib.import_module(f"snuglm.cli.{name}")
+    invocation = parse(name, COMMANDS[name], command.Settings, rest)
+    reporter = Reporter(stream_text=not invocation.json)
+    try:
+        result = command.run(invocation.settings, reporter)
+    finally:
+        reporter.close()
+    if not reporter.quiet:
+        if invocation.json:
+            print(json.dumps(to_plain(result)))
+        else:
+            command.show(result)
+    return getattr(result, "exit_code", 0)

@@ -1,0 +1,1 @@
+"""Settings, errors and the basics that every layer shares. Imports no torch."""

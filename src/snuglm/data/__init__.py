@@ -1,0 +1,1 @@
+"""Readers, the tokenizer, shards and batches."""

@@ -1,0 +1,1 @@
+"""Build a model on devices and take one step."""

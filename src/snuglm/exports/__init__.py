@@ -1,0 +1,1 @@
+"""Hugging Face folders, GGUF files, adapters and grown models."""

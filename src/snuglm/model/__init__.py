@@ -1,0 +1,1 @@
+"""The transformer, its loss, adapters and growth."""

@@ -1,0 +1,1 @@
+"""Doctor, bench, profile and report."""

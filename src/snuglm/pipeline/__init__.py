@@ -1,0 +1,1 @@
+"""The stages of `snug auto` and the supervision of training processes."""

@@ -1,0 +1,1 @@
+"""Predict memory and speed; choose the size and the settings."""

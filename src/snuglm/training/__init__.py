@@ -1,0 +1,1 @@
+"""The one loop behind `train` and `sft`."""
