@@ -1,0 +1,92 @@
+"""How a run is carried out. Any of this may change at a resume without changing what is learned."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from snuglm.config.errors import UserError
+from snuglm.config.settings import setting
+
+DeviceName = Literal["auto", "cpu", "cuda", "mps", "xpu"]
+PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True)
+class ExecutionFlags:
+    """How it runs (left out: chosen to fit and be fast)."""
+
+    device: DeviceName = setting("auto", "Where to run; AMD GPUs are cuda too.")
+    precision: PrecisionName = setting("auto", "Type of the matrix products.")
+    muon_precision: PrecisionName = setting("auto", "Type of Muon's orthogonalisation.")
+    micro_batch: int | None = setting(None, "Sequences per forward pass on one device.", minimum=1)
+    grad_checkpoint: bool | None = setting(None, "Recompute blocks in backward, to save memory.")
+    recompute_layers: int | None = setting(None, "Recompute only this many blocks.", minimum=0)
+    compile: bool | None = setting(None, "Compile the blocks with torch.compile.")
+    in_backward: bool | None = setting(None, "Update each weight as soon as its gradient is ready.")
+    shard: bool | None = setting(None, "Split weights and optimizer state over the devices (FSDP2).")
+    nproc: int | None = setting(
+        None, "Worker processes. Default: one per visible GPU.", minimum=1, maximum=256
+    )
+    memory_limit: int | None = setting(
+        None, "Most memory to use per device, such as 8GiB.", metavar="SIZE", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        if None not in (self.grad_checkpoint, self.recompute_layers) and (
+            self.grad_checkpoint != bool(self.recompute_layers)
+        ):
+            raise UserError(
+                "--recompute-layers contradicts --grad-checkpoint or its --no- form. Give only one."
+            )
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The flags with every choice made."""
+
+    micro_batch: int
+    device: str = "cpu"
+    precision: str = "fp32"
+    muon_precision: str = "fp32"
+    recompute_layers: int = 0
+    compile: bool = False
+    in_backward: bool = False
+    shard: bool = False
+    nproc: int = 1
+    memory_limit: int | None = None
+
+    def accumulation(self, batch_size: int) -> int:
+        return math.ceil(math.ceil(batch_size / self.nproc) / self.micro_batch)
+
+    def by_flag(self, batch_size: int) -> dict[str, object]:
+        """The settings as results show them."""
+        derived = {
+            "grad_checkpoint": self.recompute_layers > 0,
+            "accumulation": self.accumulation(batch_size),
+        }
+        return vars(self) | derived
+
+    def describe(self, batch_size: int) -> str:
+        parts = {
+            f"{self.nproc} x {self.device}" if self.nproc > 1 else self.device: True,
+            "sharded with FSDP2" if self.shard else "DDP": self.nproc > 1,
+            self.precision: True,
+            f"micro-batch {self.micro_batch} x {self.accumulation(batch_size)}": True,
+            f"recomputing {self.recompute_layers} blocks": self.recompute_layers,
+            "updating in backward": self.in_backward,
+            "compiled": self.compile,
+        }
+        return ", ".join(text for text, shown in parts.items() if shown)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What the model must know of the device. `runtime.policy.kernels` fills it in."""
+
+    precision: str = "fp32"
+    # Where the fused kernel lacks grouped heads, PyTorch would silently fall back to the quadratic one.
+    grouped_attention: bool = True
+    grouped_masked_attention: bool = True
+    loss_rows: int = 512

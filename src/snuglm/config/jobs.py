@@ -1,0 +1,100 @@
+"""The full settings of the commands that take training steps."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from snuglm.config.errors import UserError
+from snuglm.config.execution import ExecutionFlags
+from snuglm.config.reading import Preparing, Reading
+from snuglm.config.recipe import RecipeFlags
+from snuglm.config.rules import check_together
+from snuglm.config.settings import REQUIRED, setting
+from snuglm.config.shape import Shape
+
+DEFAULT_MINUTES = 5.0
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """The run folder (the same command again continues the run)."""
+
+    out: Path | None = setting(None, "Run folder. Default: runs/ and the command's name.", metavar="RUN")
+    save_every: int | None = setting(None, "Save every so many steps, as well as by the clock.", minimum=1)
+    eval_every: int | None = setting(
+        None, "Validate every so many steps; 0 only at the end. Default: ten times a run.", minimum=0
+    )
+    until_step: int | None = setting(None, "Pause after this step.", minimum=1)
+    stop_after: float | None = setting(
+        None, "Pause in time to be saved and uploaded within this many minutes.", metavar="MINUTES", above=0
+    )
+    hub: str | None = setting(
+        None, "Keep a copy in a folder, at hf://user/repo or at a URL such as s3://.", metavar="LOCATION"
+    )
+    resume: bool = setting(False, "Make it an error if there is nothing to continue.")
+    tensorboard: bool = setting(False, "Also log to RUN/tensorboard.")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A step to measure or plan, without data."""
+
+    vocab_size: int | None = setting(
+        None, "Vocabulary. Default: 8192, or 49152 for the 135m preset.", minimum=2, maximum=2**24
+    )
+    data: Path | None = setting(None, "Prepared data, for its vocabulary and its size.", metavar="DATA")
+    shape: Shape = Shape()
+    recipe: RecipeFlags = RecipeFlags()
+    execution: ExecutionFlags = ExecutionFlags()
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    data: Path = setting(REQUIRED, "A folder written by `snug prepare`.", metavar="DATA")
+    init: str | None = setting(None, "Continue pretraining from this model.", metavar="MODEL")
+    shape: Shape = Shape()
+    recipe: RecipeFlags = RecipeFlags()
+    execution: ExecutionFlags = ExecutionFlags()
+    run: RunFlags = RunFlags()
+
+    def __post_init__(self) -> None:
+        check_together(self.recipe, self.execution, self.execution.nproc)
+
+
+@dataclass(frozen=True)
+class SftJob:
+    init: str = setting(REQUIRED, "The model to tune.", metavar="MODEL")
+    data: tuple[str, ...] = setting(REQUIRED, "Conversations: JSONL, JSON, CSV or Parquet.", metavar="FILE")
+    val: tuple[str, ...] = setting(
+        (), "Conversations to validate on. Default: a share of --data.", metavar="FILE"
+    )
+    context: int | None = setting(None, "Most tokens in a conversation.", minimum=2)
+    epochs: float | None = setting(None, "Passes over the conversations.", above=0)
+    lora_rank: int | None = setting(None, "Train adapters of this rank on a frozen base.", minimum=1)
+    preview: bool = setting(False, "Show which tokens would be trained, and train nothing.")
+    reading: Reading = Reading()
+    recipe: RecipeFlags = RecipeFlags()
+    execution: ExecutionFlags = ExecutionFlags()
+    run: RunFlags = RunFlags()
+
+    def __post_init__(self) -> None:
+        if self.epochs and (self.recipe.steps or self.recipe.minutes):
+            raise UserError("Give only one of --epochs, --steps and --minutes.")
+        check_together(self.recipe, self.execution, self.execution.nproc)
+
+
+@dataclass(frozen=True)
+class AutoJob:
+    sources: tuple[str, ...] = setting(
+        (), "Files or folders of text. Default: Python's standard library.", metavar="SOURCE", positional=True
+    )
+    chat: tuple[str, ...] = setting((), "Conversations to tune on after pretraining.", metavar="FILE")
+    init: str | None = setting(None, "Start from this model, grown if the shape is larger.", metavar="MODEL")
+    publish: str | None = setting(None, "Upload the finished export here.", metavar="LOCATION")
+    preparing: Preparing = Preparing()
+    shape: Shape = Shape()
+    recipe: RecipeFlags = RecipeFlags()
+    execution: ExecutionFlags = ExecutionFlags()
+    run: RunFlags = RunFlags()
+
+    def __post_init__(self) -> None:
+        check_together(self.recipe, self.execution, self.execution.nproc)

@@ -1,0 +1,75 @@
+"""What is learned. A run keeps its recipe from the first step to the last."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from snuglm.config.errors import UserError
+from snuglm.config.settings import setting
+
+
+@dataclass(frozen=True)
+class RecipeFlags:
+    """What is learned (fixed once a run has begun)."""
+
+    steps: int | None = setting(None, "Train for this many optimizer steps.", minimum=1)
+    minutes: float | None = setting(
+        None, "Budget of the whole job, start-up included, added up over restarts.", metavar="M", above=0
+    )
+    batch_size: int | None = setting(
+        None, "Sequences (in sft, conversations) per optimizer step, all devices together.", minimum=1
+    )
+    optimizer: Literal["muon", "adamw", "lion"] | None = setting(
+        None, "Muon learns fastest; Lion needs the least memory."
+    )
+    lr: float | None = setting(
+        None, "Peak rate of AdamW or Lion; with Muon, of the weights that AdamW updates.", minimum=0
+    )
+    muon_lr: float | None = setting(None, "Peak rate of Muon.", minimum=0)
+    embedding_lr: float | None = setting(None, "Peak rate of the embedding.", minimum=0)
+    warmup_steps: int | None = setting(None, "Steps over which the rate rises to its peak.", minimum=0)
+    decay_fraction: float | None = setting(
+        None, "Last share of the run, over which the rate falls to zero.", minimum=0, maximum=1
+    )
+    weight_decay: float | None = setting(None, "Decoupled weight decay of the matrices.", minimum=0)
+    dropout: float | None = setting(
+        None, "Dropout on the residual branches. Default: only when the text repeats.", minimum=0, maximum=0.9
+    )
+    clip: float | None = setting(None, "Largest gradient norm; 0 turns clipping off. Default: 1.", minimum=0)
+    weights_dtype: Literal["fp32", "bf16"] | None = setting(
+        None, "How weights are stored; bf16 halves them and rounds updates stochastically."
+    )
+    seed: int | None = setting(
+        None, "Seed of the first weights and the data order.", minimum=0, maximum=2**62
+    )
+
+    def __post_init__(self) -> None:
+        if self.steps and self.minutes:
+            raise UserError("Give --steps or --minutes, not both. To pause by the clock, use --stop-after.")
+        if self.muon_lr is not None and self.optimizer not in (None, "muon"):
+            raise UserError(f"--muon-lr has no effect with --optimizer {self.optimizer}. Use --lr.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The flags with every choice made. Exactly one of `steps` and `minutes` is set."""
+
+    batch_size: int
+    context: int
+    steps: int | None = None
+    minutes: float | None = None
+    optimizer: str = "muon"
+    lr: float = 0.004
+    muon_lr: float = 0.02
+    embedding_lr: float = 0.004
+    warmup_steps: int = 0
+    decay_fraction: float = 0.65
+    weight_decay: float = 0.0
+    dropout: float = 0.0
+    clip: float = 1.0
+    weights_dtype: str = "fp32"
+    seed: int = 0
+    lora_rank: int = 0
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.batch_size * self.context

@@ -1,0 +1,147 @@
+"""The operations of `plain` with hand-written backward passes, for running uncompiled.
+
+They save about half of what autograd would: the normed input and the gated product are one cheap pass each
+to recompute. They also make fewer passes over memory, which is most of a small model's time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from snuglm.model.projection import Weights, project, project_backward
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[-1]).rsqrt_()
+
+
+def _norm_backward(
+    grad: Tensor, x: Tensor, inverse_rms: Tensor, gain: Tensor, gain_needed: bool
+) -> tuple[Tensor, Tensor | None]:
+    # LayerNorm's fused backward with a mean of zero differs from RMSNorm's by one term, added back here.
+    size, gain32 = x.shape[-1], gain.float()
+    grad_x, grad_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
+        grad, x, [size], torch.zeros_like(inverse_rms), inverse_rms, gain32, None, [True, gain_needed, False]
+    )
+    grad_x.add_((grad @ gain32).unsqueeze_(-1).mul_(inverse_rms), alpha=1 / size)
+    return grad_x, grad_gain.to(gain.dtype) if gain_needed else None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    half = x.shape[-1] // 2
+    swapped = torch.cat((x[..., half:], x[..., :half]), dim=-1)
+    return (x * cos).addcmul_(swapped, sin, value=direction)
+
+
+class _Norm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        inverse_rms = _inverse_rms(x, eps)
+        ctx.save_for_backward(x, inverse_rms, gain)
+        return (x * inverse_rms).mul_(gain)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, inverse_rms, gain = ctx.saved_tensors
+        return *_norm_backward(grad.contiguous(), x, inverse_rms, gain, ctx.needs_input_grad[1]), None
+
+
+class _NormedLinears(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, *flat: Any) -> Any:
+        inverse_rms = _inverse_rms(x, eps)
+        ctx.save_for_backward(x, inverse_rms, gain, *flat)
+        normed = (x * inverse_rms).mul_(gain).to(dtype)
+        return tuple(project(normed, Weights(*flat[at : at + 4])) for at in range(0, len(flat), 4))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        x, inverse_rms, gain, *flat = ctx.saved_tensors
+        normed = (x * inverse_rms).mul_(gain).to(grads[0].dtype)
+        grad_normed: Any = None
+        weight_grads: list[Tensor | None] = []
+        for at, grad in zip(range(0, len(flat), 4), grads, strict=True):
+            weights, needed = Weights(*flat[at : at + 4]), ctx.needs_input_grad[at + 4 : at + 8]
+            grad_normed, more = project_backward(grad, normed, weights, needed, grad_normed)
+            weight_grads += more
+        grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, ctx.needs_input_grad[1])
+        return grad_x, grad_gain, None, None, *weight_grads
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
+        ctx.save_for_backward(x, *flat)
+        return project(x, Weights(*flat))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, *flat = ctx.saved_tensors
+        grad_x, weight_grads = project_backward(grad, x, Weights(*flat), ctx.needs_input_grad[1:])
+        return grad_x, *weight_grads
+
+
+class _GatedLinear(Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, *flat: Any) -> Tensor:
+        ctx.save_for_backward(gate, up, *flat)
+        return project(F.silu(gate).mul_(up), Weights(*flat))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        gate, up, *flat = ctx.saved_tensors
+        opened = F.silu(gate)
+        grad_product, weight_grads = project_backward(
+            grad, opened * up, Weights(*flat), ctx.needs_input_grad[2:]
+        )
+        grad_up = opened.mul_(grad_product)
+        grad_gate = torch.ops.aten.silu_backward.default(grad_product.mul_(up), gate)
+        return grad_gate, grad_up, *weight_grads
+
+
+class _NormAndRotate(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+        if gain is None:
+            ctx.save_for_backward(cos, sin)
+            return _rotate(x, cos, sin, 1).to(x.dtype)
+        wide = x.float()
+        inverse_rms = _inverse_rms(wide, eps)
+        ctx.save_for_backward(cos, sin, x, inverse_rms, gain)
+        return _rotate((wide * inverse_rms).mul_(gain), cos, sin, 1).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        cos, sin, *normed = ctx.saved_tensors
+        grad_x, grad_gain = _rotate(grad, cos, sin, -1).contiguous(), None
+        if normed:
+            x, inverse_rms, gain = normed
+            grad_x, grad_gain = _norm_backward(grad_x, x.float(), inverse_rms, gain, ctx.needs_input_grad[1])
+        return grad_x.to(grad.dtype), grad_gain, None, None, None
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _Norm.apply(x, gain, eps)
+
+
+def linear(x: Tensor, weights: Weights) -> Tensor:
+    return _Linear.apply(x, *weights)
+
+
+def normed_linears(
+    x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, weights: Sequence[Weights]
+) -> Sequence[Tensor]:
+    return _NormedLinears.apply(x, gain, eps, dtype, *(part for each in weights for part in each))
+
+
+def gated_linear(gate: Tensor, up: Tensor, weights: Weights) -> Tensor:
+    return _GatedLinear.apply(gate, up, *weights)
+
+
+def norm_and_rotate(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    return _NormAndRotate.apply(x, gain, eps, cos, sin)

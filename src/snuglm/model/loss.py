@@ -1,0 +1,50 @@
+"""Summed cross-entropy, a few rows at a time, so that the full logits never exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+
+class _ChunkedLoss(Function):
+    """Each chunk's gradients are taken while its logits are at hand; backward only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, rows: int, learn: bool
+    ) -> Tensor:
+        weight, inputs = head.to(dtype), hidden.to(dtype)
+        grad_hidden = torch.empty_like(inputs) if learn else None
+        grad_head = torch.zeros_like(head, dtype=torch.float32) if learn and head.requires_grad else None
+        picked = hidden.new_empty(len(hidden), 1)
+        minus_one = hidden.new_full((1, 1), -1.0)
+        buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
+        for start in range(0, len(inputs), rows):
+            chunk, wanted = inputs[start : start + rows], targets[start : start + rows, None]
+            scores = torch.mm(chunk, weight.T, out=buffer[: len(chunk)]).float()
+            torch.log_softmax(scores, dim=-1, out=scores)
+            torch.gather(scores, 1, wanted, out=picked[start : start + rows])
+            if grad_hidden is None:
+                continue
+            # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
+            error = scores.exp_().scatter_add_(1, wanted, minus_one.expand_as(wanted)).to(dtype)
+            torch.mm(error, weight, out=grad_hidden[start : start + rows])
+            if grad_head is not None and dtype == torch.float32:
+                grad_head.addmm_(error.T, chunk)
+            elif grad_head is not None:
+                grad_head.add_(error.T @ chunk)
+        ctx.grads, ctx.head_dtype = (grad_hidden, grad_head), head.dtype
+        return -picked.sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (grad_hidden, grad_head), ctx.grads = ctx.grads, None
+        if grad_head is not None:
+            grad_head = grad_head.mul_(grad).to(ctx.head_dtype)
+        return grad_hidden.float().mul_(grad), grad_head, None, None, None, None
+
+
+def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
+    """`hidden` is fp32 (targets, width). With no targets the loss and its gradients are zero."""
+    return _ChunkedLoss.apply(hidden, head, targets, dtype, rows, torch.is_grad_enabled())

@@ -1,0 +1,35 @@
+"""What a device can do at best: the rate of matrix products and the memory bandwidth."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from snuglm.runtime.device import synchronise
+
+
+def timings(
+    action: Callable[[], object], device: torch.device, seconds: float, at_least: int = 3
+) -> list[float]:
+    """Seconds per call, synchronised, after one call that is not counted."""
+    action()
+    synchronise(device)
+    found: list[float] = []
+    while len(found) < at_least or sum(found) < seconds:
+        started = time.perf_counter()
+        action()
+        synchronise(device)
+        found.append(time.perf_counter() - started)
+    return found
+
+
+def matmul_rates(device: torch.device, dtype: torch.dtype, size: int, seconds: float) -> list[float]:
+    """FLOP/s of repeated square products."""
+    left, right, out = (torch.rand(size, size, device=device).to(dtype) for _ in range(3))
+    return [2 * size**3 / each for each in timings(lambda: torch.mm(left, right, out=out), device, seconds)]
+
+
+def copy_rates(device: torch.device, size: int, seconds: float) -> list[float]:
+    """Bytes per second, read plus written, of repeatedly scaling `size` bytes into another tensor."""
+    source, out = torch.ones(size // 4, device=device), torch.empty(size // 4, device=device)
+    return [2 * size / each for each in timings(lambda: torch.mul(source, 2, out=out), device, seconds)]

@@ -1,0 +1,54 @@
+"""Plain facts about a device. Every decision that depends on one is a pure function of these."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kind: str  # cpu, cuda, rocm, mps or xpu
+    name: str
+    count: int
+    memory: int  # What one process may take of one device, in bytes.
+    total_memory: int
+    native: tuple[str, ...] = ("fp32",)
+    tf32: bool = False
+    flash: bool = False  # Whether the flash attention kernel runs in half precision.
+    unified: bool = False  # Whether the device's memory is the host's.
+    can_compile: bool = False
+    threads: int = 1
+    # The maker's peak FLOP/s by precision and bytes per second; only for a card that is named, not present.
+    rated_flops: tuple[tuple[str, float], ...] = ()
+    rated_bandwidth: float = 0.0
+
+    @property
+    def device(self) -> str:
+        """PyTorch's name for it."""
+        return "cuda" if self.kind == "rocm" else self.kind
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def signature(self) -> str:
+        """Equal on two machines when the same execution settings suit both."""
+        return f"{self.count} x {self.name}, {self.total_memory / 2**30:.0f} GiB, {self.threads} threads"
+
+
+def usable_memory(free: int, total: int, host_available: int, unified: bool, count: int = 1) -> int:
+    """Unified-memory drivers can report more free memory than exists, and theirs is also the host's."""
+    usable = min(free, total)
+    return min(usable, host_available // count) if unified else usable
+
+
+def nvidia_precisions(capability: tuple[int, int]) -> tuple[str, ...]:
+    """Before Ampere, bf16 is only emulated, whatever PyTorch claims; before Volta, fp16 is no faster."""
+    if capability >= (8, 0):
+        return ("fp32", "bf16", "fp16")
+    return ("fp32", "fp16") if capability >= (7, 0) or capability == (6, 0) else ("fp32",)
+
+
+def amd_precisions(target: str) -> tuple[str, ...]:
+    """Vega and RDNA 1 and 2 have no bf16 instructions."""
+    without_bf16 = target.startswith(("gfx8", "gfx900", "gfx906", "gfx90c", "gfx10"))
+    return ("fp32", "fp16") if without_bf16 else ("fp32", "bf16", "fp16")

@@ -1,0 +1,100 @@
+"""The host's memory and compiler, and how this process uses the allocator. Imports no torch."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+
+from snuglm.config.units import GIB, MIB
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+# Limit, usage, and the statistic for the file cache that the kernel would drop: cgroup v2, then v1.
+CGROUP_FILES = (
+    ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def container_memory(
+    root: Path = CGROUP_ROOT, own: Path = Path("/proc/self/cgroup")
+) -> tuple[int, int] | None:
+    """The tightest cgroup limit on this process and how much of it is free, if there is a limit."""
+    try:
+        groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in own.read_text().splitlines()}
+    except (OSError, IndexError):
+        groups = {Path()}
+    found = []
+    for group in {part for each in groups for part in (each, *each.parents)}:
+        for controller, limit_file, usage_file, cache_keys in CGROUP_FILES:
+            folder = root / controller / group
+            with contextlib.suppress(OSError, ValueError):
+                limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+                with contextlib.suppress(OSError):
+                    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    used -= sum(int(stats.get(key, 0)) for key in cache_keys)
+                if limit < 2**60:
+                    found.append((limit, max(0, limit - used)))
+    return min(found, key=lambda pair: pair[1], default=None)
+
+
+def host_memory() -> tuple[int, int]:
+    """Total and available bytes, within the container's limit."""
+    memory = psutil.virtual_memory()
+    limit, free = container_memory() or (memory.total, memory.available)
+    return min(memory.total, limit), min(memory.available, free)
+
+
+def resident_sizes() -> tuple[int, int]:
+    """This process's resident size, now and at its peak."""
+    with contextlib.suppress(OSError, IndexError):
+        status = Path("/proc/self/status").read_bytes()
+        now, peak = (int(status.split(key)[1].split(maxsplit=1)[0]) * 1024 for key in (b"VmRSS:", b"VmHWM:"))
+        return now, peak
+    memory = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return memory.rss, memory.peak_wset
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return memory.rss, max(memory.rss, peak)
+
+
+def cpp_compiler() -> str | None:
+    """The compiler that torch.compile would call."""
+    return shutil.which(
+        os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    )
+
+
+def prepare_environment() -> None:
+    """Defaults that PyTorch reads once, so they must be set before it first allocates or attends."""
+    # Huge pages make fresh tensors several times cheaper to fault in.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Without it, some AMD GPUs silently get the quadratic attention kernel.
+    os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+
+
+def tune_allocator(keep_freed: bool) -> None:
+    """Tell glibc to keep freed memory for the next step, which is fast, or to return it, which is lean.
+
+    Left alone it does some of each, faulting pages in at every step and fragmenting unpredictably.
+    """
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, GIB if keep_freed else MIB)
+        mallopt(M_TRIM_THRESHOLD, 2 * GIB - 1 if keep_freed else 32 * MIB)
+
+
+def release_freed_memory() -> None:
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

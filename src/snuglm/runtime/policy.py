@@ -1,0 +1,82 @@
+"""What to do on which device: pure functions of `Hardware`, so that absent GPUs can be tested."""
+
+from snuglm.config.execution import Kernels
+from snuglm.config.units import GIB, MIB
+from snuglm.runtime.hardware import Hardware
+
+
+def precision(hardware: Hardware, asked: str = "auto") -> tuple[str, str]:
+    """The type of the matrix products, and why."""
+    if asked != "auto":
+        return asked, "as asked" if asked in hardware.native else "as asked, though emulated and slow here"
+    if "bf16" in hardware.native:
+        return "bf16", "the device has it natively"
+    if "fp16" in hardware.native and not hardware.is_cpu:
+        return "fp16", "the device has no native bf16; the loss is scaled"
+    return "fp32", "the device has no fast half precision"
+
+
+def muon_precision(hardware: Hardware, asked: str = "auto") -> str:
+    """Emulated bf16 makes the orthogonalisation 7 to 100 times slower than fp32."""
+    return precision(hardware, asked)[0]
+
+
+def grouped_attention(hardware: Hardware, precision: str, masked: bool) -> bool:
+    """Whether a fused kernel takes grouped KV heads. On a GPU only flash does: half precision, no mask."""
+    if hardware.is_cpu:
+        return True
+    return hardware.flash and precision != "fp32" and not masked
+
+
+def quadratic_attention(hardware: Hardware, precision: str) -> bool:
+    """Whether training keeps every attention score, because no fused kernel has a backward pass."""
+    if hardware.kind == "cuda":
+        return precision == "bf16" and not hardware.flash
+    if hardware.kind == "xpu":
+        return True
+    return not hardware.is_cpu and not hardware.flash
+
+
+def fused_adamw(hardware: Hardware) -> bool:
+    """Whether the fused kernel can also unscale and skip, which keeps the host out of the step."""
+    return hardware.kind != "mps"
+
+
+def loss_rows(hardware: Hardware, vocab_size: int) -> int:
+    """Rows of logits per chunk: few enough for a CPU's cache, and enough to keep a GPU busy."""
+    if hardware.is_cpu:
+        return max(256, min(1024, 2**20 // vocab_size))
+    return max(256, 2**25 // vocab_size // 128 * 128)
+
+
+def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
+    unmasked, masked = (grouped_attention(hardware, precision, masked) for masked in (False, True))
+    return Kernels(precision, unmasked, masked, loss_rows(hardware, vocab_size))
+
+
+def micro_batch_tokens(hardware: Hardware) -> int:
+    """Beyond this a larger micro-batch costs memory and gains no speed."""
+    return 2048 if hardware.is_cpu else 8192 if hardware.kind == "mps" else 65536
+
+
+def collective_backend(hardware: Hardware) -> str:
+    return {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}.get(hardware.device, "gloo")
+
+
+def inference_dtype(hardware: Hardware, parameters: int) -> str:
+    """Small models stay fp32; those over 2 GiB, or over a third of the memory, are halved."""
+    if 4 * parameters <= min(2 * GIB, hardware.memory / 3):
+        return "fp32"
+    return "bf16" if hardware.is_cpu or "bf16" in hardware.native else "fp16"
+
+
+def compute_for(hardware: Hardware, weights_dtype: str) -> str:
+    """The arithmetic for inference with weights of this type: their own, unless it is slow here."""
+    return weights_dtype if weights_dtype in hardware.native else "fp32"
+
+
+def fixed_memory(hardware: Hardware, compiled: bool, processes: int) -> int:
+    """What a training process holds besides tensors: the interpreter and libraries, or a GPU's context."""
+    if hardware.is_cpu:
+        return (290 + 230 * compiled + 110 * (processes > 1)) * MIB
+    return 200 * MIB if hardware.kind == "mps" else (600 + 300 * (processes > 1)) * MIB

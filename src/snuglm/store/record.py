@@ -1,0 +1,76 @@
+"""What a run is, and where it stands: the content of run.json and of a checkpoint's `meta`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that a run started from."""
+
+    name: str  # An absolute path or a Hugging Face id.
+    fingerprint: str
+    native: bool  # Whether snuglm trained it from scratch.
+    stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: str  # Random: tells two starts of the same experiment apart.
+    stage: str  # "pretrain" or "chat"
+    spec: ModelSpec
+    recipe: Recipe
+    data_fingerprint: str
+    origin: Origin | None
+    planned_steps: int  # Under a time budget, the estimate made at the start.
+    epochs: float | None  # If the length was given in epochs.
+    keep_best: bool  # Whether the data repeats so often that a later checkpoint may be worse.
+    # The rest may change at a resume.
+    execution: Execution
+    machine: str
+    execution_flags: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
+
+    @classmethod
+    def from_plain(cls, record: Mapping[str, Any]) -> "RunRecord":
+        origin = record["origin"]
+        parts = {
+            "spec": ModelSpec.from_plain(record["spec"]),
+            "recipe": Recipe(**record["recipe"]),
+            "origin": origin and Origin(**{**origin, "stop_ids": tuple(origin["stop_ids"])}),
+            "execution": Execution(**record["execution"]),
+        }
+        return cls(**{**record, **parts})
+
+    @property
+    def experiment(self) -> tuple[object, ...]:
+        """Equal for two copies of one run, wherever they are kept."""
+        return (
+            self.stage,
+            self.spec,
+            self.recipe,
+            self.data_fingerprint,
+            self.origin and self.origin.fingerprint,
+        )
+
+
+@dataclass
+class Position:
+    step: int = 0
+    progress: float = 0.0  # Share of the schedule behind us.
+    elapsed_seconds: float = 0.0  # Over all invocations, up to this checkpoint.
+    tokens: int = 0
+    done: bool = False
+    train_loss: float | None = None
+    # Of the model that the run stands for: the last one validated, or at the end the best.
+    val_loss: float | None = None
+    val_bpb: float | None = None
+    best_step: int | None = None
+    best_loss: float | None = None
+    tokens_per_second: float = 0.0
+    peak_memory_bytes: int = 0
