@@ -7,6 +7,7 @@ from pathlib import Path
 
 from snuglm.store.hub.redaction import printable, redact
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 FOLDER = -1  # The size that a listing gives for anything but a plain file.
 
 
@@ -53,8 +54,8 @@ class Backend(ABC):
     def remedy(self, error: BaseException) -> str | None:
         """What the user must do about an error, or None if waiting may cure it."""
         code = getattr(error, "errno", None)
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return "Free some space there."
+        if code in DISK_FULL:
+            return "Free some space."
         if isinstance(error, PermissionError) or code == errno.EROFS:
             return "Fix the permissions or credentials, or choose another location."
         if isinstance(error, NotADirectoryError | FileExistsError) or code == errno.ENAMETOOLONG:

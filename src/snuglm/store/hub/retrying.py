@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from snuglm.config.errors import SnugError, UserError
 from snuglm.config.events import Notice, Report
-from snuglm.store.hub.backend import Backend
+from snuglm.store.hub.backend import DISK_FULL, Backend
 
 FIRST_WAIT, LONGEST_WAIT = 0.25, 60.0
 T = TypeVar("T")
@@ -40,8 +40,9 @@ def retry(backend: Backend, report: Report, action: Callable[[], T]) -> T:
             raise
         except Exception as error:
             cause, remedy, asked = backend.describe(error), backend.remedy(error), backend.wait_asked(error)
+            kind = SnugError if getattr(error, "errno", None) in DISK_FULL else UserError
         if remedy:
-            raise UserError(f"Cannot use {backend.location}: {cause}. {remedy}")
+            raise kind(f"Cannot use {backend.location}: {cause}. {remedy}")
         failures += 1
         deadline = min(deadline, time.monotonic() + patience(backend))
         left = deadline - time.monotonic()

@@ -21,6 +21,8 @@ from snuglm.store.hub.storing import store
 # been slower than this for longer than the patience.
 STALLED_BYTES_PER_SECOND = 50e3
 STALLED_LATENCIES = 30
+# A rate limit that ends this soon is sat out whatever the patience; Hugging Face counts per 5 minutes.
+LONGEST_RATE_LIMIT = 330.0
 
 
 @dataclass(eq=False)
@@ -87,16 +89,9 @@ class Uploader:
                 now = time.monotonic()
                 if not self._failures:
                     progressed = now
-                # Someone is waiting now, so the long pauses of a long outage are cut short.
-                soon = self._failed_at + max(back_off(1), min(self._patience / 4, self._failed_at - started))
-                if self._next_try > (next_try := max(soon, self._quiet_until)):
-                    self._next_try = next_try
-                    self._changed.notify_all()
-                failing = self._failures > 0 and self._active is None
-                refused = failing and self._hopeless and self._failed_at > started
-                out_of_patience = failing and now > progressed + self._patience
-                stalled = self._active is not None and now > self._stalled_at
-                if now >= deadline or refused or (timeout is None and (out_of_patience or stalled)):
+                self._hurry(started)
+                refused = self._failures and self._hopeless and self._failed_at > started
+                if now >= deadline or refused or (timeout is None and now > self._give_up_at(progressed)):
                     break
                 self._changed.wait(min(0.1, deadline - now))
             return not self._queue and not self._lost
@@ -110,6 +105,23 @@ class Uploader:
         with self._changed:
             for job in self._queue:
                 remove(job.pinned)
+
+    def _hurry(self, waiting_since: float) -> None:
+        """Cut short the long pauses of a long outage, now that someone is waiting."""
+        pause = max(back_off(1), min(self._patience / 4, self._failed_at - waiting_since))
+        next_try = max(self._failed_at + pause, self._quiet_until)
+        if next_try < self._next_try:
+            self._next_try = next_try
+            self._changed.notify_all()
+
+    def _give_up_at(self, progressed: float) -> float:
+        if self._active is not None:
+            return self._stalled_at
+        if not self._failures:
+            return math.inf
+        if self._failed_at < self._quiet_until < progressed + LONGEST_RATE_LIMIT:
+            return max(progressed + self._patience, self._quiet_until + 1)
+        return progressed + self._patience
 
     def _drop_superseded(self) -> None:
         for job in list(self._queue):
