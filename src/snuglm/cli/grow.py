@@ -1,0 +1,28 @@
+"""snug grow"""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from snuglm.cli.console import show_table
+from snuglm.config.events import Report
+from snuglm.config.model_jobs import GrowJob
+from snuglm.config.units import format_count
+
+if TYPE_CHECKING:
+    from snuglm.exports.grow import Grown
+
+Settings = GrowJob
+
+
+def run(job: GrowJob, report: Report) -> "Grown":
+    from snuglm.exports.grow import grow
+
+    return grow(job, report)
+
+
+def show(result: "Grown") -> None:
+    rows = [
+        ("Grown", f"from {format_count(result.parameters_before)} to {result.spec.describe()}"),
+        ("Next", f"snug auto SOURCE --init {shlex.quote(str(result.path))}"),
+    ]
+    show_table((), rows)

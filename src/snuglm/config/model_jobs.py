@@ -1,0 +1,106 @@
+"""The full settings of the commands that use a finished model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from snuglm.config.errors import UserError
+from snuglm.config.execution import DeviceName, PrecisionName
+from snuglm.config.reading import Reading
+from snuglm.config.sampling import Sampling
+from snuglm.config.settings import REQUIRED, setting
+
+
+def _model() -> Any:
+    return setting(
+        REQUIRED,
+        "A run folder, a Hugging Face folder or a Hugging Face id.",
+        metavar="MODEL",
+        positional=True,
+    )
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Loading the model."""
+
+    device: DeviceName = setting("auto", "Where to run; AMD GPUs are cuda too.")
+    dtype: PrecisionName = setting("auto", "Type of the weights; auto halves only big models.")
+
+
+@dataclass(frozen=True)
+class EvalJob:
+    model: str = _model()
+    text: tuple[str, ...] = setting(REQUIRED, "Files or folders of text to score.", metavar="SOURCE")
+    context: int | None = setting(None, "Tokens per window. Default: the model's context.", minimum=1)
+    loading: Loading = Loading()
+    reading: Reading = Reading()
+
+
+@dataclass(frozen=True)
+class GenerateJob:
+    model: str = _model()
+    prompt: str = setting("", "The text to continue. Default: the start of a new document.", metavar="TEXT")
+    sampling: Sampling = Sampling()
+    loading: Loading = Loading()
+
+
+@dataclass(frozen=True)
+class ChatJob:
+    model: str = _model()
+    prompt: str | None = setting(None, "Answer this one message and exit.", metavar="TEXT")
+    system: str | None = setting(None, "The system message.", metavar="TEXT")
+    context: int | None = setting(
+        None, "Tokens to remember. Default: the model's context, up to 8192.", minimum=2
+    )
+    sampling: Sampling = Sampling()
+    loading: Loading = Loading()
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    model: str = _model()
+    out: Path = setting(REQUIRED, "The folder, or the .gguf file, to write.", metavar="PATH")
+    format: Literal["hf", "gguf", "peft"] | None = setting(
+        None, "peft is a LoRA run's adapter alone. Default: gguf if --out ends in .gguf, otherwise hf."
+    )
+    dtype: Literal["fp32", "bf16", "fp16", "q8_0"] | None = setting(
+        None, "Type of the weights; q8_0 is for GGUF. Default: as the model stores them."
+    )
+    max_shard_mb: float | None = setting(
+        None, "Split the weights into files of at most this size. Default: 5000.", metavar="N", above=0
+    )
+    overwrite: bool = setting(False, "Write into --out although it holds another model or other files.")
+
+    @property
+    def kind(self) -> str:
+        return self.format or ("gguf" if self.out.suffix.lower() == ".gguf" else "hf")
+
+    def __post_init__(self) -> None:
+        if self.dtype == "q8_0" and self.kind != "gguf":
+            raise UserError(
+                "--dtype q8_0 exists only in GGUF. Add --format gguf, or choose fp32, bf16 or fp16."
+            )
+        if self.max_shard_mb and self.kind != "hf":
+            raise UserError(f"--max-shard-mb splits only --format hf, not {self.kind}. Leave it out.")
+        if self.kind != "gguf" and self.out.suffix.lower() == ".gguf":
+            raise UserError(f"--format {self.kind} writes a folder, but --out ends in .gguf. Change one.")
+
+
+@dataclass(frozen=True)
+class GrowJob:
+    model: str = _model()
+    out: Path = setting(REQUIRED, "The folder to write the grown model to.", metavar="PATH")
+    layers: int | None = setting(None, "The new number of blocks.", minimum=1, maximum=1024)
+    width: int | None = setting(None, "The new width; heads and MLP follow.", minimum=2, maximum=2**17)
+    mlp: int | None = setting(None, "The new hidden size of the MLP.", minimum=1)
+    overwrite: bool = setting(False, "Write into --out although it holds another model or other files.")
+
+    def __post_init__(self) -> None:
+        if not (self.layers or self.width or self.mlp):
+            raise UserError("Say how large the model should become: give --layers, --width or --mlp.")
+
+
+@dataclass(frozen=True)
+class InfoJob:
+    model: str = _model()

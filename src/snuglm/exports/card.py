@@ -1,0 +1,81 @@
+"""The model card."""
+
+import json
+from pathlib import PurePosixPath, PureWindowsPath
+
+from snuglm.config.units import format_count, format_duration
+from snuglm.infer.stored import StoredModel, Training
+from snuglm.store.record import Position
+
+FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+LOAD = """from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoModelForCausalLM.from_pretrained(path)"""
+LOAD_ADAPTER = """from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoPeftModelForCausalLM.from_pretrained(path)"""
+CONTINUE = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
+ANSWER = """messages = [{"role": "user", "content": "Hello!"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+
+
+def hub_id(name: str) -> str | None:
+    """The name, if it is an id and not a path. Cards get published, so they name no local folder."""
+    return None if PurePosixPath(name).is_absolute() or PureWindowsPath(name).is_absolute() else name
+
+
+def model_card(stored: StoredModel, dtype: str, adapter: bool = False) -> str:
+    spec, training, chats = stored.spec, stored.training, bool(stored.tokenizer.chat_template)
+    origin = training.record.origin if training else None
+    base = hub_id(origin.name if origin else stored.name)
+    header = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["snuglm"],
+    } | ({"base_model": base} if base else {})
+    kind = f"{'LoRA adapter for a ' * adapter}{'chat' if chats else 'base'} model"
+    history = "Trained from scratch with snuglm." if stored.native else "Derived from a pretrained model"
+    history += "" if stored.native else f"{f', `{base}`' if base else ''}, whose licence still applies."
+    facts = {
+        "Architecture": f"{FAMILIES[spec.family]} layout, no custom code",
+        "Shape": spec.describe(),
+        "Weights": dtype,
+    }
+    if spec.short_layers:
+        facts["Attention"] = f"a window of {spec.window} tokens in {len(spec.short_layers)} of the layers"
+    lines = [
+        "---",
+        *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
+        "---",
+        f"\n# A {kind} of {format_count(spec.parameters)} parameters\n\n{history}\n\n| | |\n|---|---|",
+        *(
+            f"| {name} | {value} |"
+            for name, value in (facts | (_training(training) if training else {})).items()
+        ),
+        "\n## Use\n\nWith `path` set to this folder or its Hugging Face id:\n\n```python",
+        LOAD_ADAPTER if adapter else LOAD,
+        ANSWER if chats else CONTINUE,
+        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))\n```",
+        "\n## Limits\n\nIt can be wrong, and can repeat its training text word for word.\n",
+    ]
+    return "\n".join(lines)
+
+
+def _training(training: Training) -> dict[str, str]:
+    recipe, position = training.record.recipe, Position(**training.checkpoint.meta)
+    method = f"{recipe.optimizer}{f', LoRA rank {recipe.lora_rank}' if recipe.lora_rank else ''}"
+    facts = {
+        "Chat tuning" if training.record.stage == "chat" else "Pretraining": (
+            f"{position.step:,} steps, {format_count(position.tokens)} tokens, {method}, "
+            f"{format_duration(position.elapsed_seconds)}"
+        ),
+        "Data fingerprint": f"`{training.record.data_fingerprint[:16]}`",
+    }
+    if position.val_loss is not None:
+        facts["Validation loss"] = f"{position.val_loss:.4f}"
+    if position.val_bpb is not None:
+        facts["Validation bits per byte"] = f"{position.val_bpb:.4f}"
+    return facts

@@ -1,0 +1,68 @@
+"""Taking a model elsewhere."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from snuglm.config.events import Notice, Report, silent
+from snuglm.config.execution import BYTES
+from snuglm.config.model_jobs import ExportJob
+from snuglm.exports.destination import Destination, deliver
+from snuglm.exports.hf import DEFAULT_SHARD_MB, write_adapter, write_folder
+from snuglm.infer.locate import open_model
+from snuglm.infer.stored import StoredModel
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    bytes: int
+    format: str
+    dtype: str
+    modelfile: Path | None = None
+
+
+def export(job: ExportJob, report: Report = silent) -> Exported:
+    stored = open_model(job.model, report)
+    dtype = job.dtype or stored.dtype
+    if job.kind == "gguf":
+        return _export_gguf(stored, job, dtype, report)
+    destination = Destination(job.out, job.overwrite)
+    if job.kind == "hf":
+        size = export_folder(stored, destination, dtype, report, job.max_shard_mb or DEFAULT_SHARD_MB)
+        return Exported(job.out, size, "hf", dtype)
+    write = partial(write_adapter, stored, dtype=dtype)
+    size = deliver(stored, destination, {"format": "peft", "dtype": dtype}, 0, write, report)
+    if stored.training and (base := stored.training.base) and base.training:
+        report(Notice(f"peft cannot read a run as its base: export {base.name} too, and load that.", True))
+    return Exported(job.out, size, "peft", dtype)
+
+
+def export_folder(
+    stored: StoredModel,
+    destination: Destination,
+    dtype: str,
+    report: Report,
+    shard_mb: float = DEFAULT_SHARD_MB,
+) -> int:
+    settings = {"format": "hf", "dtype": dtype, "max_shard_mb": shard_mb}
+    write = partial(write_folder, stored, dtype=dtype, shard_mb=shard_mb, report=report)
+    return deliver(stored, destination, settings, stored.spec.parameters * BYTES[dtype], write, report)
+
+
+def _export_gguf(stored: StoredModel, job: ExportJob, dtype: str, report: Report) -> Exported:
+    from snuglm.exports.gguf_file import usable_context, write_gguf
+    from snuglm.exports.modelfile import modelfile_name, write_modelfile
+
+    path = job.out if job.out.suffix.lower() == ".gguf" else job.out / "model.gguf"
+    modelfile = path.with_name(modelfile_name(path))
+    context = usable_context(stored.spec, report)
+
+    def write(folder: Path) -> None:
+        write_gguf(stored, folder / path.name, dtype, context, report)
+        write_modelfile(stored, folder / modelfile.name, path.name, context, report)
+
+    destination = Destination(path.parent, job.overwrite, (path.name, modelfile.name))
+    size = stored.spec.parameters * BYTES.get(dtype, 1)
+    deliver(stored, destination, {"format": "gguf", "dtype": dtype}, size, write, report)
+    return Exported(path, path.stat().st_size, "gguf", dtype, modelfile)

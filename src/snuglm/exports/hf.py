@@ -1,0 +1,77 @@
+"""A plain Hugging Face folder, and a PEFT adapter."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Report
+from snuglm.config.execution import BYTES
+from snuglm.config.files import write_text
+from snuglm.exports.card import model_card
+from snuglm.exports.tensors import in_shards, with_progress, write_safetensors
+from snuglm.infer.hf_config import config_of
+from snuglm.infer.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from snuglm.infer.stored import StoredModel
+from snuglm.model.projection import LORA_SCALE
+from snuglm.model.weights import is_adapter
+
+DEFAULT_SHARD_MB = 5000.0
+
+
+def write_folder(stored: StoredModel, folder: Path, dtype: str, shard_mb: float, report: Report) -> None:
+    spec, tokenizer = stored.spec, stored.tokenizer
+    tokens = {
+        "bos_token_id": tokenizer.start_id,
+        "eos_token_id": list(stored.stop_ids) if len(stored.stop_ids) > 1 else stored.stop_ids[0],
+    }
+    padding = tokenizer.special_ids[tokenizer.roles.get("pad_token") or tokenizer.roles["eos_token"]]
+    _write_json(folder / CONFIG, config_of(spec, dtype) | tokens)
+    _write_json(folder / GENERATION_CONFIG, tokens | {"pad_token_id": padding})
+    tokenizer.save(folder)
+    write_text(folder / "README.md", model_card(stored, dtype))
+
+    source = with_progress(stored.weight, spec.shapes(), report)
+    shards = list(in_shards(spec.shapes(), dtype, shard_mb * 1e6))
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
+        write_safetensors(folder / name, shard, source, dtype)
+        places |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        sizes = {"total_parameters": spec.parameters, "total_size": spec.parameters * BYTES[dtype]}
+        _write_json(folder / INDEX, {"metadata": sizes, "weight_map": places})
+
+
+def write_adapter(stored: StoredModel, folder: Path, dtype: str) -> None:
+    training = stored.training
+    if training is None or training.base is None:
+        raise UserError(
+            f"{stored.name} has no adapter. --format peft needs a run of `snug sft --lora-rank N`."
+        )
+    checkpoint, rank = training.checkpoint, training.record.recipe.lora_rank
+    tensors = {
+        f"base_model.model.{name[:-1]}{name[-1].upper()}.weight": checkpoint.tensor(name)
+        for name in checkpoint.names
+        if is_adapter(name) and name.startswith("model.")
+    }
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    write_safetensors(folder / "adapter_model.safetensors", shapes, tensors.__getitem__, dtype)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": training.base.name,
+        "r": rank,
+        "lora_alpha": round(LORA_SCALE * rank),
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "inference_mode": True,
+    }
+    _write_json(folder / "adapter_config.json", config)
+    stored.tokenizer.save(folder)
+    write_text(folder / "README.md", model_card(stored, dtype, adapter=True))
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=1) + "\n")

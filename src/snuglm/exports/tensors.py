@@ -1,0 +1,73 @@
+"""Writing weights a tensor at a time, so that exporting needs far less memory than the model takes."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Progress, Report
+from snuglm.config.execution import BYTES
+from snuglm.config.units import format_count
+from snuglm.infer.hf_folder import STORED_TYPES
+from snuglm.runtime.device import DTYPES
+
+Shapes = Mapping[str, tuple[int, ...]]
+Source = Callable[[str], Tensor]
+# A generous allowance for a tensor's entry in the file's header.
+HEADER_BYTES = 192
+
+
+def converted(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    result = tensor.to(DTYPES[dtype]).contiguous()
+    if not all(math.isfinite(extreme) for extreme in torch.aminmax(result)):
+        if tensor.isfinite().all():
+            raise UserError(f"{name} has values too large for {dtype}. Choose --dtype bf16 or fp32.")
+        raise UserError(
+            f"{name} holds values that are not finite, so the model is broken. Use an earlier copy."
+        )
+    return result
+
+
+def with_progress(source: Source, shapes: Shapes, report: Report) -> Source:
+    total, done = sum(map(math.prod, shapes.values())), 0
+
+    def read(name: str) -> Tensor:
+        nonlocal done
+        done += math.prod(shapes[name])
+        report(Progress("Writing", done / total, f"{format_count(done)} parameters"))
+        return source(name)
+
+    return read
+
+
+def in_shards(shapes: Shapes, dtype: str, limit: float) -> Iterator[Shapes]:
+    """A tensor larger than the limit gets a file to itself."""
+    shard: dict[str, tuple[int, ...]] = {}
+    size = 0
+    for name, shape in shapes.items():
+        added = math.prod(shape) * BYTES[dtype] + HEADER_BYTES
+        if shard and size + added > limit:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = shape, size + added
+    yield shard
+
+
+def write_safetensors(path: Path, shapes: Shapes, source: Source, dtype: str) -> None:
+    """The library's own writer needs every tensor in memory at once."""
+    code = next(code for code, name in STORED_TYPES.items() if name == dtype)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, shape in shapes.items():
+        end = start + math.prod(shape) * BYTES[dtype]
+        header[name], start = {"dtype": code, "shape": shape, "data_offsets": [start, end]}, end
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name, shape in shapes.items():
+            file.write(converted(name, source(name), dtype).view(shape).view(torch.uint8).numpy().data)

@@ -1,0 +1,45 @@
+"""Running a model a token at a time over a preallocated KV cache, and turning the tokens into text."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from snuglm.data.tokenizer import Tokenizer
+from snuglm.model.attention import KVCache
+from snuglm.model.transformer import Transformer
+
+# A long prompt is read in pieces, so that its activations stay small.
+PREFILL_TOKENS = 512
+
+
+class Decoder:
+    """Remembers which tokens its cache holds, and computes only what differs from them."""
+
+    def __init__(self, network: Transformer, capacity: int) -> None:
+        self.network, self.device = network, network.head.weight.device
+        self.cache = KVCache(network.spec, capacity, network.dtype, self.device)
+        self.held: list[int] = []
+
+    @torch.inference_mode()
+    def logits_after(self, tokens: list[int]) -> Tensor:
+        shared = min(len(self.held), len(tokens) - 1)
+        if self.held[:shared] != tokens[:shared]:
+            shared = next(at for at in range(shared) if self.held[at] != tokens[at])
+        # `held` shrinks first and grows last, so an interrupt never leaves it claiming too much.
+        del self.held[shared:]
+        self.cache.length = shared
+        for start in range(shared, len(tokens), PREFILL_TOKENS):
+            piece = tokens[start : start + PREFILL_TOKENS]
+            hidden = self.network.hidden(torch.tensor([piece], device=self.device), cache=self.cache)
+            self.held += piece
+        return self.network.logits(hidden[-1:])[0]
+
+
+def whole_characters(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """The text of tokens as they come. A character split over several waits for its last byte."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    for token in tokens:
+        if text := decoder.decode(tokenizer.token_bytes(token)):
+            yield text

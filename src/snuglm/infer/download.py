@@ -1,0 +1,93 @@
+"""Fetching a model from the Hugging Face Hub: its settings, tokenizer and safetensors, and nothing else."""
+
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Notice, Report, silent
+from snuglm.infer.hf_config import read_spec
+from snuglm.infer.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_json, shard_names
+from snuglm.infer.stored import MARKER
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+
+class _Repository:
+    """Every file comes from one commit: the cached one if there is one, so that a base never changes under a run."""
+
+    def __init__(self, name: str, first: str, report: Report) -> None:
+        self.name, self.report = name, report
+        self.commit: str | None = None
+        path = self.fetch(first)
+        if path is None:
+            raise UserError(f"{name} on the Hugging Face Hub has no {first}. Choose a transformers model.")
+        self.folder, self.commit = path.parent, path.parent.name
+
+    def fetch(self, file: str, optional: bool = False) -> Path | None:
+        cached = try_to_load_from_cache(self.name, file, revision=self.commit)
+        if cached is not None:
+            # Anything but a path records that the commit has no such file.
+            return Path(cached) if isinstance(cached, str) else None
+        if file.endswith(".safetensors"):
+            self.report(Notice(f"Downloading {file} of {self.name}."))
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.commit))
+        except errors.LocalEntryNotFoundError as error:
+            if optional:
+                return None
+            raise self._unreachable(error.__cause__ or error) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise UserError(
+                f"{self.name} is a gated model. Accept its terms on its Hugging Face page, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise UserError(
+                f"{self.name} is not a folder here, and the Hugging Face Hub has no such model. "
+                "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except Exception as error:  # The client lets its HTTP library's own errors through.
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, cause: BaseException) -> UserError:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status:
+            why = f"the Hugging Face Hub answered {status}"
+        elif isinstance(cause, errors.OfflineModeIsEnabled):
+            why = "HF_HUB_OFFLINE is set"
+        else:
+            why = getattr(cause, "strerror", None) or f"no connection to the Hub ({type(cause).__name__})"
+        return UserError(
+            f"{self.name} is not a folder here and could not be downloaded: {why}. "
+            "Check the name and the network, or give a folder that holds the model."
+        )
+
+
+def download_tokenizer(name: str, report: Report) -> Path:
+    repository = _Repository(name, TOKENIZER, report)
+    for file in TOKENIZER_EXTRAS:
+        repository.fetch(file, optional=file != TOKENIZER_EXTRAS[0])
+    return repository.folder
+
+
+def download_model(name: str, report: Report) -> Path:
+    repository = _Repository(name, CONFIG, report)
+    folder = repository.folder
+    # An unsupported model is refused before its weights are fetched.
+    read_spec(read_json(folder / CONFIG), f"{name}/{CONFIG}", silent)
+    for file in (TOKENIZER, *TOKENIZER_EXTRAS, GENERATION_CONFIG, MARKER):
+        repository.fetch(file, optional=file not in (TOKENIZER, TOKENIZER_EXTRAS[0]))
+    if not (folder / INDEX).exists() and repository.fetch(WEIGHTS):
+        return folder
+    if not repository.fetch(INDEX):
+        raise UserError(
+            f"{name} has no safetensors weights, and snuglm never loads pickled ones (pytorch_model.bin), "
+            "which can run code. If you trust the model, load it in transformers and call save_pretrained."
+        )
+    for shard in shard_names(folder):
+        repository.fetch(shard)
+    return folder

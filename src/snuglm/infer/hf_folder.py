@@ -1,0 +1,157 @@
+"""Reading a Hugging Face folder, a tensor at a time. Only safetensors are read: a pickle can run code."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Notice, Report
+from snuglm.config.files import Damaged, read_versioned, sha256_of
+from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
+from snuglm.data.chat import stop_ids
+from snuglm.data.tokenizer import Tokenizer
+from snuglm.infer.hf_config import read_spec
+from snuglm.infer.stored import MARKER, MARKER_VERSION, StoredModel
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+STORED_TYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+AGAIN = "Copy, download or export the model again."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> "Tensor":
+        """The file is opened anew each time, so that pages already read do not stay resident."""
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_tensor(self.key)
+
+
+def open_folder(folder: Path, name: str, report: Report) -> StoredModel:
+    config = read_json(folder / CONFIG)
+    spec = read_spec(config, folder / CONFIG, report)
+    files = _weight_files(folder, name)
+    entries = {entry.key: entry for file in files for entry in _entries(file)}
+    spec = _settle_head(spec, entries, name, report)
+    _check_tensors(spec, entries, name)
+    tokenizer = Tokenizer.load(folder)
+    if tokenizer.vocab_size > spec.vocab_size:
+        raise UserError(
+            f"The tokenizer of {name} has {tokenizer.vocab_size:,} tokens, but the model only "
+            f"{spec.vocab_size:,}. Put the model's own tokenizer in its folder."
+        )
+    generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else {}
+    declared = generation.get("eos_token_id", config.get("eos_token_id"))
+    ends = [
+        each for each in (declared if isinstance(declared, list) else [declared]) if isinstance(each, int)
+    ]
+    types = {STORED_TYPES[entries[key].dtype] for key in spec.shapes()}
+    return StoredModel(
+        name=name,
+        folder=folder,
+        spec=spec,
+        tokenizer=tokenizer,
+        weight=lambda key: entries[key].read(),
+        dtype=types.pop() if len(types) == 1 else "fp32",
+        native=bool(_marker(folder).get("native")),
+        stop_ids=tuple(dict.fromkeys([*stop_ids(tokenizer), *ends])),
+        hash_weights=lambda: hashlib.sha256("".join(map(_checksum, files)).encode()).hexdigest(),
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path} as a JSON object ({error}). {AGAIN}") from error
+
+
+def shard_names(folder: Path) -> list[str]:
+    places = read_json(folder / INDEX).get("weight_map")
+    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not names or any(Path(name).name != name or not name.endswith(".safetensors") for name in names):
+        raise UserError(f"{folder / INDEX} must list safetensors files in its own folder. {AGAIN}")
+    return names
+
+
+def _weight_files(folder: Path, name: str) -> list[Path]:
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if (folder / INDEX).is_file():
+        return [folder / shard for shard in shard_names(folder)]
+    pickles = [path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".ckpt")]
+    found = f"only pickled weights ({min(pickles)})" if pickles else f"no {WEIGHTS}"
+    raise UserError(
+        f"{name} has {found}. snuglm reads only safetensors, because loading a pickle can run code. "
+        "If you trust the model, load it in transformers and call save_pretrained."
+    )
+
+
+def _entries(file: Path) -> list[_Entry]:
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {key: opened.get_slice(key) for key in list(opened.keys())}
+            return [
+                _Entry(file, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()
+            ]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{file} is missing, cut short or damaged ({error}). {AGAIN}") from error
+
+
+def _settle_head(spec: ModelSpec, entries: dict[str, _Entry], name: str, report: Report) -> ModelSpec:
+    """A tied matrix may be stored under either name, or both. If they differ, transformers unties them."""
+    if not spec.tie or HEAD not in entries:
+        return spec
+    head = entries[HEAD]
+    if entries.setdefault(EMBEDDING, head) is head or head.read().equal(entries[EMBEDDING].read()):
+        del entries[HEAD]
+        return spec
+    report(Notice(f"{name} says that its head is tied but stores a different one, which is used.", True))
+    return dataclasses.replace(spec, tie=False)
+
+
+def _check_tensors(spec: ModelSpec, entries: dict[str, _Entry], name: str) -> None:
+    shapes = spec.shapes()
+    for key, shape in shapes.items():
+        if key not in entries:
+            raise UserError(f"{name} lacks the tensor {key}, which its {CONFIG} calls for. {AGAIN}")
+        entry = entries[key]
+        if entry.dtype not in STORED_TYPES:
+            raise UserError(f"{entry.file} holds {key} as {entry.dtype}. Use an fp32, bf16 or fp16 model.")
+        if entry.shape != shape:
+            raise UserError(
+                f"{entry.file}: {key} has shape {entry.shape}, but {CONFIG} says {shape}. {AGAIN}"
+            )
+    # Older files store the rotary frequencies, which follow from the config.
+    if extra := [key for key in entries if key not in shapes and not key.endswith("rotary_emb.inv_freq")]:
+        raise UserError(
+            f"{name} has tensors that its {CONFIG} has no place for, such as {extra[0]}. "
+            "Without them it would compute something else; choose another model."
+        )
+
+
+def _marker(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(Damaged):
+        return read_versioned(folder / MARKER, "export", MARKER_VERSION)
+    return {}
+
+
+def _checksum(file: Path) -> str:
+    """The download cache names each large file by its SHA-256, which saves reading it."""
+    target = file.resolve()
+    cached = target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name)
+    return target.name if cached else sha256_of(file)

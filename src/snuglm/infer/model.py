@@ -1,0 +1,71 @@
+"""A model to use from Python."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Report, silent
+from snuglm.config.model_jobs import Loading
+from snuglm.config.sampling import Sampling
+from snuglm.config.settings import build
+from snuglm.data.conversations import BadRow, turns_of
+from snuglm.infer.chat import Chat
+from snuglm.infer.decoder import whole_characters
+from snuglm.infer.generate import continuation, prompt_ids
+from snuglm.infer.loaded import Loaded, load_stored
+from snuglm.infer.locate import open_model
+
+
+class Model:
+    """Sampling options are keywords named as the flags: max_tokens, temperature, top_k, top_p and seed."""
+
+    def __init__(self, loaded: Loaded, report: Report = silent) -> None:
+        self._loaded, self._report = loaded, report
+        self.spec, self.tokenizer = loaded.stored.spec, loaded.stored.tokenizer
+
+    def __repr__(self) -> str:
+        return f"<Model in {self._loaded.dtype} on {self._loaded.device}, {self.spec.describe()}>"
+
+    def generate(self, prompt: str = "", **sampling: Any) -> str:
+        """The continuation of a prompt, without the prompt."""
+        return "".join(self.stream(prompt, **sampling))
+
+    def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
+        """The continuation in pieces of whole characters, as it is generated."""
+        tokens = continuation(self._loaded, prompt, build(Sampling, sampling), self._report)
+        stops = self._loaded.stored.stop_ids
+        return whole_characters((token for token in tokens if token not in stops), self.tokenizer)
+
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], **sampling: Any) -> str:
+        """The reply to one message, or to a list of `role` and `content` that ends with the user's."""
+        try:
+            turns = turns_of(
+                [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+            )
+        except BadRow as fault:
+            raise UserError(f"In the messages, {fault}") from None
+        if not turns or turns[-1].role != "user":
+            raise UserError("The last message must be the user's.")
+        chat = Chat(self._loaded, build(Sampling, sampling), turns[:-1], report=self._report)
+        return chat.say(turns[-1].content).text
+
+    def logits(self, prompt: str | Sequence[int]) -> Tensor:
+        """The fp32 logits after each token of a text or of a list of ids: (tokens, vocabulary), on the CPU."""
+        ids = prompt_ids(prompt, self.tokenizer) if isinstance(prompt, str) else list(map(int, prompt))
+        if not ids or min(ids) < 0 or max(ids) >= self.spec.vocab_size:
+            raise UserError(f"Give at least one token id, each from 0 to {self.spec.vocab_size - 1}.")
+        with torch.inference_mode():
+            logits = self._loaded.network(torch.tensor([ids], device=self._loaded.device))[0]
+        return logits.to("cpu", copy=True)
+
+
+def load(
+    name: str | PathLike[str], device: str = "auto", dtype: str = "auto", report: Report = silent
+) -> Model:
+    """Load a run folder, a Hugging Face folder or a Hugging Face id."""
+    loading = build(Loading, {"device": device, "dtype": dtype})
+    return Model(load_stored(open_model(fspath(name), report), loading, report), report)

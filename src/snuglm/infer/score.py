@@ -1,0 +1,123 @@
+"""Scoring text: each document follows the start token and is read in consecutive windows."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from snuglm.config.errors import SnugError, UserError
+from snuglm.config.events import Notice, Progress, Report, silent
+from snuglm.config.model_jobs import EvalJob
+from snuglm.data.pieces import Document
+from snuglm.data.readers import read_documents
+from snuglm.data.tally import Tally
+from snuglm.data.tokenizer import Tokenizer
+from snuglm.infer.loaded import Loaded, load_stored
+from snuglm.infer.locate import open_model
+from snuglm.runtime.policy import micro_batch_tokens
+
+MOST_BATCH_TOKENS = 8192
+# The pieces of a document are joined up to this size, since a foreign tokenizer may split them elsewhere.
+JOINED_CHARS = 2**20
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # Nats per token.
+    perplexity: float
+    bpb: float
+    tokens: int
+    bytes: int
+    documents: int
+    context: int
+
+
+@dataclass
+class _Read:
+    bytes: int = 0
+    documents: int = 0
+
+
+def evaluate(job: EvalJob, report: Report = silent) -> Score:
+    stored = open_model(job.model, report)
+    context = job.context or stored.spec.context
+    if context > stored.spec.context:
+        report(Notice(f"--context {context} is beyond the {stored.spec.context} it was trained with.", True))
+    loaded, tally, read = load_stored(stored, job.loading, report), Tally(report), _Read()
+    documents = read_documents(job.text, job.reading, report, tally=tally)
+    windows = _windows(_joined(documents), stored.tokenizer, context, read)
+    nats, tokens = 0.0, 0
+    for batch in _batches(windows, context, min(MOST_BATCH_TOKENS, micro_batch_tokens(loaded.hardware))):
+        nats += _summed_loss(loaded, batch)
+        tokens += sum(len(window) - 1 for window in batch)
+        report(Progress("Scoring", None, f"{tokens:,} tokens, loss {nats / tokens:.3f}"))
+    tally.finish()
+    if tokens:
+        report(Progress("Scoring", 1, f"{tokens:,} tokens"))
+    for line in tally.summary():
+        report(Notice(f"Skipped {line}"))
+    if not tokens:
+        raise UserError(
+            f"Found no text in {', '.join(job.text)}. Give --text files or folders that hold text."
+        )
+    if not math.isfinite(nats):
+        raise SnugError("The model's loss is not finite. Try --dtype fp32, or check its weights.")
+    loss, bpb = nats / tokens, nats / math.log(2) / read.bytes
+    perplexity = math.exp(min(loss, math.log(sys.float_info.max)))
+    return Score(loss, perplexity, bpb, tokens, read.bytes, read.documents, context)
+
+
+def _joined(pieces: Iterable[Document]) -> Iterator[Document]:
+    held: Document | None = None
+    for piece in pieces:
+        if held and piece.continues and len(held.text) < JOINED_CHARS:
+            held = Document(held.text + piece.text, held.continues)
+            continue
+        if held:
+            yield held
+        held = piece
+    if held:
+        yield held
+
+
+def _windows(
+    pieces: Iterable[Document], tokenizer: Tokenizer, context: int, read: _Read
+) -> Iterator[list[int]]:
+    """Windows overlap by one token, so that every token of the text is predicted exactly once."""
+    rest: list[int] = []
+    for text, continues in pieces:
+        if not continues:
+            if len(rest) > 1:
+                yield rest
+            rest = [tokenizer.start_id]
+            read.documents += 1
+        read.bytes += len(text.encode())
+        tokens = rest + tokenizer.encode(text)
+        whole = (len(tokens) - 1) // context * context
+        yield from (tokens[start : start + context + 1] for start in range(0, whole, context))
+        rest = tokens[whole:]
+    if len(rest) > 1:
+        yield rest
+
+
+def _batches(windows: Iterable[list[int]], context: int, tokens: int) -> Iterator[list[list[int]]]:
+    """Full windows go together, as rows; the shorter ones go together, end to end."""
+    waiting: dict[bool, list[list[int]]] = {}
+    for window in windows:
+        full = len(window) > context
+        waiting.setdefault(full, []).append(window)
+        if sum(map(len, waiting[full])) >= tokens:
+            yield waiting.pop(full)
+    yield from waiting.values()
+
+
+@torch.inference_mode()
+def _summed_loss(loaded: Loaded, windows: list[list[int]]) -> float:
+    inputs = torch.tensor([token for window in windows for token in window[:-1]], device=loaded.device)
+    targets = torch.tensor([token for window in windows for token in window[1:]], device=loaded.device)
+    lengths = [len(window) - 1 for window in windows]
+    if len(set(lengths)) == 1:
+        return float(loaded.network(inputs.view(len(windows), -1), targets))
+    return float(loaded.network(inputs[None], targets, lengths=lengths))

@@ -1,0 +1,48 @@
+"""A model on disk, whatever wrote it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from snuglm.config.spec import ModelSpec
+from snuglm.data.tokenizer import Tokenizer
+from snuglm.store.checkpoint import Checkpoint
+from snuglm.store.record import RunRecord
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The file in which an exported folder says what it was made from.
+MARKER, MARKER_VERSION = "snug.json", 1
+
+
+@dataclass(frozen=True)
+class Training:
+    """The run that a model's weights come from."""
+
+    record: RunRecord
+    checkpoint: Checkpoint
+    lineage: str  # The same for every checkpoint and stage of one run.
+    base: "StoredModel | None" = None  # What the adapters of a LoRA run apply to.
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str  # An absolute path or a Hugging Face id.
+    folder: Path
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    # One tensor on the CPU, by its name in `spec.shapes()`, with any adapter merged in.
+    weight: Callable[[str], "Tensor"]
+    dtype: str  # fp32, bf16 or fp16: the narrowest type that holds every weight exactly.
+    native: bool  # Whether snuglm trained it from scratch.
+    stop_ids: tuple[int, ...]
+    hash_weights: Callable[[], str]
+    training: Training | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights' content, wherever they are kept."""
+        return self.hash_weights()
