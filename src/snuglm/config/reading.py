@@ -15,10 +15,14 @@ class Reading:
     exclude: tuple[str, ...] = setting(
         (), "Skip what matches this pattern, written as in .gitignore. May be repeated.", metavar="GLOB"
     )
+    gitignore: bool = setting(True, "Skip what .gitignore files list; --no-gitignore reads that too.")
     text_field: str | None = setting(
         None,
-        "The column or key that holds the text. Found when there is one clear candidate.",
+        "The column or key that holds the text; A,B joins two. Found when there is one clear candidate.",
         metavar="NAME",
+    )
+    json_key: str | None = setting(
+        None, "The key that holds the records, in a JSON file with several lists.", metavar="KEY"
     )
     encoding: str | None = setting(
         None,

@@ -1,22 +1,24 @@
-"""Documents and records from people's files."""
+"""Documents and records from people's files: the one way in for every command."""
 
-import json
+import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snuglm.config.events import Report, silent
 from snuglm.config.reading import Reading
-from snuglm.data.pieces import Document, cut
+from snuglm.data.documents import documents_in
+from snuglm.data.formats.base import Record, Unwanted, tidy
+from snuglm.data.formats.decoding import check_encoding
+from snuglm.data.opening import Content, Opener, TextFile
+from snuglm.data.pieces import Document
 from snuglm.data.sources import find_files
+from snuglm.data.structure import records_in
 from snuglm.data.tally import Tally
+from snuglm.data.trees import Found
 
-
-@dataclass(frozen=True)
-class Record:
-    fields: dict[str, Any]
-    place: str
+__all__ = ["Document", "Record", "read_documents", "read_records"]
 
 
 def read_documents(
@@ -27,22 +29,39 @@ def read_documents(
     tally: Tally | None = None,
     avoid: Mapping[Path, str] | None = None,
 ) -> Iterator[Document]:
-    tally = tally or Tally(report)
-    for path in find_files(sources):
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except ValueError:
-            tally.skip(str(path), "not UTF-8")
-            continue
-        tally.files += 1
-        yield from cut([text])
+    """The text of the sources, with long documents in pieces. `avoid` maps paths to reasons to skip them."""
+    check_encoding(reading.encoding)
+    count = tally or Tally(report)
+    opener = Opener(functools.partial(documents_in, reading, count), reading, count, strict=False)
+    yield from opener.all(find_files(sources, reading, count, avoid))
+    if tally is None:
+        count.finish(list_skipped=True)
 
 
 def read_records(
     sources: Sequence[str], reading: Reading = Reading(), report: Report = silent
 ) -> Iterator[Record]:
-    for path in find_files(sources):
-        for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
-            if line.strip():
-                fields = {key.strip().lower(): value for key, value in json.loads(line).items()}
-                yield Record(fields, f"{path} line {number}")
+    """Every row or object of the sources. A table's cells are strings; JSON and Parquet keep their types."""
+    check_encoding(reading.encoding)
+    tally = Tally(report)
+    opener = Opener(functools.partial(_records_in, reading), reading, tally, strict=True)
+    yield from opener.all(find_files(sources, reading, tally))
+    tally.finish(list_skipped=True)
+
+
+def _records_in(reading: Reading, file: Found, content: Content) -> Iterator[Record]:
+    if isinstance(content, TextFile):
+        records = records_in(content, file.name, reading, insist=file.among == "named")
+        if records is None and content.head.strip():
+            raise Unwanted("it holds no records; give JSONL, JSON, CSV with a header, xlsx or Parquet")
+        content = records or iter(())
+    for record in content:
+        yield dataclasses.replace(record, fields=_tidied(record.fields))
+
+
+def _tidied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tidied(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_tidied(item) for item in value]
+    return tidy(value) if isinstance(value, str) else value

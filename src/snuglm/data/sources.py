@@ -1,27 +1,111 @@
 """Finds the files that sources stand for."""
 
+import contextlib
+import functools
+import glob
+import hashlib
 import os
+import stat
+import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.data import remote
+from snuglm.data.folders import Identity, identity, walk
+from snuglm.data.screen import OWN_OUTPUT, SECRET, Screen, has_secret_name
+from snuglm.data.tally import Tally
+from snuglm.data.trees import Among, Found, kind_of_tree
+
+STANDARD_INPUT = "standard input"
 
 
 def sources_available(sources: Sequence[str]) -> bool:
-    return all(source == "-" or source.startswith("hf://") or os.path.exists(source) for source in sources)
+    return all(source == "-" or source.startswith(remote.PREFIX) or _paths(source) for source in sources)
 
 
-def find_files(sources: Sequence[str]) -> Iterator[Path]:
+def find_files(
+    sources: Sequence[str], reading: Reading, tally: Tally, avoid: Mapping[Path, str] | None = None
+) -> list[Found]:
+    """Every file of the sources, or with none, of the standard library. `avoid` maps paths to reasons."""
+    screen = Screen.of(reading)
+    avoided: dict[Identity, str] = {}
+    for path, reason in (avoid or {}).items():
+        with contextlib.suppress(OSError, ValueError):
+            if (status := path.stat()).st_ino:  # Some network drives number every file 0.
+                avoided[identity(status)] = reason
     if not sources:
-        root = Path(sysconfig.get_path("stdlib"))
-        yield from sorted(path for path in root.rglob("*.py") if "site-packages" not in path.parts)
-    for path in map(Path, sources):
-        if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        yield from sorted(item for item in path.rglob("*") if item.is_file()) if path.is_dir() else [path]
+        return _standard_library(reading, avoided)
+    found = []
+    for source in map(os.fspath, sources):
+        if source == "-":
+            found.append(Found(STANDARD_INPUT, 0, _open_standard_input, "named"))
+        elif source.startswith(remote.PREFIX):
+            found += remote.find_remote(source, screen, tally)
+        elif not (paths := _paths(source)):
+            hint = "Download it first." if "://" in source else "Check the name and the current folder."
+            raise UserError(f"{source or repr(source)} does not exist. {hint}")
+        else:
+            found += [file for name in paths for file in _find_local(name, screen, avoided, tally)]
+    return found
 
 
 def stamp_of(sources: Sequence[str], reading: Reading, out: Path) -> str | None:
-    return None
+    """A hash of the files' names, sizes and times. None if a source is a pipe."""
+    files = find_files(sources, reading, Tally(), {out: OWN_OUTPUT})
+    if any(file.version is None for file in files):
+        return None
+    return hashlib.sha256(
+        ascii([(file.name, file.size, file.version) for file in files]).encode()
+    ).hexdigest()
+
+
+def _paths(source: str) -> list[str]:
+    """A name that exists is itself. Windows and notebooks leave `~` and `*` for the program to expand."""
+    if os.path.exists(source):
+        return [source]
+    return (
+        []
+        if "\0" in source
+        else sorted(filter(os.path.exists, glob.glob(os.path.expanduser(source), recursive=True)))
+    )
+
+
+def _find_local(path: str, screen: Screen, avoided: Mapping[Identity, str], tally: Tally) -> list[Found]:
+    if os.path.isdir(path):
+        files = list(walk(path, screen, avoided, tally))
+        return _as_found(files, kind_of_tree([(name, status.st_size) for name, status in files]))
+    if has_secret_name(os.path.basename(path)):
+        tally.skip(path, SECRET, warn=True)
+        return []
+    return _as_found([(path, os.stat(path))], "named")
+
+
+def _as_found(files: Iterable[tuple[str, os.stat_result]], among: Among) -> list[Found]:
+    return [
+        Found(path, status.st_size, functools.partial(_open, path), among, _version(status))
+        for path, status in files
+    ]
+
+
+def _version(status: os.stat_result) -> int | None:
+    return status.st_mtime_ns if stat.S_ISREG(status.st_mode) else None
+
+
+def _standard_library(reading: Reading, avoided: Mapping[Identity, str]) -> list[Found]:
+    screen = Screen.of(Reading(exclude=(*reading.exclude, "dist-packages/"), gitignore=False))
+    files = walk(sysconfig.get_path("stdlib"), screen, avoided, Tally())
+    return _as_found((file for file in files if file[0].endswith(".py")), "code")
+
+
+def _open(path: str) -> IO[bytes]:
+    return open(path, "rb")
+
+
+def _open_standard_input() -> IO[bytes]:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UserError("`-` reads standard input, and nothing is piped in. Try `cat FILE | snug ... -`.")
+    return open(os.dup(sys.stdin.fileno()), "rb")

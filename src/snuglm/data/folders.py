@@ -1,0 +1,91 @@
+"""Walks a folder in an order that does not depend on the file system."""
+
+import contextlib
+import functools
+import os
+import stat
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from snuglm.config.errors import UserError
+from snuglm.data.screen import CONTROL_BYTES, Screen
+from snuglm.data.tally import Tally
+
+Identity = tuple[int, int]
+
+
+def identity(status: os.stat_result) -> Identity:
+    return status.st_dev, status.st_ino
+
+
+def walk(
+    root: str, screen: Screen, avoid: Mapping[Identity, str], tally: Tally
+) -> Iterator[tuple[str, os.stat_result]]:
+    """The files to read. Links are followed, unless they lead back into or above the folder."""
+    real_root = Path(root).resolve()
+    seen: set[Identity] = set()
+    pending = [(root, "", _with_rules_from_above(screen, real_root))]
+    while pending:
+        path, relative, rules = pending.pop()
+        try:
+            status = os.stat(path)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            reason = None
+            if relative:
+                relative += "/" * is_folder
+                shown = path.replace(os.sep, "/") + "/" * is_folder
+                reason = avoid.get(identity(status)) or rules.reason(relative, shown)
+            if reason is None and is_folder:
+                if (status.st_ino and identity(status) in seen) or (relative and _loops(path, real_root)):
+                    reason = "a link that loops or repeats a folder"
+                else:
+                    seen.add(identity(status))
+                    names = sorted(os.listdir(path), key=_sort_key, reverse=True)
+                    inner = rules.enter(relative, names, functools.partial(_read_small, path))
+                    if isinstance(inner, Screen):
+                        pending += [(os.path.join(path, name), relative + name, inner) for name in names]
+                        continue
+                    reason = inner
+            elif reason is None and not stat.S_ISREG(status.st_mode):
+                reason = "not an ordinary file"
+        except OSError as error:
+            if path == root:
+                raise UserError(f"{root} cannot be read: {error.strerror}. Check its permissions.") from error
+            reason = "a broken link" if os.path.islink(path) else f"cannot be read: {error.strerror}"
+        if reason is None:
+            yield path, status
+        else:
+            tally.skip(path, reason)
+
+
+def _sort_key(name: str) -> tuple[str, str]:
+    return unicodedata.normalize("NFC", name), name  # macOS may store accents decomposed.
+
+
+def _loops(path: str, root: Path) -> bool:
+    if not os.path.islink(path):
+        return False
+    target = Path(path).resolve()
+    return target.is_relative_to(root) or root.is_relative_to(target)
+
+
+def _read_small(folder: str | Path, name: str) -> bytes:
+    path = os.path.join(folder, name)
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):  # Opening a named pipe would wait for ever.
+            with open(path, "rb") as file:
+                return file.read(CONTROL_BYTES)
+    return b""
+
+
+def _with_rules_from_above(screen: Screen, root: Path) -> Screen:
+    """Within a git checkout the outer .gitignore files apply, unless they ignore the very folder named."""
+    line = [root, *root.parents]
+    top = next((at for at, folder in enumerate(line) if os.path.exists(folder / ".git")), 0)
+    outer = screen
+    for folder in reversed(line[1 : top + 1]):
+        above = root.relative_to(folder).as_posix() + "/"
+        outer = outer.with_ignore_file(_read_small(folder, ".gitignore"), "", above)
+    # A name that no pattern is written for is ignored only by `data/` or `data/*`.
+    return screen if outer.ignored("\x01") else outer

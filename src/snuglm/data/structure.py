@@ -1,0 +1,36 @@
+"""Decides whether a text file holds records, and gives them."""
+
+from collections.abc import Iterator
+
+from snuglm.config.reading import Reading
+from snuglm.data.formats.base import Record
+from snuglm.data.formats.columns import KNOWN_NAMES, asked_names
+from snuglm.data.formats.delimited import delimited_records, find_layout
+from snuglm.data.formats.json_records import json_records, looks_like_json
+from snuglm.data.opening import TextFile
+from snuglm.data.trees import CODE_SUFFIXES, JSON_LINES_SUFFIXES, TABLE_SUFFIXES, suffix_of
+
+_JSON_SUFFIXES = JSON_LINES_SUFFIXES | {"json"}
+_VAGUE_SUFFIXES = {"", "txt", "text", "dat", "data", "xls"}
+
+
+def claims_records(name: str) -> bool:
+    return suffix_of(name) in _JSON_SUFFIXES | TABLE_SUFFIXES
+
+
+def records_in(text: TextFile, name: str, reading: Reading, insist: bool = False) -> Iterator[Record] | None:
+    """The content counts before the extension. With `insist`, whatever opens like JSON is read as JSON."""
+    suffix = suffix_of(name)
+    if suffix in CODE_SUFFIXES or not text.head.strip():
+        return None
+    opens = text.head.lstrip()[0] in "{["
+    if looks_like_json(text.head, text.whole) or (opens and (insist or suffix in _JSON_SUFFIXES)):
+        return json_records(text.chunks, name, reading)
+    if suffix in TABLE_SUFFIXES | _JSON_SUFFIXES | _VAGUE_SUFFIXES or insist:
+        known = KNOWN_NAMES | asked_names(reading.text_field)
+        top = "\n".join(text.head[:8192].split("\n", 12)[:12]).lower()
+        if suffix in TABLE_SUFFIXES or any(word in top for word in known):  # Most prose need not be parsed.
+            layout = find_layout(text.head, text.whole, known)
+            if layout and (suffix in TABLE_SUFFIXES or layout.convincing):
+                return delimited_records(text.chunks, name, layout)
+    return json_records(text.chunks, name, reading) if suffix in _JSON_SUFFIXES else None
