@@ -34,6 +34,9 @@ COMMANDS = {
 
 
 def main() -> None:
+    from snuglm.runtime.host import prepare_environment
+
+    prepare_environment()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

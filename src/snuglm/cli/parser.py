@@ -26,9 +26,13 @@ def parse(command: str, summary: str, cls: type, arguments: list[str]) -> Invoca
     groups: dict[type, Any] = {cls: parser}
     for item in settings_of(cls):
         if item.group not in groups:
-            groups[item.group] = parser.add_argument_group((item.group.__doc__ or "").splitlines()[0].rstrip("."))
+            groups[item.group] = parser.add_argument_group(
+                (item.group.__doc__ or "").splitlines()[0].rstrip(".")
+            )
         _add(groups[item.group], item)
-    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Read settings from a file; flags win.")
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE.toml", help="Read settings from a file; flags win."
+    )
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     parser.add_argument("--debug", action="store_true", help="Show the traceback of an error.")
     values = vars(parser.parse_intermixed_args(arguments))
@@ -40,7 +44,9 @@ def parse(command: str, summary: str, cls: type, arguments: list[str]) -> Invoca
 def _add(group: Any, item: Setting) -> None:
     shown = item.default not in (None, (), REQUIRED, "") and item.kind is not bool
     text = (item.help + (f" Default: {item.default}." if shown else "")).replace("%", "%%")
-    metavar = item.metavar or "|".join(item.choices) or {int: "N", float: "X"}.get(item.kind, item.name.upper())
+    metavar = (
+        item.metavar or "|".join(item.choices) or {int: "N", float: "X"}.get(item.kind, item.name.upper())
+    )
     if item.positional:
         group.add_argument(item.name, nargs="*" if item.many else "?", metavar=metavar, help=text)
     elif item.kind is bool:

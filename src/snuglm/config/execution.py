@@ -57,6 +57,10 @@ class Execution:
     nproc: int = 1
     memory_limit: int | None = None
 
+    def rows(self, batch_size: int) -> int:
+        """Sequences in the largest forward pass."""
+        return min(self.micro_batch, math.ceil(batch_size / self.nproc))
+
     def accumulation(self, batch_size: int) -> int:
         return math.ceil(math.ceil(batch_size / self.nproc) / self.micro_batch)
 

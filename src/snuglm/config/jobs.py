@@ -46,6 +46,20 @@ class Workload:
     recipe: RecipeFlags = RecipeFlags()
     execution: ExecutionFlags = ExecutionFlags()
 
+    def __post_init__(self) -> None:
+        check_together(self.recipe, self.execution, self.execution.nproc)
+
+
+@dataclass(frozen=True)
+class PlanJob:
+    gpu: str | None = setting(None, "Plan for a card that is not here, such as T4.", metavar="NAME")
+    gpus: int | None = setting(None, "How many of them.", minimum=1, maximum=4096)
+    workload: Workload = Workload()
+
+    def __post_init__(self) -> None:
+        if self.gpus and not self.gpu:
+            raise UserError("--gpus counts the cards named by --gpu. Add --gpu NAME, or use --nproc.")
+
 
 @dataclass(frozen=True)
 class TrainJob:

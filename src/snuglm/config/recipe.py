@@ -5,6 +5,7 @@ from typing import Literal
 
 from snuglm.config.errors import UserError
 from snuglm.config.settings import setting
+from snuglm.config.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,7 @@ class Recipe:
     @property
     def batch_tokens(self) -> int:
         return self.batch_size * self.context
+
+    def unit_embedding(self, spec: ModelSpec) -> bool:
+        """Whether a new model's embedding starts at unit variance, which needs a rate of its own."""
+        return self.optimizer == "muon" and not spec.tie

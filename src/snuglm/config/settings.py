@@ -114,7 +114,9 @@ def settings_of(cls: Any) -> Iterator[Setting]:
         if many:
             hint = typing.get_args(hint)[0]
         choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-        yield Setting(field.name, cls, str if choices else hint, many, choices, field.default, **field.metadata)
+        yield Setting(
+            field.name, cls, str if choices else hint, many, choices, field.default, **field.metadata
+        )
 
 
 def build(cls: type[T], values: Mapping[str, Any]) -> T:

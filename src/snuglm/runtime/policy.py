@@ -80,3 +80,18 @@ def fixed_memory(hardware: Hardware, compiled: bool, processes: int) -> int:
     if hardware.is_cpu:
         return (290 + 230 * compiled + 110 * (processes > 1)) * MIB
     return 200 * MIB if hardware.kind == "mps" else (600 + 300 * (processes > 1)) * MIB
+
+
+def muon_stack_elements(hardware: Hardware) -> int:
+    """How many numbers Muon orthogonalises at once: few enough for a CPU's cache, enough to fill a GPU."""
+    return 2**20 if hardware.is_cpu else 2**24
+
+
+def allocator_slack(hardware: Hardware, transient: float) -> int:
+    """What fragmentation adds to the memory that a step takes and frees again."""
+    return int(transient * 0.12) if not hardware.is_cpu else 0
+
+
+def seconds_to_repay_compiling(hardware: Hardware) -> int:
+    """A cold compile takes about a minute, and gains about a tenth on a CPU and a third on a GPU."""
+    return 900 if hardware.is_cpu else 240

@@ -1,0 +1,43 @@
+"""snug plan"""
+
+from typing import TYPE_CHECKING
+
+from snuglm.cli.console import out, show_table
+from snuglm.config.events import Report
+from snuglm.config.jobs import PlanJob
+from snuglm.config.units import format_count, format_duration, format_size
+
+if TYPE_CHECKING:
+    from snuglm.plan.workload import PlanResult
+
+Settings = PlanJob
+
+
+def run(settings: PlanJob, report: Report) -> "PlanResult":
+    from snuglm.plan.workload import plan
+
+    return plan(settings, report)
+
+
+def show(result: "PlanResult") -> None:
+    recipe = result.recipe
+    source = "an estimate from the maker's figures" if result.estimate else "from a short measurement"
+    peak, limit = format_size(result.peak_memory_bytes), format_size(result.memory_limit_bytes)
+    batch = f"batch {recipe['batch_size']} x {recipe['context']} tokens"
+    rows = [
+        ("Model", result.model),
+        ("Device", result.device + (" (not here: all figures are estimates)" if result.estimate else "")),
+        ("Recipe", f"{recipe['optimizer']}, {recipe['weights_dtype']} weights, {batch}"),
+        ("Execution", result.summary),
+        ("Fits", f"{'yes' if result.fits else 'no'}: {peak} of {limit}"),
+    ]
+    if result.fits:
+        rows += [
+            ("Speed", f"{format_count(result.tokens_per_second)} tokens/s, {source}"),
+            ("Time", f"{format_duration(result.total_seconds)} for {result.steps:,} steps"),
+        ]
+    show_table((), rows)
+    show_table((), [(part, format_size(size)) for part, size in result.memory.items()], "Memory at the peak")
+    show_table((), [(name.replace("_", "-"), why) for name, why in result.reasons.items()], "Choices")
+    if result.advice:
+        out().print(f"\n{result.advice}", soft_wrap=True)

@@ -1,0 +1,180 @@
+"""The training step. `train`, `bench`, `profile` and `plan` all run this one."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snuglm.config.events import Report, silent
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.seeds import derive
+from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import Example
+from snuglm.engine import parallel
+from snuglm.engine.build import Stored, build_model
+from snuglm.engine.micro import Batch, cut
+from snuglm.engine.optimizers import build_optimizers
+from snuglm.optim.base import Optimizer, Update, local
+from snuglm.optim.scaler import LossScaler
+from snuglm.runtime.device import activate
+from snuglm.runtime.group import Group
+from snuglm.runtime.hardware import Hardware
+from snuglm.store.checkpoint import STATE
+
+Phase = Callable[[str], contextlib.AbstractContextManager[Any]]
+SCALER = f"{STATE}loss_scaler/"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Still on the device: reading any of these waits for the step."""
+
+    loss: Tensor
+    grad_norm: Tensor
+    applied: Tensor  # 1, or 0 if a gradient was not finite.
+
+
+class Engine:
+    """A model on its devices with its optimizers. With several processes, all must make the same calls."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        recipe: Recipe,
+        execution: Execution,
+        hardware: Hardware,
+        group: Group = Group(),  # noqa: B008
+        stored: Stored | None = None,
+        report: Report = silent,
+    ) -> None:
+        self.recipe, self.group = recipe, group
+        self.device = activate(hardware, execution.memory_limit)
+        execution = dataclasses.replace(execution, nproc=group.size, shard=execution.shard and group.size > 1)
+        self.model = build_model(spec, recipe, execution, hardware, self.device, group, stored, report)
+        self.execution = dataclasses.replace(execution, compile=self.model.blocks[0].compiled is not None)
+        self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.optimizers = build_optimizers(self.parameters, recipe, execution, hardware)
+        self.scaler = LossScaler(execution.precision == "fp16", self.device)
+        # Entered with "forward", "backward" and "optimizer"; meters and profilers replace it.
+        self.phase: Phase = contextlib.nullcontext
+        replicated = group.size > 1 and not execution.shard
+        self._forward = parallel.replicate(self.model) if replicated else self.model
+        self._early = _EarlyUpdates(self.optimizers, self.scaler, group) if execution.in_backward else None
+
+    def load(self, examples: Sequence[Example], step: int) -> Batch:
+        """Send a step's batch to the device. It does not wait, so it can overlap the step before."""
+        noise_seed = derive(self.recipe.seed, "noise", step) if self.recipe.dropout else None
+        return cut(examples, self._capacity, self.group, self.device, noise_seed)
+
+    def step(self, batch: Batch, step: int, rate: float = 1.0) -> Outcome:
+        """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
+        if self._early:
+            assert len(batch.parts) == 1, "Updating in backward cannot accumulate."
+            self._early.begin(step, rate)
+        # DDP and FSDP2 average over the processes, and the whole batch's targets are the one divisor.
+        weight = self.scaler.scale * (self.group.size / max(1, batch.targets))
+        total = torch.zeros((), device=self.device)
+        for part in batch.parts:
+            with parallel.syncing(self._forward, last=part is batch.parts[-1]):
+                with self.phase("forward"):
+                    loss = self._forward(part.tokens, part.targets, part.where, part.lengths, part.noise)
+                with self.phase("backward"):
+                    loss.backward(weight)
+            total += loss.detach()
+        with self.phase("optimizer"):
+            norm = self._early.norm() if self._early else self._update(step, rate)
+            applied = norm.isfinite().float()
+            self.scaler.update(applied)
+        return Outcome(self.group.sum(total) / max(1, batch.targets), norm, applied)
+
+    def _update(self, step: int, rate: float) -> Tensor:
+        grads = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+        norm = _norm(grads, self.group if self.execution.shard else Group()) / self.scaler.scale
+        del grads
+        divisor = self.scaler.scale
+        if self.recipe.clip:
+            divisor = divisor * (norm / self.recipe.clip).nan_to_num_(1.0, 1.0).clamp_(min=1.0)
+        update = Update(step, rate, norm.isfinite().float(), divisor)
+        for optimizer in self.optimizers:
+            optimizer.step(update)
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norm
+
+    @torch.no_grad()
+    def loss(self, examples: Sequence[Example]) -> float:
+        """The summed loss of the examples' targets, in passes no larger than training's."""
+        total = torch.zeros((), device=self.device)
+        for part in cut(examples, self._capacity, self.group, self.device, None).parts:
+            total += self.model(part.tokens, part.targets, part.where, part.lengths)
+        if self.execution.shard:
+            self.model.reshard()  # type: ignore[operator]
+        return float(self.group.sum(total))
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole CPU tensors by name, one at a time, on the leader. The others yield nothing but must iterate."""
+        weights = ((name, local(p), p.shape) for name, p in self.parameters.items())
+        for name, own, shape in (*weights, *self._extra_state()):
+            whole = parallel.gather(own, shape, self.group, self.execution.shard)
+            if whole is not None:
+                yield name, whole
+
+    def load_state(self, stored: Stored) -> None:
+        """Take up the optimizers' and the scaler's state. The weights are loaded when the engine is built."""
+
+        def read(name: str, own: Tensor) -> Tensor:
+            found = stored(name)
+            # A run saved in another precision has no loss scale.
+            assert found is not None or name.startswith(SCALER), f"The checkpoint has no {name}."
+            return own.cpu() if found is None else found
+
+        for name, own, shape in self._extra_state():
+            parallel.fill(own, shape, functools.partial(read, name, own), self.group, self.execution.shard)
+
+    def _extra_state(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
+        for optimizer in self.optimizers:
+            for name, slot in optimizer.slots.items():
+                for key, own in optimizer.state[name].items():
+                    yield f"{STATE}{name}/{key}", own, slot.parameter.shape if own.ndim else own.shape
+        for key, own in self.scaler.state.items():
+            yield SCALER + key, own, own.shape
+
+    @property
+    def _capacity(self) -> int:
+        return self.execution.micro_batch * self.recipe.context
+
+
+def _norm(grads: list[Tensor], shards: Group) -> Tensor:
+    norms = torch.stack(torch._foreach_norm(grads)).float()
+    return shards.sum(norms.square_().sum()).sqrt_()
+
+
+class _EarlyUpdates:
+    """Updates each parameter as soon as its gradient is whole, and frees the gradient."""
+
+    def __init__(self, optimizers: list[Optimizer], scaler: LossScaler, group: Group) -> None:
+        self.scaler, self.group = scaler, group
+        self.begin(0, 0.0)
+        for optimizer in optimizers:
+            for name, slot in optimizer.slots.items():
+                hook = functools.partial(self._apply, optimizer, name)
+                slot.parameter.register_post_accumulate_grad_hook(hook)
+
+    def begin(self, step: int, rate: float) -> None:
+        self.step, self.rate = step, rate
+        self.norms: list[Tensor] = []
+
+    def norm(self) -> Tensor:
+        return torch.linalg.vector_norm(torch.stack(self.norms)) / self.scaler.scale
+
+    def _apply(self, optimizer: Optimizer, name: str, parameter: Tensor) -> None:
+        norm = _norm([optimizer.slots[name].grad], self.group)
+        self.norms.append(norm)
+        optimizer.step(Update(self.step, self.rate, norm.isfinite().float(), self.scaler.scale), [name])
+        parameter.grad = None

@@ -1,0 +1,44 @@
+"""Which optimizer, rate and decay each parameter gets."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import EMBEDDING
+from snuglm.optim.adamw import AdamW
+from snuglm.optim.base import Optimizer, Slot
+from snuglm.optim.lion import Lion
+from snuglm.optim.muon import Muon
+from snuglm.runtime import policy
+from snuglm.runtime.device import DTYPES
+from snuglm.runtime.hardware import Hardware
+
+
+def build_optimizers(
+    parameters: Mapping[str, Tensor], recipe: Recipe, execution: Execution, hardware: Hardware
+) -> list[Optimizer]:
+    hidden, rest = {}, {}
+    for name, parameter in parameters.items():
+        is_matrix = parameter.ndim == 2
+        if is_matrix and ".layers." in name and recipe.optimizer == "muon":
+            hidden[name] = Slot(parameter, recipe.muon_lr, recipe.weight_decay)
+        elif name == EMBEDDING:
+            rest[name] = Slot(parameter, recipe.embedding_lr)
+        else:
+            rest[name] = Slot(parameter, recipe.lr, recipe.weight_decay * is_matrix)
+    if recipe.optimizer == "lion":
+        return [Lion(rest, recipe.seed)]
+    adamw = AdamW(rest, recipe.seed, fused=policy.fused_adamw(hardware))
+    if not hidden:
+        return [adamw]
+    muon = Muon(
+        hidden,
+        recipe.seed,
+        dtype=DTYPES[execution.muon_precision],
+        stack_elements=0 if execution.in_backward else policy.muon_stack_elements(hardware),
+        processes=execution.nproc,
+        sharded=execution.shard,
+    )
+    return [muon, adamw]

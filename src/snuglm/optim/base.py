@@ -1,0 +1,72 @@
+"""What the optimizers share.
+
+They are not `torch.optim` classes: those import the compiler, which takes seconds, and upcast loaded state.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's rows of a sharded tensor, or all of a plain one, outside autograd."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter with its peak rate and its weight decay."""
+
+    parameter: Tensor
+    lr: float
+    weight_decay: float = 0.0
+
+    @property
+    def weight(self) -> Tensor:
+        return local(self.parameter)
+
+    @property
+    def grad(self) -> Tensor:
+        assert self.parameter.grad is not None
+        return local(self.parameter.grad)
+
+
+@dataclass(frozen=True)
+class Update:
+    """The terms of one step. `keep` and `divisor` stay on the device, so the host never waits for them."""
+
+    step: int
+    rate: float  # Share of each peak rate.
+    keep: Tensor  # 1, or 0 to change nothing.
+    divisor: Tensor  # Of the gradients: the loss scale, and the clipping.
+
+    @classmethod
+    def plain(cls, step: int, rate: float = 1.0, device: torch.device | str = "cpu") -> "Update":
+        return cls(step, rate, torch.ones((), device=device), torch.ones((), device=device))
+
+    def usable(self, grad: Tensor) -> Tensor:
+        """Unscale an fp32 gradient in place. It is made finite, so that `keep` can cancel it."""
+        return grad.div_(self.divisor).nan_to_num_(0.0, 0.0, 0.0)
+
+
+class Optimizer:
+    """State is allocated at once, so a step never needs more memory than the first did."""
+
+    def __init__(self, slots: Mapping[str, Slot], seed: int) -> None:
+        self.slots, self.seed = dict(slots), seed
+        self.state: dict[str, dict[str, Tensor]] = {}
+
+    def step(self, update: Update, names: Collection[str] | None = None) -> None:
+        """Update all parameters, or only those named. Their gradients are used up."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: dict(state) for name, state in self.state.items()}
+
+    def load_state_dict(self, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, state in self.state.items():
+            for key, tensor in state.items():
+                tensor.copy_(saved[name][key])

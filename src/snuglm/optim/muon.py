@@ -1,0 +1,95 @@
+"""Muon (Jordan et al. 2024): momentum, orthogonalised, for the matrices inside the blocks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snuglm.optim.base import Optimizer, Slot, Update
+from snuglm.optim.exchange import among_copies, among_shards
+from snuglm.optim.orthogonal import CLASSIC, Coefficients, orthogonalise
+from snuglm.optim.rounding import in_fp32
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Matrices of one shape, which are orthogonalised together."""
+
+    names: list[str]
+    shape: tuple[int, ...]  # Of a whole matrix, even if this process holds only some rows.
+    momentum: Tensor
+
+
+class Muon(Optimizer):
+    """The momentum is stored in the weights' type.
+
+    A stack holds at most `stack_elements` numbers, or one matrix. Updating single parameters needs 0.
+    """
+
+    def __init__(
+        self,
+        slots: Mapping[str, Slot],
+        seed: int = 0,
+        *,
+        dtype: torch.dtype = torch.float32,
+        momentum: float = 0.95,
+        coefficients: Coefficients = CLASSIC,
+        stack_elements: int = 2**21,
+        processes: int = 1,
+        sharded: bool = False,
+    ) -> None:
+        super().__init__(slots, seed)
+        self.dtype, self.momentum, self.coefficients = dtype, momentum, coefficients
+        self.processes, self.sharded = processes, sharded
+        by_shape = defaultdict(list)
+        for name, slot in slots.items():
+            by_shape[slot.parameter.shape].append(name)
+        self.stacks: dict[str, Stack] = {}
+        for shape, names in by_shape.items():
+            count = max(1, min(stack_elements // shape.numel(), -(-len(names) // processes)))
+            for start in range(0, len(names), count):
+                chosen, like = names[start : start + count], slots[names[0]].weight
+                stack = Stack(chosen, tuple(shape), like.new_zeros(len(chosen), *like.shape))
+                self.stacks[chosen[0]] = stack
+                self.state |= {name: {"momentum": stack.momentum[at]} for at, name in enumerate(chosen)}
+
+    def step(self, update: Update, names: Collection[str] | None = None) -> None:
+        stacks = [self.stacks[name] for name in names or self.stacks]
+        for start in range(0, len(stacks), self.processes):
+            taken = stacks[start : start + self.processes]
+            directions = self._orthogonalised(taken, [self._direction(stack, update) for stack in taken])
+            for stack, direction in zip(taken, directions, strict=True):
+                self._move(stack, direction, update)
+
+    def _direction(self, stack: Stack, update: Update) -> Tensor:
+        """Advance the momentum, and look ahead along it (Nesterov)."""
+        grads = update.usable(torch.stack([self.slots[name].grad for name in stack.names]).float())
+        momentum = stack.momentum.float().lerp_(grads, update.keep * (1 - self.momentum))
+        if momentum is not stack.momentum:
+            stack.momentum.copy_(momentum)
+        return grads.lerp_(momentum, self.momentum)
+
+    def _orthogonalised(self, stacks: Sequence[Stack], directions: list[Tensor]) -> list[Tensor]:
+        def transform(matrices: Tensor) -> Tensor:
+            return orthogonalise(matrices, self.dtype, self.coefficients)
+
+        if self.processes == 1:
+            return [transform(directions[0])]
+        if self.sharded:
+            return among_shards(directions, [stack.shape[0] for stack in stacks], transform, self.dtype)
+        return among_copies(directions, transform, self.dtype)
+
+    def _move(self, stack: Stack, directions: Tensor, update: Update) -> None:
+        rows, columns = stack.shape
+        moves = directions.float().mul_(update.keep * max(1, rows / columns) ** 0.5)
+        for name, move in zip(stack.names, moves, strict=True):
+            slot = self.slots[name]
+            lr = slot.lr * update.rate
+            parts = [[slot.weight, move]]
+            sliced = in_fp32(*parts[0], key=(self.seed, update.step, name))
+            for weight, part in parts if stack.momentum.dtype == torch.float32 else sliced:
+                if slot.weight_decay:
+                    part.addcmul_(weight, update.keep, value=slot.weight_decay)
+                weight.sub_(part, alpha=lr)

@@ -1,0 +1,97 @@
+"""Saying why a plan is as it is, and what would fit when it does not."""
+
+import dataclasses
+
+from snuglm.config.execution import ExecutionFlags
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import PRESETS, Shape
+from snuglm.config.units import format_size
+from snuglm.plan.fitting import SAVERS, Fitter, Plan
+from snuglm.runtime import policy
+
+
+def freed(flags: ExecutionFlags) -> ExecutionFlags:
+    """The flags without those that cost memory."""
+    return dataclasses.replace(
+        flags, micro_batch=None, grad_checkpoint=None, recompute_layers=None, shard=None, compile=None
+    )
+
+
+def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
+    flags, hardware, execution, recipe = fitter.flags, fitter.machine.hardware, plan.execution, plan.recipe
+    to_fit = f"to fit in {format_size(plan.limit)}"
+    reasons = {"precision": "{}: {}".format(*policy.precision(hardware, flags.precision))}
+    if flags.micro_batch is None:
+        whole = execution.accumulation(recipe.batch_size) == 1
+        why = "the whole batch in one pass" if whole else f"the fastest found {to_fit}"
+        reasons["micro_batch"] = f"{execution.micro_batch}: {why}"
+    if execution.recompute_layers and flags.grad_checkpoint is None and flags.recompute_layers is None:
+        reasons["grad_checkpoint"] = f"{execution.recompute_layers} of {plan.spec.layers} blocks, {to_fit}"
+    if execution.shard and flags.shard is None:
+        why = "updating in backward needs it" if flags.in_backward else "a whole copy does not fit"
+        reasons["shard"] = f"FSDP2: {why}"
+    if execution.in_backward and flags.in_backward is None:
+        reasons["in_backward"] = f"on, {to_fit}"
+    if flags.compile is None:
+        if execution.compile:
+            reasons["compile"] = "on: the run is long enough to repay it"
+        elif fitter.worth_compiling:
+            reasons["compile"] = f"off, {to_fit}"
+        else:
+            reasons["compile"] = (
+                f"off: {'it would not repay its time' if hardware.can_compile else 'no compiler'}"
+            )
+    if recipe.clip != wanted.clip:
+        reasons["clip"] = "off: updating in backward comes before the gradient norm is known"
+    for name in ("optimizer", "weights_dtype", "batch_size"):
+        if getattr(recipe, name) != getattr(wanted, name):
+            reasons[name] = f"{getattr(recipe, name)} and not {getattr(wanted, name)}, {to_fit}"
+    return reasons
+
+
+def shortfall(fitter: Fitter, plan: Plan, begun: bool = False) -> str:
+    """By how much a plan does not fit, and what would."""
+    need, limit = plan.memory.peak, plan.limit
+    return (
+        f"This does not fit: it needs {format_size(need)} of memory, {format_size(need - limit)} more than "
+        f"the {format_size(limit)} available. {what_would_fit(fitter, plan.recipe, begun)}"
+    )
+
+
+def what_would_fit(fitter: Fitter, recipe: Recipe, begun: bool = False) -> str:
+    flags = dataclasses.replace(freed(fitter.flags), in_backward=None)
+    fitter = dataclasses.replace(fitter, flags=flags, worth_compiling=False)
+    least = fitter.fit(recipe)
+    if least.fits:
+        return f"It would fit with {_as_flags(least, recipe)}."
+    more = f"at least {format_size(least.memory.peak)} (a larger device or --memory-limit)"
+    if begun:
+        return f"This run can continue with {more}, or on more devices."
+    if (plan := fitter.fit(recipe, SAVERS)).fits:
+        return f"It would fit with {_as_flags(plan, recipe)}, or as it is with {more}."
+    for context in (recipe.context // 2, recipe.context // 4, recipe.context // 8):
+        shorter = dataclasses.replace(recipe, context=context)
+        if context >= 64 and (plan := fitter.fit(shorter, SAVERS)).fits:
+            return (
+                f"It would fit with --context {context} {_as_flags(plan, recipe)}, or as it is with {more}."
+            )
+    for name in reversed(PRESETS):
+        spec = Shape(preset=name).resolve(fitter.spec.vocab_size)
+        smaller = dataclasses.replace(recipe, context=spec.context)
+        if dataclasses.replace(fitter, spec=spec).fit(smaller, SAVERS).fits:
+            return f"The largest preset that would fit is {name}; this model would with {more}."
+    return f"No preset would fit; this model would with {more}."
+
+
+def _as_flags(plan: Plan, given: Recipe) -> str:
+    recipe, execution = plan.recipe, plan.execution
+    flags = {
+        f"--optimizer {recipe.optimizer}": recipe.optimizer != given.optimizer,
+        "--weights-dtype bf16": recipe.weights_dtype != given.weights_dtype,
+        f"--batch-size {recipe.batch_size}": recipe.batch_size != given.batch_size,
+        f"--micro-batch {execution.micro_batch}": True,
+        "--grad-checkpoint": execution.recompute_layers,
+        "--in-backward": execution.in_backward,
+        "--shard": execution.shard,
+    }
+    return " ".join(text for text, needed in flags.items() if needed)

@@ -1,0 +1,144 @@
+"""A step's peak memory, counted from what the model and the optimizers really keep."""
+
+import math
+from dataclasses import astuple, dataclass
+
+from snuglm.config.execution import BYTES, Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
+from snuglm.optim.rounding import SLICE
+from snuglm.runtime import policy
+from snuglm.runtime.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device at the moment of the peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    workspace: int  # Temporaries, and the allocator's slack.
+    runtime: int  # The interpreter and its libraries, or a GPU's context.
+
+    @property
+    def peak(self) -> int:
+        return sum(astuple(self))
+
+
+def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
+    if recipe.lora_rank:
+        return sum(recipe.lora_rank * sum(shape) for shape in spec.block_matrices().values())
+    return spec.block_parameters
+
+
+def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
+    """The trained weights and the optimizer's state: together, one checkpoint."""
+    hidden = spec.layers * trained_per_block(spec, recipe)
+    rest = 0 if recipe.lora_rank else spec.parameters - hidden
+    size = 4 if recipe.lora_rank else BYTES[recipe.weights_dtype]
+    states = {
+        "adamw": 2 * size * (hidden + rest),
+        "muon": size * (hidden + 2 * rest),
+        "lion": 2 * (hidden + rest),
+    }
+    return size * (hidden + rest), states[recipe.optimizer]
+
+
+def predict(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> Memory:
+    shards = execution.nproc if execution.shard else 1
+    trained, state = stored_bytes(spec, recipe)
+    weights = trained + (spec.parameters * BYTES[recipe.weights_dtype] if recipe.lora_rank else 0)
+    gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
+    if execution.nproc > 1 and not execution.shard:
+        gradients += trained  # DDP's buckets.
+    workspace += policy.allocator_slack(hardware, gradients + activations + workspace)
+    return Memory(
+        weights=weights // shards,
+        gradients=int(gradients),
+        optimizer=state // shards,
+        activations=int(activations),
+        workspace=int(workspace),
+        runtime=policy.fixed_memory(hardware, execution.compile, execution.nproc),
+    )
+
+
+def _moments(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware
+) -> list[tuple[float, float, float]]:
+    """Gradients, activations and temporaries at each point of a step where the peak can be."""
+    tokens = execution.rows(recipe.batch_size) * recipe.context
+    stored, product = BYTES[recipe.weights_dtype], BYTES[execution.precision]
+    shards = execution.nproc if execution.shard else 1
+    table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))
+    casts = execution.precision != recipe.weights_dtype
+    learns_tables = not recipe.lora_rank
+
+    block_grad = trained_per_block(spec, recipe) * (4 if recipe.lora_rank else stored)
+    table_grad = table * stored * learns_tables
+    all_grads = stored_bytes(spec, recipe)[0] / shards
+    earlier = all_grads if execution.accumulation(recipe.batch_size) > 1 else 0
+    # FSDP2 holds the root whole throughout, and two blocks and their traffic at a time.
+    root = (2 - spec.tie) * table * stored
+    gathered = root + spec.block_parameters * (2 * product + 4) if execution.shard else 0
+
+    whole = _saved_per_token(spec, recipe, execution, hardware) * tokens
+    whole += spec.block_parameters * product * (casts and execution.compile)
+    boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
+    saved = [boundary if layer < execution.recompute_layers else whole for layer in range(spec.layers)]
+
+    rows = min(tokens, policy.loss_rows(hardware, spec.vocab_size))
+    logits = rows * spec.vocab_size * (4 if product == 4 else 8)
+    loss = logits + 12 * spec.width * tokens + table * product * casts
+    loss += table * learns_tables * (4 + (product if product != 4 else 0))
+    moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
+
+    update = _update_workspace(spec, recipe, execution, hardware)
+    backward = tokens * (4 * product * spec.mlp + 8 * spec.width) + matrix * product * casts
+    if policy.quadratic_attention(hardware, execution.precision):
+        backward += 12 * spec.heads * recipe.context * tokens
+    waiting = table_grad if spec.tie or execution.shard or not (earlier or execution.in_backward) else 0
+    for layer in {0, spec.layers - 1, max(0, execution.recompute_layers - 1)}:
+        done = 0.0 if execution.in_backward else earlier or (spec.layers - 1 - layer) * block_grad / shards
+        # The MLP's activations are the first to go, so only its gradients meet all of them.
+        own = block_grad if execution.shard else matrix * stored * learns_tables
+        moments.append((done + waiting + own, sum(saved[:layer]) + whole, backward + gathered))
+        if execution.in_backward:
+            moments.append((waiting + 2 * own, sum(saved[:layer]) + whole / 2, update + gathered))
+
+    final = 0 if execution.in_backward else all_grads
+    extra_tables = spec.tie + bool(earlier or execution.in_backward) + 2 * execution.shard
+    moments.append((final + extra_tables * table_grad, boundary, gathered))
+    moments.append((final, 0, update))
+    return moments
+
+
+def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """The bytes that one block keeps for backward."""
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    grouped = policy.grouped_attention(hardware, execution.precision, masked=bool(spec.window))
+    products = (
+        (queries + keys) * spec.qk_norm + 2 * queries + 2 * (keys if grouped else queries) + 2 * spec.mlp
+    )
+    if spec.window:
+        products += queries * len(spec.short_layers) // spec.layers
+    if execution.compile:
+        products += 2 * spec.width + spec.mlp
+    saved = products * BYTES[execution.precision] + 4 * (2 * spec.width + 2 * spec.heads + spec.kv_heads)
+    if policy.quadratic_attention(hardware, execution.precision):
+        saved += 4 * spec.heads * recipe.context + 12 * queries
+    return saved + (8 * spec.width if recipe.dropout else 0)
+
+
+def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    slices = 4 * min(SLICE, spec.parameters) * (6 if recipe.weights_dtype == "bf16" else 2)
+    if recipe.optimizer != "muon" or recipe.lora_rank:
+        return slices
+    needs = []
+    for shape in set(spec.block_matrices().values()):
+        size, square = math.prod(shape), min(shape) ** 2
+        together = 0 if execution.in_backward else policy.muon_stack_elements(hardware)
+        count = max(1, min(together // size, 2 * spec.layers))
+        needs.append(4 * count * max(3 * size + 2 * square, size + 5 * square) * execution.nproc**0.5)
+    return int(max(needs)) + slices * (recipe.weights_dtype == "bf16")

@@ -1,0 +1,147 @@
+"""A step's time: counted work over the device's rates, corrected by timing a small model of like shape."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from snuglm.config.execution import BYTES, Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import round_up
+from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import SyntheticBatches
+from snuglm.engine.engine import Engine
+from snuglm.optim import orthogonal
+from snuglm.plan.memory import stored_bytes
+from snuglm.runtime.device import release_cache, synchronise
+from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import release_freed_memory
+from snuglm.runtime.rates import nominal_rates
+
+OPERATORS_PER_BLOCK = 200
+# Bytes per second between cards with no link of their own.
+BUS_BANDWIDTH = 8e9
+
+
+@dataclass(frozen=True)
+class Speed:
+    """How many times longer than the count says the passes and the update take on this device."""
+
+    hardware: Hardware
+    passes: float = 1.0
+    update: float = 1.0
+
+    def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        rates, product = nominal_rates(self.hardware, execution.nproc), BYTES[execution.precision]
+        count = execution.accumulation(recipe.batch_size)
+        tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
+        blocks = spec.layers + execution.recompute_layers / 3
+        share = 2 / 3 if recipe.lora_rank else 1
+        dense = 6 * (blocks - (1 - share) * spec.layers) * spec.block_parameters
+        dense += 6 * share * spec.vocab_size * spec.width
+        attention = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) * blocks / spec.layers
+        flops = rates.products(execution.precision, spec.width, tokens // count)
+        seconds = tokens * (dense + attention * rates.attention_cost) / flops
+
+        heads = (spec.heads + spec.kv_heads) * spec.head_dim
+        moved = blocks * (160 * spec.width + 100 * heads + 18 * product * spec.mlp)
+        moved = moved * (0.4 if execution.compile else 1) + 28 * spec.vocab_size
+        casts = 2 * (execution.precision != recipe.weights_dtype)
+        weights = spec.matmul_parameters * 4 * (count * (3 + casts) + 2 * (count - 1))
+        seconds += (tokens * moved + weights) / rates.bandwidth
+
+        launches = (
+            count * blocks * OPERATORS_PER_BLOCK * rates.operator_seconds * (0.3 if execution.compile else 1)
+        )
+        # A GPU works while the host launches; a CPU does one or the other.
+        seconds = seconds + launches if self.hardware.is_cpu else math.hypot(seconds, launches)
+        if execution.nproc > 1:
+            sent = spec.parameters * (2 * product + 4) * count if execution.shard else 0
+            seconds += (sent or stored_bytes(spec, recipe)[0]) / BUS_BANDWIDTH / 2
+        return seconds * self.passes
+
+    def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        rates = nominal_rates(self.hardware, execution.nproc)
+        trained = stored_bytes(spec, recipe)[0] / (4 if recipe.lora_rank else BYTES[recipe.weights_dtype])
+        passes = {"adamw": 9, "muon": 20, "lion": 18}[recipe.optimizer] + 8 * (recipe.weights_dtype == "bf16")
+        seconds = 4 * trained * passes / rates.bandwidth / (execution.nproc if execution.shard else 1)
+        operators = {"adamw": 4, "muon": 10, "lion": 16}[recipe.optimizer] + 12 * execution.in_backward
+        seconds += 11 * spec.layers * operators * rates.operator_seconds
+        if recipe.optimizer == "muon" and not recipe.lora_rank:
+            for rows, columns in spec.block_matrices().values():
+                work = orthogonal.flops(rows, columns, execution.muon_precision == "fp32")
+                short = min(rows, columns)
+                rate = rates.products(execution.muon_precision, short, 8 * short)
+                seconds += spec.layers * work / rate / execution.nproc
+        return seconds * self.update
+
+    def step_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        return self.passes_seconds(spec, recipe, execution) + self.update_seconds(spec, recipe, execution)
+
+
+def measure(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
+) -> Speed:
+    """Run real steps of a small stand-in for about so many seconds."""
+    widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
+    context = min(recipe.context, most_tokens // 2)
+    rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
+    small = _stand_in(spec, widest, context)
+    recipe = dataclasses.replace(recipe, batch_size=rows, context=context)
+    recomputed = round(small.layers * execution.recompute_layers / spec.layers)
+    execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
+    passes, update = _timed_steps(small, recipe, execution, hardware, seconds)
+    release_freed_memory()
+    counted = Speed(hardware)
+    return Speed(
+        hardware,
+        passes / counted.passes_seconds(small, recipe, execution),
+        update / counted.update_seconds(small, recipe, execution),
+    )
+
+
+def _stand_in(spec: ModelSpec, widest: int, context: int) -> ModelSpec:
+    """Fewer and narrower layers, with the head shrunk to keep its share of the work."""
+    scale = min(1.0, widest / spec.width)
+    layers = min(spec.layers, 3 if spec.width <= widest / 2 else 1 if widest <= 512 else 2)
+    kv_heads = max(1, round(spec.kv_heads * scale))
+    return dataclasses.replace(
+        spec,
+        layers=layers,
+        width=min(spec.width, widest),
+        heads=kv_heads * (spec.heads // spec.kv_heads),
+        kv_heads=kv_heads,
+        mlp=round_up(spec.mlp * scale, 8),
+        vocab_size=min(16384, round_up(spec.vocab_size * scale * layers / spec.layers, 64)),
+        context=context,
+    )
+
+
+def _timed_steps(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
+) -> tuple[float, float]:
+    engine = Engine(spec, recipe, execution, hardware)
+    batch = engine.load(SyntheticBatches(spec.vocab_size, recipe.batch_size, recipe.context).batch(1), 1)
+    steps: list[Counter[str]] = []
+
+    @contextmanager
+    def timed(phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        synchronise(device)
+        steps[-1][phase] += time.perf_counter() - started  # type: ignore[assignment]
+
+    device, engine.phase = engine.device, timed
+    while len(steps) < 2 or sum(step.total() for step in steps[1:]) < seconds:
+        steps.append(Counter())
+        engine.step(batch, len(steps), 0.01)
+    del engine, batch
+    release_cache(device)
+    return (
+        statistics.median(step["forward"] + step["backward"] for step in steps[1:]),
+        statistics.median(step["optimizer"] for step in steps[1:]),
+    )

@@ -1,0 +1,77 @@
+"""Planning a step without data: what `plan`, `bench step` and `profile` start from."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Report, silent
+from snuglm.config.jobs import PlanJob, Workload
+from snuglm.config.shape import DEFAULT_VOCAB_SIZE
+from snuglm.data.shards import Dataset
+from snuglm.plan.fitting import Machine, Plan
+from snuglm.plan.planner import Planner
+from snuglm.runtime.cards import named
+from snuglm.runtime.detect import detect
+
+MEASURING_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    fits: bool
+    parameters: int
+    model: str
+    device: str
+    estimate: bool  # True when the device is not here, so nothing was measured.
+    peak_memory_bytes: int
+    memory_limit_bytes: int
+    memory: dict[str, int]
+    execution: dict[str, object]
+    summary: str
+    recipe: dict[str, object]
+    tokens_per_second: float
+    steps: int
+    total_seconds: float
+    reasons: dict[str, str]
+    advice: str | None
+
+
+def plan_workload(
+    workload: Workload, machine: Machine, measuring_seconds: float = 0.0
+) -> tuple[Planner, Plan]:
+    vocab_size, tokens = workload.vocab_size, None
+    if workload.data is not None:
+        dataset = Dataset.open(workload.data)
+        if vocab_size not in (None, dataset.vocab_size):
+            raise UserError(f"{workload.data} has a vocabulary of {dataset.vocab_size:,}. Drop --vocab-size.")
+        vocab_size, tokens = dataset.vocab_size, dataset.train.tokens
+    usual = 49152 if (workload.shape.preset or "").lower() == "135m" else DEFAULT_VOCAB_SIZE
+    planner = Planner(workload.recipe, workload.execution, machine, measuring_seconds=measuring_seconds)
+    return planner, planner.pretraining(workload.shape, vocab_size or usual, tokens)
+
+
+def plan(job: PlanJob, report: Report = silent) -> PlanResult:
+    flags = job.workload.execution
+    hardware = named(job.gpu, job.gpus or flags.nproc or 1) if job.gpu else detect(flags.device)
+    nproc = flags.nproc or job.gpus or hardware.count
+    planner, found = plan_workload(job.workload, Machine(hardware, nproc, nproc), MEASURING_SECONDS)
+    recipe = found.recipe
+    learned = {name: getattr(recipe, name) for name in ("optimizer", "weights_dtype")}
+    return PlanResult(
+        fits=found.fits,
+        parameters=found.spec.parameters,
+        model=found.spec.describe(),
+        device=f"{nproc} x {hardware.name}" if nproc > 1 else hardware.name,
+        estimate=bool(job.gpu),
+        peak_memory_bytes=found.memory.peak,
+        memory_limit_bytes=found.limit,
+        memory=dataclasses.asdict(found.memory),
+        execution=found.execution.by_flag(recipe.batch_size) | learned,
+        summary=found.execution.describe(recipe.batch_size),
+        recipe=dataclasses.asdict(recipe),
+        tokens_per_second=found.tokens_per_second,
+        steps=found.steps,
+        total_seconds=60 * recipe.minutes if recipe.minutes else found.steps * found.step_seconds,
+        reasons=found.reasons,
+        advice=None if found.fits else planner.shortfall(found),
+    )
