@@ -1,0 +1,102 @@
+"""What the report needs to know of one run."""
+
+import itertools
+import math
+import statistics
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from snuglm.config.events import Notice
+from snuglm.config.files import Damaged
+from snuglm.config.units import format_count, format_duration, format_size
+from snuglm.store.metrics import read_metrics
+from snuglm.store.record import Position, RunRecord
+from snuglm.store.run import RunFolder
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    record: RunRecord
+    position: Position
+    rows: list[dict[str, float]]  # Finite numbers only.
+    samples: list[dict[str, str]]
+
+    def values(self, key: str) -> list[float]:
+        return [row[key] for row in self.rows if key in row]
+
+    def points(self, across: str, key: str) -> list[Point]:
+        return [(row[across], row[key]) for row in self.rows if key in row and across in row]
+
+    def summary(self) -> dict[str, str]:
+        position, step = self.position, self._last("step")
+        losses, speeds = self.values("loss"), self.values("tokens_per_second")
+        # A finished run stands for its best checkpoint; one under way is ahead of its checkpoints.
+        val_loss = position.val_loss if position.done else self._last("val_loss")
+        val_bpb = position.val_bpb if position.done else self._last("val_bpb")
+        train_loss = position.train_loss if position.done else losses and statistics.mean(losses[-10:])
+        peak = max([position.peak_memory_bytes, *self.values("peak_bytes")])
+        skipped = sum(self.values("skipped"))
+        return {
+            "Status": "done" if position.done else "unfinished",
+            "Parameters": format_count(self.record.spec.parameters),
+            "Steps": f"{step or position.step:,.0f}" + (f" ({skipped:,.0f} skipped)" if skipped else ""),
+            "Tokens": format_count(self._last("seen")),
+            "Time": format_duration(max(position.elapsed_seconds, self._last("elapsed_seconds"))),
+            "Train loss": f"{train_loss:.3f}" if train_loss else "",
+            "Val. loss": f"{val_loss:.3f}" if val_loss else "",
+            "Bits/byte": f"{val_bpb:.3f}" if val_bpb else "",
+            "Tokens/s": format_count(statistics.median(speeds[1:] or speeds)) if speeds else "",
+            "Peak memory": format_size(peak) if peak else "",
+        }
+
+    def settings(self) -> dict[str, tuple[str, str]]:
+        """By flag name, the value and, for an automatic choice, its reason."""
+        record = self.record
+        values: dict[str, Any] = {
+            "stage": record.stage,
+            "machine": record.machine,
+            "init": record.origin and record.origin.name,
+            "size": record.spec.describe(),
+            "epochs": record.epochs,
+            **asdict(record.recipe),
+            **record.execution.by_flag(record.recipe.batch_size),
+        }
+        values["memory_limit"] = record.execution.memory_limit and format_size(record.execution.memory_limit)
+        values["lora_rank"] = record.recipe.lora_rank or None
+        if record.recipe.optimizer != "muon":
+            values["muon_lr"] = values["muon_precision"] = None
+        if record.execution.nproc == 1:
+            values["shard"] = None
+        settings = {}
+        for name, value in (dict.fromkeys([*values, *record.reasons]) | values).items():
+            shown, reason = _shown(value), record.reasons.get(name, "")
+            if shown or reason:
+                settings[name.replace("_", "-")] = shown, reason.removeprefix(f"{shown}: ")
+        return settings
+
+    def _last(self, key: str) -> float:
+        return next((row[key] for row in reversed(self.rows) if key in row), 0)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def read_history(run: RunFolder, name: str) -> History:
+    rows = [
+        {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
+        for row in read_metrics(run.metrics)
+    ]
+    for row, seen in zip(rows, itertools.accumulate(row.get("tokens", 0) for row in rows), strict=True):
+        row["seen"] = seen
+    try:
+        samples = run.samples()
+    except Damaged as fault:
+        run.report(Notice(f"{fault} The report has no samples.", warning=True))
+        samples = []
+    return History(name, run.record(), run.position(), rows, samples)
