@@ -1,0 +1,126 @@
+"""A tokenizer in GGUF's terms. llama.cpp has its split patterns compiled in, so ours must be one it knows."""
+
+from typing import Any, NoReturn
+
+from gguf import GGUFWriter, TokenType
+
+from snuglm.config.errors import UserError
+from snuglm.config.events import Notice, Report
+from snuglm.data.bpe import SPLIT_PATTERN
+from snuglm.data.chat import leading_ids
+from snuglm.infer.stored import StoredModel
+
+BYTES, BYTES_AND_GPT2_SPLIT, SINGLE_DIGITS = "bytes", "bytes, split as GPT-2", "single digits"
+# A pre-tokenizer's steps, and llama.cpp's name for them.
+KNOWN_SPLITS = {
+    (SPLIT_PATTERN, BYTES): "qwen2",
+    (SPLIT_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), BYTES): "dbrx",
+    (SINGLE_DIGITS, BYTES_AND_GPT2_SPLIT): "smollm",
+    (BYTES_AND_GPT2_SPLIT,): "gpt-2",
+}
+SPACE = "▁"
+
+
+def add_tokenizer(writer: GGUFWriter, stored: StoredModel, report: Report) -> None:
+    tokenizer, definition = stored.tokenizer, stored.tokenizer.spec
+    model = definition["model"]
+    if model["type"] != "BPE":
+        _refuse(stored, f"it is {model['type']}, not BPE")
+    merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
+    tokens, types = _vocabulary(stored)
+    if model.get("byte_fallback"):
+        _add_sentencepiece(writer, stored, tokens, merges)
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_split_name(stored, report))
+        # llama.cpp insists on a list of merges; a pair that is in no text stands in for an empty one.
+        writer.add_token_merges([" ".join(pair) for pair in merges] or [f"{SPACE} {SPACE}"])
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+
+    leading = leading_ids(tokenizer)
+    writer.add_add_bos_token(bool(leading))
+    writer.add_bos_token_id(leading[0] if leading else tokenizer.start_id)
+    # GGUF has three places for a token that ends generation.
+    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token in zip(places, stored.stop_ids, strict=False):
+        add(token)
+    for role, add in (("pad_token", writer.add_pad_token_id), ("unk_token", writer.add_unk_token_id)):
+        if role in tokenizer.roles:
+            add(tokenizer.special_ids[tokenizer.roles[role]])
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _refuse(stored: StoredModel, why: str) -> NoReturn:
+    raise UserError(
+        f"The tokenizer of {stored.name} cannot be written to GGUF: {why}, so llama.cpp would read text "
+        "differently. Export with --format hf."
+    )
+
+
+def _vocabulary(stored: StoredModel) -> tuple[list[str], list[TokenType]]:
+    """One entry for each row of the embedding, which may have more rows than there are tokens."""
+    tokenizer, size = stored.tokenizer, stored.spec.vocab_size
+    tokens, types = [f"[PAD{row}]" for row in range(size)], [TokenType.UNUSED] * size
+    added = tokenizer.backend.get_added_tokens_decoder()
+    spells_bytes = tokenizer.spec["model"].get("byte_fallback")
+    for text, token in tokenizer.backend.get_vocab().items():
+        tokens[token], types[token] = text, TokenType.NORMAL
+        if text in tokenizer.special_ids:
+            types[token] = TokenType.CONTROL
+        elif token in added:
+            types[token] = TokenType.USER_DEFINED
+        elif spells_bytes and len(text) == 6 and text.startswith("<0x") and text.endswith(">"):
+            types[token] = TokenType.BYTE
+    return tokens, types
+
+
+def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    return stage.get("pretokenizers", stage.get("normalizers", [stage]))
+
+
+def _describe(step: dict[str, Any]) -> str:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return BYTES_AND_GPT2_SPLIT if step["use_regex"] else BYTES
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return SINGLE_DIGITS
+    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+        return step["pattern"].get("Regex", "")
+    return step["type"]
+
+
+def _split_name(stored: StoredModel, report: Report) -> str:
+    definition = stored.tokenizer.spec
+    name = KNOWN_SPLITS.get(tuple(map(_describe, _steps(definition["pre_tokenizer"]))))
+    if definition["model"].get("ignore_merges"):
+        # Only under this name does llama.cpp take a word that is a token whole, without merging.
+        name = "llama-bpe" if name == "dbrx" else None
+    if name is None:
+        _refuse(stored, "llama.cpp does not have its split pattern")
+    normalisers = [step["type"] for step in _steps(definition["normalizer"])]
+    if normalisers == ["NFC"]:
+        report(Notice("llama.cpp does not normalise Unicode; give it NFC text, as nearly all text is."))
+    elif normalisers:
+        _refuse(stored, f"it normalises text ({', '.join(normalisers)})")
+    return name
+
+
+def _add_sentencepiece(
+    writer: GGUFWriter, stored: StoredModel, tokens: list[str], merges: list[tuple[str, ...]]
+) -> None:
+    """Llama 2's kind. llama.cpp merges by each token's score, so an earlier merge gets a higher one."""
+    definition = stored.tokenizer.spec
+    steps = _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"])
+    if not steps or any(
+        step["type"] not in ("Prepend", "Replace", "Metaspace") or step.get("split") for step in steps
+    ):
+        _refuse(stored, "it prepares text in another way than SentencePiece")
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    writer.add_add_space_prefix(
+        any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    )

@@ -1,0 +1,67 @@
+"""What a model or a run is, without loading its weights."""
+
+from dataclasses import dataclass
+
+from snuglm.config.events import Report, silent
+from snuglm.config.execution import BYTES
+from snuglm.config.model_jobs import InfoJob
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
+from snuglm.data.tokenizer import Tokenizer
+from snuglm.infer.locate import find_run, open_model
+from snuglm.store.record import Position
+from snuglm.store.run import RunFolder
+
+
+@dataclass(frozen=True)
+class Stage:
+    stage: str
+    status: str  # done, unfinished, or "no checkpoint yet"
+    init: str | None
+    recipe: Recipe
+    position: Position
+    checkpoints: list[int]
+
+
+@dataclass(frozen=True)
+class Info:
+    name: str
+    architecture: str
+    parameters: int
+    spec: ModelSpec
+    dtype: str
+    weight_bytes: int
+    chat_template: bool
+    stop_tokens: list[str]
+    stages: list[Stage]  # Empty unless it is a run.
+
+
+def describe(job: InfoJob, report: Report = silent) -> Info:
+    run = find_run(job.model)
+    if run and not run.shelf.steps():
+        record, tokenizer = run.record(), Tokenizer.load(run.tokenizer)
+        name, spec, dtype = str(run.folder.resolve()), record.spec, record.recipe.weights_dtype
+        stops: tuple[int, ...] = (tokenizer.eos_id,)
+    else:
+        stored = open_model(job.model, report)
+        name, spec, dtype, tokenizer = stored.name, stored.spec, stored.dtype, stored.tokenizer
+        stops = stored.stop_ids
+    parent = run and RunFolder(run.folder.parent)
+    first = parent if run and parent and parent.exists and parent.chat.folder == run.folder else run
+    return Info(
+        name=name,
+        architecture=spec.family,
+        parameters=spec.parameters,
+        spec=spec,
+        dtype=dtype,
+        weight_bytes=spec.parameters * BYTES[dtype],
+        chat_template=bool(tokenizer.chat_template),
+        stop_tokens=[tokenizer.backend.id_to_token(token) or str(token) for token in stops],
+        stages=[_stage(each) for each in (first, first.chat) if each.exists] if first else [],
+    )
+
+
+def _stage(run: RunFolder) -> Stage:
+    record, position, steps = run.record(), run.position(), run.shelf.steps()
+    status = "done" if position.done else "unfinished" if steps else "no checkpoint yet"
+    return Stage(record.stage, status, record.origin and record.origin.name, record.recipe, position, steps)
