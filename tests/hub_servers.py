@@ -78,6 +78,7 @@ def s3_server():
                 "AWS_DEFAULT_REGION": "us-east-1",
                 "AWS_EC2_METADATA_DISABLED": "true",
                 "AWS_CONFIG_FILE": os.devnull,
+                "BOTO_CONFIG": os.devnull,
                 "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             }
         finally:

@@ -145,7 +145,7 @@ def test_a_run_travels_through_every_kind_of_hub(location, tmp_path, events):
     assert not list(tmp_path.rglob(f"*{PARTIAL}*"))
 
 
-def test_publishing_replaces_only_an_earlier_export(location, tmp_path):
+def test_publishing_replaces_only_an_earlier_export(location, tmp_path, events):
     first = {"snug.json": b"1", "config.json": b"1", "model-00001-of-00002.safetensors": b"old"}
     second = {"snug.json": b"2", "config.json": b"1", "model.safetensors": b"new", "more/scores": b"3"}
     write(tmp_path / "first", first)
@@ -154,6 +154,8 @@ def test_publishing_replaces_only_an_earlier_export(location, tmp_path):
     assert publish(tmp_path / "first", location) == location
     backend = backend_for(location)
     backend.change({"notes.txt": b"mine"})
+    check_publish(location, events.append)
+    assert "will be replaced" in events[-1].text
     publish(tmp_path / "second", location)
     names = backend.sizes("").keys() - {".gitattributes", "more"} | {"more/scores"}
     assert {name: backend.read(name) for name in names} == second | {"notes.txt": b"mine"}
@@ -365,19 +367,46 @@ def test_a_vanished_drive_is_an_outage_reported_once(hub, tmp_path, events):
     assert "work again" in events[-1].text
 
 
-def test_a_full_drive_keeps_what_it_has_and_names_the_cause(hub, tmp_path, events, monkeypatch):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def full_drive(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
+
+def test_a_full_drive_keeps_what_it_has_and_names_the_cause(hub, tmp_path, events, monkeypatch):
     push(hub, tmp_path / "a", 1, 2)
     before = read(tmp_path / "hub")
-    monkeypatch.setattr(FolderBackend, "_write", full)
+    monkeypatch.setattr(FolderBackend, "_write", full_drive)
     hub.push("run", tmp_path / "a", write(tmp_path / "a", state(3)), {}, 3)
     assert not hub.flush(None)
     assert "No space left" in warnings(events)[0]
     hub.close()
     assert read(tmp_path / "hub") == before
     assert not list(tmp_path.rglob(f"*{PARTIAL}*"))
+
+
+@pytest.mark.parametrize("leftover", [blob_name("0" * 64), f".x.bin{PARTIAL}{os.getpid()}"])
+def test_what_a_cut_off_upload_left_does_not_fill_the_drive(hub, tmp_path, monkeypatch, leftover):
+    def limited(self, target, source):
+        if sum(map(len, read(tmp_path / "hub").values())) > 20_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(self, target, source)
+
+    push(hub, tmp_path / "a", 1, 2)
+    (tmp_path / "hub/run" / leftover).write_bytes(bytes(20_000))
+    real = FolderBackend._write
+    monkeypatch.setattr(FolderBackend, "_write", limited)
+    # The last process's id may be a live one's on this machine.
+    push(Hub(hub.location), tmp_path / "a", 3)
+    assert hub.restore("run", tmp_path / "b").sequence == 3
+
+
+def test_files_of_an_unreadable_manifest_stay_until_a_push_is_confirmed(hub, tmp_path, monkeypatch):
+    push(hub, tmp_path / "a", 1)
+    (tmp_path / "hub/run/snapshot-00000001-1.json").write_text("{")
+    before = read(tmp_path / "hub")
+    monkeypatch.setattr(FolderBackend, "_write", full_drive)
+    hub.push("run", tmp_path / "a", write(tmp_path / "a", state(2)), {}, 2)
+    assert not hub.flush(None)
+    assert read(tmp_path / "hub") == before
 
 
 def test_a_push_that_cannot_be_pinned_warns_and_is_not_confirmed(hub, tmp_path, events):

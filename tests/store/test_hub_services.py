@@ -94,7 +94,9 @@ def test_s3_upload_killed_midway_is_cleaned_by_the_next(s3, tmp_path):
     import s3fs
 
     fs = s3fs.S3FileSystem(skip_instance_cache=True)
-    fs.call_s3("create_multipart_upload", Bucket=BUCKET, Key="someone/elses")
+    theirs = ["run/someone-elses", "someone/elses"]
+    for key in theirs:
+        fs.call_s3("create_multipart_upload", Bucket=BUCKET, Key=key)
     hub = Hub(f"s3://{BUCKET}")
     push(hub, tmp_path, 1)
     assert hub.flush(None)
@@ -102,12 +104,12 @@ def test_s3_upload_killed_midway_is_cleaned_by_the_next(s3, tmp_path):
     assert (
         subprocess.run([sys.executable, "-c", CUT_OFF, hub.location, tmp_path], timeout=60).returncode == -9
     )
-    assert len(fs.list_multipart_uploads(BUCKET)) == 2
+    assert len(fs.list_multipart_uploads(BUCKET)) == 3
     assert hub.restore("run", tmp_path / "b").sequence == 1
 
     hub.push("run", tmp_path, ["large"], {}, 3)
     assert hub.flush(None)
-    assert [upload["Key"] for upload in fs.list_multipart_uploads(BUCKET)] == ["someone/elses"]
+    assert sorted(upload["Key"] for upload in fs.list_multipart_uploads(BUCKET)) == theirs
     hub.restore("run", tmp_path / "b")
     assert (tmp_path / "b/large").read_bytes() == bytes(2**25)
 
@@ -194,12 +196,13 @@ def test_history_holds_no_quota_and_commits_stay_under_the_limit(hub, service, t
     repository.large["theirs"], repository.first_names["theirs"] = b"not ours", "run/old.bin"
     (tmp_path / "same").write_bytes(b"weights 1")
     for step in range(1, 6):
-        before = commits(service)
+        before, requests_before = commits(service), len(service.requests)
         push(hub, tmp_path, step)
         hub.push("data", tmp_path, ["same"], {}, 0)
         assert hub.flush(20)
     assert set(repository.large.values()) == {b"not ours", b"weights 1", b"weights 4", b"weights 5"}
     assert (commits(service) - before) * 3600 / hub.min_interval < 128 / 2
+    assert (len(service.requests) - requests_before) * 300 / hub.min_interval < 1000 / 10
 
 
 def test_pushes_slow_down_if_history_cannot_be_purged(hub, service, tmp_path, events, monkeypatch):
@@ -211,6 +214,38 @@ def test_pushes_slow_down_if_history_cannot_be_purged(hub, service, tmp_path, ev
         assert hub.flush(20)
     assert len(events) == 1 and "quota" in events[0].text
     assert hub.min_interval > 10 * usual
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_full_account_is_named_and_not_waited_for(hub, service, tmp_path, events, status):
+    full = {"X-Error-Message": "Private repository storage limit reached"}
+    service.fail(status, math.inf, on="/commit/", headers=full)
+    push(hub, tmp_path, 1)
+    assert not hub.flush(3)
+    assert "Free some of the account's storage" in events[0].text
+
+
+# Leaves while an upload of two files is stuck on a connection that never answers.
+ABANDONS = """
+import sys, threading
+from pathlib import Path
+from huggingface_hub import _commit_api
+from snuglm.store.hub import Hub
+
+stuck = threading.Event()
+_commit_api.lfs_upload = lambda **options: (stuck.set(), threading.Event().wait())
+hub = Hub(sys.argv[1])
+hub.push("run", Path(sys.argv[2]), ["one", "two"], {}, 1)
+assert stuck.wait(15)
+hub.close()
+"""
+
+
+def test_an_abandoned_upload_does_not_hold_up_the_exit(service, tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / name).write_text(name)
+    subprocess.run([sys.executable, "-c", ABANDONS, f"hf://{REPO}", tmp_path], timeout=20, check=True)
+    assert Hub(f"hf://{REPO}").latest("run") is None
 
 
 CHILD = """
@@ -260,6 +295,8 @@ def test_a_published_model_is_one_commit_in_a_private_repository(service, tmp_pa
     [
         ("", "Give a folder"),
         ("s3://", "Give a folder"),
+        ("s3:/bucket/run", "two slashes"),
+        ("hf:user:hunter22@user/repo", "two slashes"),
         ("hf://model", "hf://user/repo"),
         ("hf://datasets/user/repo", "hf://user/repo"),
         ("hf://user:hunter22@user/repo", "HF_TOKEN"),

@@ -11,6 +11,7 @@ from snuglm.config.errors import UserError, require
 from snuglm.config.files import PARTIAL
 from snuglm.config.units import MIB
 from snuglm.store.hub.backend import FOLDER, Backend
+from snuglm.store.hub.manifest import BLOB_NAME
 
 # These have no real folders, and show an object only once it is whole.
 OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
@@ -141,9 +142,9 @@ class S3Backend(FsspecBackend):
         """Abort the multipart uploads of killed processes, which S3 bills for until then."""
         bucket, _, key = self._full(folder).partition("/")
         call = functools.partial(self.fs.call_s3, Bucket=bucket)
-        prefix = f"{key}/" if key else ""
+        prefix = f"{key}/"
         for upload in call("list_multipart_uploads", Prefix=prefix).get("Uploads", []):
-            if upload["Key"].startswith(prefix) and "/" not in upload["Key"].removeprefix(prefix):
+            if upload["Key"].startswith(prefix) and BLOB_NAME.fullmatch(upload["Key"].removeprefix(prefix)):
                 call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
 
     def remedy(self, error: BaseException) -> str | None:

@@ -133,15 +133,17 @@ class HuggingFaceBackend(Backend):
 
         if not put and not delete:
             return
-        operations = [
-            *(CommitOperationDelete(path, is_folder=False) for path in delete if path not in put),
-            *(CommitOperationAdd(path, source) for path, source in put.items()),
-        ]
+        deletions = [CommitOperationDelete(path, is_folder=False) for path in delete if path not in put]
+        additions = [CommitOperationAdd(path, source) for path, source in put.items()]
         message = f"Add {list(put)[-1]}" if put else "Remove old files"
         with self._api() as api:
+            # Given several files the client starts a thread pool, which Python waits for at exit:
+            # a process could not leave in the middle of an upload to keep its deadline.
+            for addition in additions:
+                api.preupload_lfs_files(self.repository, [addition])
             # A failed commit may have landed, so it is not repeated here: callers list again first.
             self._seen.head = api.create_commit(
-                self.repository, operations, commit_message=message, parent_commit=self._head, num_threads=2
+                self.repository, [*deletions, *additions], commit_message=message, parent_commit=self._head
             ).oid
 
     def tidy(self, folder: str) -> None:
@@ -172,9 +174,8 @@ class HuggingFaceBackend(Backend):
         response = _response(error)
         if response is None:
             return super().remedy(error)
-        if response.status_code in (402, 413) or (
-            response.status_code == 403 and "storage" in str(error).lower()
-        ):
+        says_full = re.search(r"storage (limit|quota|space)", self.describe(error), re.IGNORECASE)
+        if response.status_code in (402, 413) or (response.status_code in (400, 403) and says_full):
             return "Free some of the account's storage, or choose another location."
         return _LOG_IN if response.status_code in (401, 403) else None
 

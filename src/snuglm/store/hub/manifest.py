@@ -12,8 +12,9 @@ from snuglm.config.files import Damaged, parse_versioned, to_plain
 
 VERSION = 1
 MANIFEST_NAME = re.compile(r"snapshot-(\d+)-(\d+)\.json")
+BLOB_NAME = re.compile(r"[0-9a-f]{64}\.bin")
 # Everything that is written in a part's folder. Nothing else there is ever deleted.
-OWN_NAME = re.compile(r"snapshot-\d+-\d+\.json(\.damaged)?|[0-9a-f]{64}\.bin")
+OWN_NAME = re.compile(rf"{MANIFEST_NAME.pattern}(\.damaged)?|{BLOB_NAME.pattern}")
 
 
 @dataclass(frozen=True)

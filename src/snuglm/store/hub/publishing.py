@@ -26,7 +26,9 @@ CONFIGS = ("config.json", "adapter_config.json")
 
 def check_publish(location: str, report: Report = silent) -> None:
     """Fail now, not after training, if `publish` could not write to this location."""
-    _open(backend_for(location), report)
+    backend = backend_for(location)
+    if SIGNATURE in _open(backend, report):
+        report(Notice(f"{backend.location} holds an earlier export, which will be replaced."))
 
 
 def publish(folder: Path, location: str, report: Report = silent) -> str:
@@ -52,10 +54,12 @@ def publish(folder: Path, location: str, report: Report = silent) -> str:
     return backend.location
 
 
-def _open(backend: Backend, report: Report) -> None:
-    retry(backend, report, lambda: _earlier_export(backend))
+def _open(backend: Backend, report: Report) -> list[str]:
+    """Prove that the location is ours to write to. Returns the files it holds."""
+    present = retry(backend, report, lambda: _earlier_export(backend))
     if warning := retry(backend, report, backend.prepare):
         report(Notice(warning, warning=True))
+    return present
 
 
 def _earlier_export(backend: Backend) -> list[str]:

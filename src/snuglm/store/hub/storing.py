@@ -3,7 +3,15 @@
 from pathlib import Path
 
 from snuglm.store.hub.catalog import Catalog, Listing
-from snuglm.store.hub.manifest import OWN_NAME, Snapshot, blob_name, encode, manifest_name, position
+from snuglm.store.hub.manifest import (
+    BLOB_NAME,
+    OWN_NAME,
+    Snapshot,
+    blob_name,
+    encode,
+    manifest_name,
+    position,
+)
 
 SNAPSHOTS_KEPT = 2
 
@@ -14,6 +22,8 @@ def store(catalog: Catalog, part: str, folder: Path, snapshot: Snapshot) -> int:
     # It may be there already: a write that reported failure can still have landed.
     name = _find(listing, snapshot)
     if name is None:
+        # On a drive with room for just this upload, the remains of a cut-off one would block it for good.
+        catalog.backend.change({}, [f"{part}/{blob}" for blob in _orphans(listing, snapshot)])
         missing = _missing(listing, snapshot)
         revisions = [position(e.name)[1] for e in listing.entries if position(e.name)[0] == snapshot.sequence]
         name = manifest_name(snapshot.sequence, max(revisions, default=0) + 1)
@@ -33,6 +43,15 @@ def _find(listing: Listing, snapshot: Snapshot) -> str | None:
     same_sequence = (e for e in listing.entries if position(e.name)[0] == snapshot.sequence)
     newest = next(same_sequence, None)
     return newest.name if newest and newest.trusted and newest.snapshot == snapshot else None
+
+
+def _orphans(listing: Listing, snapshot: Snapshot) -> list[str]:
+    """The blobs that neither a stored manifest nor the coming one names."""
+    if any(entry.snapshot is None for entry in listing.entries):
+        return []  # There is no telling what that one names.
+    named = {blob_name(file.sha256) for file in snapshot.files.values()}
+    named.update(*(entry.blobs for entry in listing.entries))
+    return [n for n, size in listing.sizes.items() if BLOB_NAME.fullmatch(n) and size >= 0 and n not in named]
 
 
 def _missing(listing: Listing, snapshot: Snapshot) -> dict[str, str]:

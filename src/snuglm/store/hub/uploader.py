@@ -44,6 +44,7 @@ class Uploader:
         self._catalog, self._backend, self._report = catalog, catalog.backend, report
         self._patience = patience(self._backend)
         self._speed = Speed(self._backend)
+        self._swept: set[str] = set()
         self._changed = threading.Condition()  # Guards everything below.
         self._queue: list[Job] = []
         self._active: Job | None = None
@@ -176,6 +177,10 @@ class Uploader:
             job.snapshot = Snapshot(job.sequence, job.meta, files)
         if warning := self._catalog.establish_once():
             self._tell(warning, warning=True)
+        if job.part not in self._swept:  # This upload may need the space that a killed process left in use.
+            self._swept.add(job.part)
+            with contextlib.suppress(Exception):  # Tried again, and reported, below.
+                self._backend.tidy(job.part)
         sent = store(self._catalog, job.part, job.pinned, job.snapshot)
         self._tidy(job.part)
         with self._changed:
