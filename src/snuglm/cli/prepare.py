@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Settings:
     sources: tuple[str, ...] = setting(
         (),
-        "Files, folders, archives, - for standard input, or hf://datasets/... Default: Python's standard library.",
+        "Files, folders, archives, hf://datasets/OWNER/NAME/FILE, or - for standard input. "
+        "Default: Python's standard library.",
         metavar="SOURCE",
         positional=True,
     )

@@ -1,6 +1,7 @@
 """Trains our byte-level BPE with rustbpe and stores it in the form that Hugging Face reads."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import rustbpe
 import tokenizers
@@ -63,7 +64,7 @@ def _spell(token: bytes) -> str:
 
 def _merge_fully(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
     parts = [token[at : at + 1] for at in range(len(token))]
-    while pairs := [(ranks[a + b], a, b) for a, b in zip(parts, parts[1:], strict=False) if a + b in ranks]:
+    while pairs := [(ranks[a + b], a, b) for a, b in pairwise(parts) if a + b in ranks]:
         _, left, right = min(pairs)
         merged: list[bytes] = []
         for part in parts:

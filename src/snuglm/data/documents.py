@@ -84,7 +84,7 @@ def _from_text(content: TextFile, file: Found, reading: Reading, tally: Tally) -
     if reading.records is None and (found is not None or claims_records(file.name)) and content.head.strip():
         tally.notice(
             "hold JSON or CSV and were read as plain text",
-            f"{file.name} is read as plain text, since it does not look like a dataset. --records overrides that.",
+            f"{file.name} is read as plain text, not as a dataset (--records overrides that).",
             most=1,
         )
     yield from cut(replay.from_the_start())
@@ -126,7 +126,7 @@ def _from_records(
     if empty:
         tally.notice(
             "have records with no text",
-            f"Records with no text in {','.join(columns)!r} were passed over: {empty:,}, first at {first_empty}.",
+            f"Records skipped for an empty {','.join(columns)!r}: {empty:,}, the first at {first_empty}.",
         )
 
 

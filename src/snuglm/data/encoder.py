@@ -1,4 +1,4 @@
-"""Encodes text in bulk on all cores: with tiktoken where that gives the same ids, which is several times faster."""
+"""Encodes text in bulk on all cores: with tiktoken where that gives the same ids, since it is faster."""
 
 import json
 import os

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from snuglm.config.errors import UserError
+from snuglm.config.files import PARTIAL
 from snuglm.data.screen import CONTROL_BYTES, Screen
 from snuglm.data.tally import Tally
 
@@ -41,7 +42,8 @@ def walk(
                     reason = "a link that loops or repeats a folder"
                 else:
                     seen.add(identity(status))
-                    names = sorted(os.listdir(path), key=_sort_key, reverse=True)
+                    names = [name for name in os.listdir(path) if PARTIAL not in name]  # Our work in hand.
+                    names.sort(key=_sort_key, reverse=True)
                     inner = rules.enter(relative, names, functools.partial(_read_small, path))
                     if isinstance(inner, Screen):
                         pending += [(os.path.join(path, name), relative + name, inner) for name in names]

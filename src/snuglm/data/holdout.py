@@ -54,7 +54,7 @@ def sample(spool: Spool, allowed: np.ndarray, size: int) -> np.ndarray:
 
 
 def _take(candidates: np.ndarray, sizes: np.ndarray, target: int) -> np.ndarray:
-    """Mark the first candidates, as many as come closest to the target: at least one, and never everything."""
+    """Mark the first candidates, as many as come closest to the target: at least one, and never all."""
     totals = np.cumsum(sizes[candidates[: len(sizes) - 1]], dtype=np.int64)
     chosen = np.zeros(len(sizes), bool)
     chosen[candidates[: np.abs(totals - target).argmin() + 1]] = True

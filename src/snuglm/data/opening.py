@@ -160,8 +160,8 @@ def _decompressed(name: str, source: Any, stored: Stored, depth: int) -> tuple[S
             return stream, depth
         chunks, depth = decompress(stream, kind, name), depth + 1
     raise UserError(
-        f"{name} lies under more than {CONTAINER_DEPTH} layers of archives and compression, which is the limit. "
-        "Unpack it first, or leave it out with --exclude."
+        f"{name} lies under more than {CONTAINER_DEPTH} layers of archives and compression, which is the "
+        "limit. Unpack it first, or leave it out with --exclude."
     )
 
 

@@ -34,6 +34,7 @@ __all__ = ["PrepareResult", "prepare", "sources_available"]
 TOKENS_PER_PARAMETER = 20 / 4
 # Above this much text, a rerun trusts the files' sizes and times and does not read them again.
 TRUST_STAMP_BYTES = 100_000_000
+_DEFAULTS = Preparing()
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class PrepareResult:
 def prepare(
     sources: Sequence[str],
     out: Path,
-    options: Preparing = Preparing(),
+    options: Preparing = _DEFAULTS,
     report: Report = silent,
     tokenizer: Tokenizer | None = None,
     max_vocab: int | None = None,
@@ -206,5 +207,8 @@ def _result(data: Dataset, reading: dict[str, Any], reused: bool) -> PrepareResu
         bytes_per_token=text_bytes / tokens,
         supported_parameters=int(data.train.tokens / TOKENS_PER_PARAMETER),
         reused=reused,
-        **reading | {"skipped": [Skipped(**item) for item in reading["skipped"]]},
+        files=reading["files"],
+        duplicates=reading["duplicates"],
+        skipped=[Skipped(**item) for item in reading["skipped"]],
+        skipped_summary=reading["skipped_summary"],
     )

@@ -19,11 +19,12 @@ from snuglm.data.tally import Tally
 from snuglm.data.trees import Found
 
 __all__ = ["Document", "Record", "read_documents", "read_records"]
+_DEFAULTS = Reading()
 
 
 def read_documents(
     sources: Sequence[str],
-    reading: Reading = Reading(),
+    reading: Reading = _DEFAULTS,
     report: Report = silent,
     *,
     tally: Tally | None = None,
@@ -39,7 +40,7 @@ def read_documents(
 
 
 def read_records(
-    sources: Sequence[str], reading: Reading = Reading(), report: Report = silent
+    sources: Sequence[str], reading: Reading = _DEFAULTS, report: Report = silent
 ) -> Iterator[Record]:
     """Every row or object of the sources. A table's cells are strings; JSON and Parquet keep their types."""
     check_encoding(reading.encoding)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathspec import GitIgnoreSpec
 
 from snuglm.config.errors import UserError
-from snuglm.config.files import PARTIAL
 from snuglm.config.reading import Reading
 
 OWN_OUTPUT = "snuglm's own output"
@@ -55,16 +54,19 @@ def is_private_key(head: str) -> bool:
 class Screen:
     """The rules in force in one folder. Paths are relative to the source, and a folder's ends in `/`."""
 
-    exclude: GitIgnoreSpec | None
+    exclude: GitIgnoreSpec
+    exclude_as_typed: GitIgnoreSpec
     gitignore: bool
     # For each .gitignore, outermost first: what to cut from a path, what to put before it, and the rules.
     ignores: tuple[tuple[int, str, GitIgnoreSpec], ...] = ()
 
     @classmethod
     def of(cls, reading: Reading) -> "Screen":
+        patterns = [pattern.removeprefix("./") for pattern in reading.exclude]
+        # A path may also be given from the current folder. A bare `tests` must not match ~/tests/corpus.
+        typed = [pattern for pattern in patterns if re.match(r"!|[^*]*/.", pattern)]
         try:
-            patterns = [pattern.removeprefix("./") for pattern in reading.exclude]
-            return cls(GitIgnoreSpec.from_lines(patterns) if patterns else None, reading.gitignore)
+            return cls(GitIgnoreSpec.from_lines(patterns), GitIgnoreSpec.from_lines(typed), reading.gitignore)
         except (ValueError, re.error) as error:
             raise UserError(f"--exclude has a bad pattern ({error}). Write it as in .gitignore.") from error
 
@@ -88,10 +90,8 @@ class Screen:
     def reason(self, path: str, shown: str = "") -> str | None:
         """Why to skip a path, if at all. `shown` is the path as the user would type it."""
         name = path.rstrip("/").rpartition("/")[2].lower()
-        if self.exclude and (self.exclude.match_file(path) or self._excluded_as_typed(shown)):
+        if self.exclude and (self.exclude.match_file(path) or self.exclude_as_typed.match_file(shown)):
             return "matches --exclude"
-        if PARTIAL in name:
-            return OWN_OUTPUT
         if path.endswith("/"):
             built_in = _FOLDERS.get(name)
         else:
@@ -104,16 +104,6 @@ class Screen:
             if verdict is not None:
                 return verdict
         return False
-
-    def _excluded_as_typed(self, shown: str) -> bool:
-        """Only patterns with a slash count here, or `tests` would match all of ~/tests/corpus."""
-        assert self.exclude is not None
-        index = self.exclude.check_file(shown).index if shown else None
-        if index is None:
-            return False
-        pattern = self.exclude.patterns[index]
-        text = str(getattr(pattern, "pattern", ""))
-        return bool(pattern.include) and "/" in text.rstrip("/") and not text.startswith("*")
 
 
 def _valid(lines: Iterable[str]) -> Iterable[str]:

@@ -13,7 +13,7 @@ Among = Literal["named", "data", "notes", "code"]
 CODE_SUFFIXES = frozenset(
     re.findall(
         r"\w+",
-        "py pyi ipynb js jsx mjs ts tsx vue c h cc cpp hpp cu cs java kt scala go rs rb php swift lua pl r jl "
+        "py pyi ipynb js jsx mjs ts tsx vue c h cc cpp hpp cu cs java kt scala go rs rb php swift lua pl r "
         "hs ml ex erl clj dart zig sh ps1 sql css",
     )
 )
@@ -57,7 +57,7 @@ def kind_of_tree(files: Collection[tuple[str, int]]) -> Among:
 def screen_listing(
     paths: Iterable[str], control: Mapping[str, bytes], name: str, screen: Screen, tally: Tally
 ) -> list[str]:
-    """The paths to read from a flat listing, such as an archive's. `control` has the CONTROL_FILES' content."""
+    """The paths to read from a flat listing, as of an archive. `control` holds the CONTROL_FILES."""
     tree: dict[str, dict[str, None]] = {"": {}}
     for path in paths:
         folder = ""

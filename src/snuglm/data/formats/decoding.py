@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from snuglm.config.errors import UserError
 from snuglm.data.formats.base import Unreadable, Unwanted
-from snuglm.data.formats.guessing import declared_encoding, guess_code_page, wide_encoding
+from snuglm.data.formats.guessing import declared_encoding, guess_code_page, is_binary, wide_encoding
 from snuglm.data.tally import Tally
 
 # UTF-32's mark starts with UTF-16's, so it comes first.
@@ -19,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-_NOT_CONTROL = bytes([*range(7, 14), 26, 27, *range(32, 256)])
 # Windows reads the five bytes that its code page leaves out as Latin-1 does.
 codecs.register_error("snuglm-latin-1", lambda e: (e.object[e.start : e.end].decode("latin-1"), e.end))  # type: ignore[attr-defined]
 
@@ -43,7 +42,7 @@ def decode(chunks: Iterator[bytes], name: str, encoding: str | None, tally: Tall
         _report_guess(name, encoding, tally)
     if encoding is not None and codecs.lookup(encoding).name in ("utf-16", "utf-32"):
         encoding = wide_encoding(head) or f"{codecs.lookup(encoding).name}-le"
-    if len(" ".encode(encoding or "utf-8").removeprefix(codecs.BOM_UTF8)) == 1 and _is_binary(head[:8192]):
+    if len(" ".encode(encoding or "utf-8").removeprefix(codecs.BOM_UTF8)) == 1 and is_binary(head[:8192]):
         raise Unwanted("binary")
 
     decoder, newlines = _decoder(encoding or "utf-8"), io.IncrementalNewlineDecoder(None, translate=True)
@@ -76,15 +75,6 @@ def decode(chunks: Iterator[bytes], name: str, encoding: str | None, tally: Tall
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
     errors = "snuglm-latin-1" if codecs.lookup(encoding).name == "cp1252" else "strict"
     return codecs.getincrementaldecoder(encoding)(errors)
-
-
-def _is_binary(sample: bytes) -> bool:
-    """Text may hold a stray NUL. Anything else with control characters is seldom valid UTF-8 as well."""
-    controls = len(sample.translate(None, _NOT_CONTROL))
-    if not controls:
-        return False
-    invalid = "\ufffd" in sample.decode(errors="replace")[:-1]
-    return controls > len(sample) * (0.005 if invalid else 0.05)
 
 
 def _legacy_encoding(

@@ -149,7 +149,7 @@ def _rows(lines: Iterator[str], name: str, dialect: Dialect, width: int) -> Iter
         except StopIteration:
             return
         except csv.Error as error:
-            # Many programs write TSV and single columns without quoting, so a line may just start with a quote.
+            # Many programs write TSV and single columns without quoting, so a quote may be just text.
             cells = taken[0].removesuffix("\n").split(dialect.separator)
             if dialect.separator not in ("\t", _NO_SEPARATOR) or len(cells) != width:
                 raise Malformed(

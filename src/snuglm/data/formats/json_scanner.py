@@ -82,8 +82,8 @@ class Scanner:
 
     def too_deep(self) -> Malformed:
         return Malformed(
-            f"{self.name} line {self.line} nests JSON more than {JSON_DEPTH} levels deep, which is the limit. "
-            "Flatten it, or read the file as plain text with --no-records."
+            f"{self.name} line {self.line} nests JSON more than {JSON_DEPTH} levels deep, which is the "
+            "limit. Flatten it, or read the file as plain text with --no-records."
         )
 
     def _explained(self, error: json.JSONDecodeError) -> Malformed:

@@ -66,8 +66,8 @@ class Stored(io.RawIOBase):
     def allow(self, size: int, packed: int) -> None:
         if size > max(EXPANSION_FLOOR, EXPANSION_RATIO * packed):
             raise UserError(
-                f"{self.found.name} expands to more than {EXPANSION_RATIO} times its size, which is the limit "
-                "on decompression. If you trust it, unpack it yourself; or leave it out with --exclude."
+                f"{self.found.name} expands to more than {EXPANSION_RATIO} times its size, which is the "
+                "decompression limit. If you trust it, unpack it yourself; or leave it out with --exclude."
             )
 
     @contextlib.contextmanager

@@ -1,0 +1,215 @@
+"""What is read from a folder, what is left out, and why."""
+
+import builtins
+import gzip
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from reading_support import (
+    ROWS,
+    TEXTS,
+    as_csv,
+    as_jsonl,
+    as_tar,
+    as_xlsx,
+    as_zip,
+    refusal,
+    survey,
+    texts,
+    write,
+    write_tree,
+)
+
+KEY = "-----BEGIN " + "OPENSSH PRIVATE KEY-----\nQUJDREVGR0hJSktMTU5PUFFSU1RVVldYWVo\n"
+WANTED = {
+    "README.md": "Read me.\n",
+    "src/main.py": "print(1)\n",
+    "src/keep.log": "kept\n",
+    "Makefile": "all:\n",
+}
+UNWANTED = {
+    ".git/config": ("[core]\n", ".git", "version control"),
+    ".gitignore": ("*.log\nbuild/\n", ".gitignore", "version control"),
+    "src/.gitignore": ("!keep.log\n", "src/.gitignore", "version control"),
+    "debug.log": ("noise\n", "debug.log", ".gitignore"),
+    "build/out.txt": ("built\n", "build", ".gitignore"),
+    "py311/pyvenv.cfg": ("home = /usr\n", "py311", "virtual environment"),
+    "node_modules/a/a.js": ("a()\n", "node_modules", "installed"),
+    "first/run.json": ('{"format": "snuglm-run"}', "first", "own output"),
+    ".env": ("TOKEN=abc\n", ".env", "secrets"),
+    ".env.production": ("TOKEN=abc\n", ".env.production", "secrets"),
+    "deploy.txt": (KEY, "deploy.txt", "secrets"),
+    "account.json": (json.dumps({"private_key": KEY}), "account.json", "secrets"),
+    "paper.pdf": ("%PDF-1.4\n1 0 obj\n", "paper.pdf", "pdftotext"),
+    "paper": ("%PDF-1.4\n1 0 obj\n", "paper", "pdftotext"),
+    "letter.docx": (as_zip({"word/document.xml": "<w/>"}), "letter.docx", "Word"),
+    "letter.doc": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "letter.doc", "Word"),
+    "big.jsonl": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "big.jsonl", "git lfs pull"),
+    "plugin.xpi": (as_zip({"a.txt": "inside"}), "plugin.xpi", "binary"),
+    "cut.txt.gz": (gzip.compress(b"words " * 50)[:-9], "cut.txt.gz", "damaged"),
+    "empty.txt": ("\n", "empty.txt", "empty"),
+}
+CHECKOUT = WANTED | {name: content for name, (content, _, _) in UNWANTED.items()}
+
+
+@pytest.mark.parametrize("form", ["folder", "zip", "tar"])
+def test_a_checkout_gives_its_text_and_a_reason_for_the_rest(tmp_path, form):
+    if form == "folder":
+        source = write_tree(tmp_path, CHECKOUT)
+    else:
+        source = write(tmp_path / f"a.{form}", {"zip": as_zip, "tar": as_tar}[form](CHECKOUT))
+    documents, skipped, _ = survey(source)
+    assert sorted(documents) == sorted(WANTED.values())
+    assert skipped.keys() == {shown for _, shown, _ in UNWANTED.values()}
+    for _, shown, reason in UNWANTED.values():
+        assert reason in skipped[shown]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("folder", ["", "a"])
+def test_ignore_rules_agree_with_git(tmp_path, folder):
+    names = [
+        f"{where}{name}"
+        for where in ("", "a/", "a/b/", "out/", "a/out/", "doc/x/")
+        for name in ("n.txt", "t.tmp", "keep.tmp", "top.md", "#h", "s p.txt")
+    ]
+    rules = "# note\r\n*.tmp\r\n!keep.tmp\r\n/top.md\r\nout/\r\n!out/n.txt\r\n"
+    rules += "doc/**/n.txt\r\n\\#h\r\na/b/s p.txt\r\n[\r\n!\r\n"
+    write_tree(
+        tmp_path, {name: name for name in names} | {".gitignore": rules, "a/.gitignore": "/n.txt\n!t.tmp\n"}
+    )
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    listing = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore", "-z", folder or "."]
+    listed = subprocess.run(listing, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+    assert sorted(texts(tmp_path / folder)) == sorted(set(listed.split("\0")) & set(names))
+    assert len(texts(tmp_path, gitignore=False)) == len(names)
+
+
+@pytest.mark.parametrize("rule", ["data/", "data/*", "/data"])
+def test_an_ignored_folder_is_read_when_it_is_named(tmp_path, rule):
+    write_tree(tmp_path, {".git/HEAD": "x", ".gitignore": rule, "data/a.txt": "wanted"})
+    assert texts(tmp_path / "data") == ["wanted"]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["drafts", "drafts/", "drafts/*", "*.bak", "./drafts", "notes/drafts", "**/b.*"]
+)
+def test_exclude(tmp_path, monkeypatch, pattern):
+    write_tree(tmp_path / "notes", {"a.txt": "kept", "drafts/b.bak": "dropped"})
+    monkeypatch.chdir(tmp_path)
+    assert texts("notes", exclude=(pattern, "notes")) == ["kept"]
+
+
+def test_other_programs_manifests_and_example_settings_are_read(tmp_path):
+    files = {"app/manifest.json": '{"format": "web"}', "app/a.js": "a()", ".env.example": "TOKEN="}
+    assert sorted(texts(write_tree(tmp_path, files))) == sorted(files.values())
+
+
+def test_a_secret_is_skipped_even_when_named(tmp_path):
+    documents, _, notices = survey(write(tmp_path / ".env", "A=b"), write(tmp_path / "k", KEY))
+    assert documents == [] and notices.count("secrets") == 2
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links and named pipes")
+def test_links_loops_and_pipes(tmp_path):
+    write_tree(tmp_path, {"in/sub/a.txt": "inside", "far/b.txt": "linked", "beside.txt": "not asked for"})
+    links = {
+        "self": ".",
+        "up": "..",
+        "sub/back": "..",
+        "gone": "missing",
+        "ring": "ring",
+        "x": "../far",
+        "y": "../far",
+    }
+    for name, target in links.items():
+        (tmp_path / "in" / name).symlink_to(target)
+    os.mkfifo(tmp_path / "in" / "pipe")
+    documents, skipped, _ = survey(tmp_path / "in")
+    assert documents == ["inside", "linked"]
+    assert skipped.keys() == {"self", "up", "sub/back", "gone", "ring", "y", "pipe"}
+
+
+def test_unreadable_files_are_skipped_in_a_folder_and_refused_when_named(tmp_path, monkeypatch):
+    write_tree(tmp_path, {"a.txt": "open", "locked.txt": "shut", "locked/b.txt": "shut"})
+
+    def denying(real):  # Permissions do not stop root, so chmod would not do.
+        def call(path, *rest, **options):
+            if os.path.basename(str(path)).startswith("locked"):
+                raise PermissionError(13, "Permission denied")
+            return real(path, *rest, **options)
+
+        return call
+
+    monkeypatch.setattr(builtins, "open", denying(open))
+    monkeypatch.setattr(os, "listdir", denying(os.listdir))
+    documents, skipped, _ = survey(tmp_path)
+    assert documents == ["open"]
+    assert skipped == dict.fromkeys(["locked", "locked.txt"], "cannot be read: Permission denied")
+    assert "Permission denied" in refusal(tmp_path / "locked.txt")
+    assert "Permission denied" in refusal(tmp_path / "locked")
+
+
+def test_a_file_that_fails_midway_is_not_passed_off_as_whole(tmp_path):
+    write_tree(tmp_path, {"a.txt": "fine", "b.txt.gz": gzip.compress(b"many words\n" * 200_000)[:-20]})
+    assert "b.txt.gz" in refusal(tmp_path)
+
+
+def test_order_does_not_depend_on_the_file_system(tmp_path, monkeypatch):
+    names = ["B.txt", "a/z.txt", "a.txt", "c.txt", "é.txt"]
+    write_tree(tmp_path, {name: name for name in names})
+    listdir = os.listdir
+    for reverse in (False, True):
+        monkeypatch.setattr(
+            os, "listdir", lambda path, reverse=reverse: sorted(listdir(path), reverse=reverse)
+        )
+        assert texts(tmp_path) == names
+
+
+def test_json_and_csv_among_code_are_text_unless_asked(tmp_path):
+    files = {
+        "a.py": "x = 1\n",
+        "fixture.csv": as_csv(ROWS, lineterminator="\n"),
+        "strings.json": json.dumps(ROWS),
+    }
+    documents, _, notices = survey(write_tree(tmp_path, files))
+    assert documents == list(files.values()) and "--records" in notices
+    assert texts(tmp_path, records=True) == ["x = 1\n", *TEXTS, *TEXTS]
+    assert texts(tmp_path / "fixture.csv") == TEXTS
+    write(tmp_path / "z.jsonl", as_jsonl(ROWS))
+    assert texts(tmp_path) == [*files.values(), *TEXTS]
+
+
+def test_among_notes_only_plain_datasets_are_records(tmp_path):
+    files = {
+        "a.md": "A note.\n" * 2000,
+        "b.csv": "name,town\nAnn Lee,New York\n",
+        "c.json": "{oops",
+        "d.csv": as_csv(ROWS),
+    }
+    write(tmp_path / "e.xlsx", as_xlsx(sums=[["month", "total"], [1, 2]]))
+    documents, skipped, _ = survey(write_tree(tmp_path, files))
+    assert documents == [files["a.md"], files["b.csv"], files["c.json"], *TEXTS]
+    assert "--text-field" in skipped["e.xlsx"]
+
+
+def test_a_dump_from_a_hub_is_records_and_doubt_is_an_error(tmp_path):
+    files = {
+        "README.md": "Card.\n" * 500,
+        "data/train.json": as_jsonl(ROWS),
+        "dataset_infos.json": "{}",
+        "n.csv": "a,b\n1,2\n",
+    }
+    documents, skipped, _ = survey(write_tree(tmp_path, files))
+    assert documents == [files["README.md"], *TEXTS] and skipped.keys() == {"dataset_infos.json", "n.csv"}
+    write(tmp_path / "pairs.jsonl", as_jsonl([{"en": "Good day", "fr": "Bonne nuit"}] * 2))
+    assert "en, fr" in refusal(tmp_path)
+
+
+def test_patterns_and_missing_sources(tmp_path):
+    write_tree(tmp_path, {"a.txt": "one", "b.txt": "two", "c.md": "three"})
+    assert texts(tmp_path / "*.txt") == ["one", "two"]
+    assert "does not exist" in refusal(tmp_path / "a.txt", tmp_path / "typo")
