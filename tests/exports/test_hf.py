@@ -180,4 +180,4 @@ print(json.dumps(kills))
 def test_killed_at_any_point_there_is_no_half_model_and_a_rerun_finishes(tmp_path, model):
     done = subprocess.run([sys.executable, "-c", KILLER, model, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-1000:]
-    assert min(json.loads(done.stdout).values()) >= 6
+    assert min(json.loads(done.stdout.splitlines()[-1]).values()) >= 6

@@ -1,6 +1,5 @@
 """The one renderer: a conversation as tokens, for training, for chat and for what is exported."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,7 +40,7 @@ def leading_ids(tokenizer: Tokenizer) -> list[int]:
 
 
 def stop_ids(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The tokens that end generation: the one that closes a reply, if there is a template, and the end token."""
+    """What ends generation: the token that closes a reply, if there is a template, and the end token."""
     try:
         closing = [tokenizer.special_ids[Renderer(tokenizer).end_marker]] if tokenizer.chat_template else []
     except UserError:  # A template that cannot chat is no reason to refuse the model's other uses.
@@ -60,7 +59,7 @@ class Renderer:
         if closing is None:
             raise UserError(
                 "The model's chat template does not close a reply with a special token, so it could never "
-                "stop. Add {{ eos_token }} after the reply in its chat_template.jinja, or remove the template."
+                "stop. Add {{ eos_token }} after the reply in its chat_template.jinja."
             )
         self.end_marker = closing[0]
 
@@ -90,7 +89,10 @@ class Renderer:
     def _reply_span(self, text: str, before: Sequence[Message], reply: str) -> tuple[int, int]:
         """A reply runs from where the model would be asked for it, through the next end marker."""
         asked = self.text(before, prompt=True)
-        start = len(asked) if text.startswith(asked) else len(os.path.commonprefix([asked, text]))
+        start = len(asked)
+        if not text.startswith(asked):
+            pairs = enumerate(zip(asked, text, strict=False))
+            start = next((at for at, (expected, found) in pairs if expected != found), len(text))
         end = text.find(self.end_marker, start)
         # Templates may trim a reply or leave out its reasoning, but its last word stays.
         if end < 0 or reply.split()[-1].rpartition(">")[2] not in text[start:end]:

@@ -62,10 +62,7 @@ def load_chat_data(
 ) -> ChatData:
     renderer = Renderer(tokenizer)
     given = _encode(data, reading, renderer, context, report)
-    if val:
-        held = _encode(val, reading, renderer, context, report).examples
-    else:
-        held = _hold_out(given.examples)
+    held = _encode(val, reading, renderer, context, report).examples if val else _hold_out(given.examples)
     held_digests = set(map(_digest, held))
     train = [example for example in given.examples if _digest(example) not in held_digests]
     if not train:
@@ -145,7 +142,7 @@ def _digest(example: Example) -> bytes:
 
 
 def _hold_out(examples: Sequence[Example]) -> list[Example]:
-    """Chosen by content, so that the order of the rows does not matter and a repeat is never on both sides."""
+    """Chosen by content, so that row order does not matter and a repeat is never on both sides."""
     distinct = {_digest(example): example for example in examples}
     if len(distinct) < FEWEST_TO_SPLIT:
         return []

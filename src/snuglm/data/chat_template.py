@@ -1,4 +1,4 @@
-"""Runs a chat template as transformers does, in a sandbox: a template comes with a model and is not trusted."""
+"""Runs a chat template as transformers does, in a sandbox: it comes with a model and is not trusted."""
 
 import datetime
 import functools

@@ -1,7 +1,9 @@
 """Conversations from records in the shapes people have: messages, ShareGPT, Alpaca and plain pairs."""
 
 import ast
+import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ PROMPT_KEYS = ("instruction", "prompt", "question", "query", "problem", "user", 
 DETAIL_KEYS = ("input", "context")
 REPLY_KEYS = ("response", "completion", "output", "solution", "answer", "reply", "assistant")
 SYSTEM_KEYS = ("system", "system_prompt")
+TURNS_IN_A_CELL = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -42,7 +45,7 @@ class BadRow(ValueError):
 
 
 def read_conversations(
-    sources: Sequence[str], reading: Reading = Reading(), report: Report = silent
+    sources: Sequence[str], reading: Reading, report: Report = silent
 ) -> Iterator[Conversation]:
     noticed: set[tuple[str, ...]] = set()
     for record in read_records(sources, reading, report):
@@ -97,6 +100,9 @@ def _pair(fields: Mapping[str, Any]) -> list[Message]:
 
 def _side(value: Any, key: str, role: str) -> list[Message]:
     """One side of a pair: text, or a list of turns as TRL writes it."""
+    if isinstance(value, str) and TURNS_IN_A_CELL.match(value):
+        with contextlib.suppress(BadRow):
+            return turns_of(_as_list(value, key))
     if value and isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
         return turns_of(value)
     return [Message(role, _text(value, repr(key)))]

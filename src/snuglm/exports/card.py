@@ -19,7 +19,9 @@ tokenizer = AutoTokenizer.from_pretrained(path)
 model = AutoPeftModelForCausalLM.from_pretrained(path)"""
 CONTINUE = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
 ANSWER = """messages = [{"role": "user", "content": "Hello!"}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+inputs = tokenizer.apply_chat_template(
+    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+)"""
 
 
 def hub_id(name: str) -> str | None:

@@ -85,7 +85,7 @@ def deliver(
     write: Callable[[Path], None],
     report: Report,
 ) -> int:
-    """Have `write` fill an empty folder, unless the same export is there already. Returns the bytes in all."""
+    """Have `write` fill an empty folder, unless the same export is there already. Returns its size."""
     _check_place(stored, destination)
     tokenizer, folder = stored.tokenizer, destination.folder
     source = [

@@ -44,7 +44,7 @@ def usable_context(spec: ModelSpec, report: Report) -> int:
     if not spec.short_layers or spec.window >= spec.context:
         return spec.context
     text = (
-        f"llama.cpp ignores this architecture's sliding window, so the GGUF's context is limited to the window: "
+        "llama.cpp ignores this model's sliding window, so the GGUF's context is limited to the window: "
         f"{spec.window} tokens, not {spec.context}. Longer texts would come out wrong there; "
         "--format hf keeps the whole context."
     )

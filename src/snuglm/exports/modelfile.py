@@ -54,7 +54,7 @@ def _go_template(stored: StoredModel) -> str | None:
     """None unless the model's template only puts fixed text around each message."""
     tokenizer = stored.tokenizer
     # llama.cpp adds this itself.
-    start = "".join(map(tokenizer.backend.id_to_token, leading_ids(tokenizer)))
+    start = tokenizer.backend.decode(leading_ids(tokenizer), skip_special_tokens=False)
 
     def frame(*messages: Message) -> list[str]:
         text = Renderer(tokenizer).text(messages, prompt=True).removeprefix(start)

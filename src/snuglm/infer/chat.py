@@ -29,7 +29,7 @@ class Chat:
     def __init__(
         self,
         loaded: Loaded,
-        sampling: Sampling = Sampling(),
+        sampling: Sampling,
         history: Sequence[Message] = (),
         context: int | None = None,
         report: Report = silent,

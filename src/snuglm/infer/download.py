@@ -10,12 +10,11 @@ from snuglm.infer.hf_config import read_spec
 from snuglm.infer.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_json, shard_names
 from snuglm.infer.stored import MARKER
 
-TOKENIZER = "tokenizer.json"
-TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
 
 class _Repository:
-    """Every file comes from one commit: the cached one if there is one, so that a base never changes under a run."""
+    """Every file comes from one commit. A cached one is kept, so that a base never changes under a run."""
 
     def __init__(self, name: str, first: str, report: Report) -> None:
         self.name, self.report = name, report
@@ -25,18 +24,16 @@ class _Repository:
             raise UserError(f"{name} on the Hugging Face Hub has no {first}. Choose a transformers model.")
         self.folder, self.commit = path.parent, path.parent.name
 
-    def fetch(self, file: str, optional: bool = False) -> Path | None:
+    def fetch(self, file: str) -> Path | None:
         cached = try_to_load_from_cache(self.name, file, revision=self.commit)
         if cached is not None:
             # Anything but a path records that the commit has no such file.
             return Path(cached) if isinstance(cached, str) else None
-        if file.endswith(".safetensors"):
-            self.report(Notice(f"Downloading {file} of {self.name}."))
+        if file == WEIGHTS:
+            self.report(Notice(f"Downloading the weights of {self.name}."))
         try:
             return Path(hf_hub_download(self.name, file, revision=self.commit))
         except errors.LocalEntryNotFoundError as error:
-            if optional:
-                return None
             raise self._unreachable(error.__cause__ or error) from error
         except errors.EntryNotFoundError:
             return None
@@ -67,11 +64,19 @@ class _Repository:
         )
 
 
+# Each function fetches last the file that it looks for first, so a cached model needs no network at all.
+
+
 def download_tokenizer(name: str, report: Report) -> Path:
     repository = _Repository(name, TOKENIZER, report)
-    for file in TOKENIZER_EXTRAS:
-        repository.fetch(file, optional=file != TOKENIZER_EXTRAS[0])
+    _fetch_tokenizer(repository)
     return repository.folder
+
+
+def _fetch_tokenizer(repository: _Repository) -> None:
+    if not all((repository.folder / file).exists() for file in (TOKENIZER, TOKENIZER_CONFIG)):
+        for file in (TOKENIZER, "special_tokens_map.json", "chat_template.jinja", TOKENIZER_CONFIG):
+            repository.fetch(file)
 
 
 def download_model(name: str, report: Report) -> Path:
@@ -79,15 +84,15 @@ def download_model(name: str, report: Report) -> Path:
     folder = repository.folder
     # An unsupported model is refused before its weights are fetched.
     read_spec(read_json(folder / CONFIG), f"{name}/{CONFIG}", silent)
-    for file in (TOKENIZER, *TOKENIZER_EXTRAS, GENERATION_CONFIG, MARKER):
-        repository.fetch(file, optional=file not in (TOKENIZER, TOKENIZER_EXTRAS[0]))
-    if not (folder / INDEX).exists() and repository.fetch(WEIGHTS):
-        return folder
-    if not repository.fetch(INDEX):
-        raise UserError(
-            f"{name} has no safetensors weights, and snuglm never loads pickled ones (pytorch_model.bin), "
-            "which can run code. If you trust the model, load it in transformers and call save_pretrained."
-        )
-    for shard in shard_names(folder):
+    _fetch_tokenizer(repository)
+    if not (folder / WEIGHTS).exists() and not (folder / INDEX).exists():
+        repository.fetch(GENERATION_CONFIG)
+        repository.fetch(MARKER)
+        if not repository.fetch(WEIGHTS) and not repository.fetch(INDEX):
+            raise UserError(
+                f"{name} has no safetensors weights, and snuglm never loads pickled ones, which can run "
+                "code. If you trust the model, load it in transformers and call save_pretrained."
+            )
+    for shard in [] if (folder / WEIGHTS).exists() else shard_names(folder):
         repository.fetch(shard)
     return folder

@@ -64,4 +64,5 @@ def describe(job: InfoJob, report: Report = silent) -> Info:
 def _stage(run: RunFolder) -> Stage:
     record, position, steps = run.record(), run.position(), run.shelf.steps()
     status = "done" if position.done else "unfinished" if steps else "no checkpoint yet"
-    return Stage(record.stage, status, record.origin and record.origin.name, record.recipe, position, steps)
+    init = record.origin.name if record.origin else None
+    return Stage(record.stage, status, init, record.recipe, position, steps)

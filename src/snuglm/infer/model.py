@@ -54,7 +54,7 @@ class Model:
         return chat.say(turns[-1].content).text
 
     def logits(self, prompt: str | Sequence[int]) -> Tensor:
-        """The fp32 logits after each token of a text or of a list of ids: (tokens, vocabulary), on the CPU."""
+        """The fp32 logits after each token of a text or a list of ids: (tokens, vocabulary), on the CPU."""
         ids = prompt_ids(prompt, self.tokenizer) if isinstance(prompt, str) else list(map(int, prompt))
         if not ids or min(ids) < 0 or max(ids) >= self.spec.vocab_size:
             raise UserError(f"Give at least one token id, each from 0 to {self.spec.vocab_size - 1}.")

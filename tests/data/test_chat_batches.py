@@ -1,0 +1,154 @@
+"""Conversation files in every shape, through `snug sft --preview` and into batches."""
+
+import csv
+import json
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from models import reference_model, small_tokenizer, write_rows
+from support import snug
+
+from snuglm.config.errors import UserError
+from snuglm.config.reading import Reading
+from snuglm.data.chat_batches import ChatBatches, load_chat_data
+
+PAIRS = [(f'Count, "please"\n\n{n} boats', f"There are {n}.\nNaïve 🎉") for n in range(60)]
+
+
+def turns(question, reply, wrap=lambda text: text):
+    return [{"role": "user", "content": wrap(question)}, {"role": "assistant", "content": wrap(reply)}]
+
+
+def in_parts(text):
+    return [{"type": "text", "text": text[:4]}, {"type": "text", "text": text[4:]}]
+
+
+SHAPES = {
+    "messages": lambda q, a: {"messages": turns(q, a), "id": 7},
+    "parts": lambda q, a: {"messages": turns(q, a, in_parts)},
+    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "alpaca": lambda q, a: {"instruction": q.split("\n\n")[0], "input": q.split("\n\n")[1], "output": a},
+    "alpaca without input": lambda q, a: {"instruction": q, "input": "", "output": a, "system": ""},
+    "prompt": lambda q, a: {"prompt": q, "completion": a},
+    "question": lambda q, a: {"Question": q, "Answer": a},
+    "input": lambda q, a: {"input": q, "response": a},
+    "turn lists": lambda q, a: {"prompt": turns(q, a)[:1], "completion": turns(q, a)[1:]},
+}
+
+
+def load(path, context=128, val=(), notices=None):
+    report = (notices if notices is not None else []).append
+    return load_chat_data([str(path)], list(map(str, val)), Reading(), small_tokenizer(), context, report)
+
+
+def save(path, rows):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            writer.writerows(rows)
+    else:
+        text = json.dumps(rows, indent=1) if path.suffix == ".json" else "\n".join(map(json.dumps, rows))
+        path.write_text(text, encoding="utf-8-sig")
+    return path
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    return write_rows(tmp_path / "pairs.jsonl", [SHAPES["messages"](*pair) for pair in PAIRS])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_same_conversations_give_the_same_tokens_in_every_shape_and_format(tmp_path, pairs, shape):
+    expected = load(pairs)
+    assert expected.target_tokens == sum(len(small_tokenizer().encode(reply)) + 1 for _, reply in PAIRS)
+    for suffix in ("jsonl", "json", "csv", "parquet"):
+        found = load(save(tmp_path / f"rows.{suffix}", [SHAPES[shape](*pair) for pair in PAIRS]))
+        assert (found.examples, found.fingerprint) == (60, expected.fingerprint), suffix
+
+
+def test_system_turns_and_history_in_each_spelling(tmp_path):
+    shared = [{"from": who, "value": text} for who, text in zip(["human", "gpt"] * 2, "abc7", strict=True)]
+    rows = [
+        {"messages": [{"role": "system", "content": "S"}, *turns("a", "b"), *turns("c", "7")]},
+        {"conversations": shared, "system": "S"},
+        {"system": "S", "history": [["a", "b"]], "instruction": "c", "output": 7},
+    ]
+    examples = load(write_rows(tmp_path / "rows.jsonl", rows)).train
+    assert len(examples) == 3 and len({(e.tokens.tobytes(), e.trained.tobytes()) for e in examples}) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"title": "a", "body": "b"}, "'title', 'body'"),
+        ({"question": "a", "answer": None}, "no reply"),
+        ({"question": "a", "answer": {"text": ["b"]}}, "must be text"),
+        ({"messages": "hello"}, "list of turns"),
+        ({"messages": ["hello"]}, "turn 1"),
+        ({"messages": [{"role": "user", "body": "a"}]}, "role, body"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "'tool'"),
+        ({"messages": [{"role": "assistant", "content": "a", "tool_calls": [1]}]}, "calls a tool"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_file_line_and_keys(tmp_path, row, said):
+    with pytest.raises(UserError, match=r"rows.jsonl.*line 2.*Keys seen") as refusal:
+        load(write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b"}, row]))
+    assert said in str(refusal.value)
+
+
+def test_long_and_replyless_conversations_are_counted(tmp_path):
+    long = "x" * 200
+    rows = [{"prompt": q, "response": a} for q, a in (("a", "b"), (long, "b"), ("a", long), ("a", ""))]
+    notices = []
+    data = load(write_rows(tmp_path / "rows.jsonl", rows), 64, notices=notices)
+    assert (data.examples, data.dropped, data.truncated, data.longest) == (2, 2, 1, 64)
+    assert small_tokenizer().special_ids["<|im_end|>"] != data.train[1].tokens[-1]
+    assert all(any(f"line {line}" in notice.text for notice in notices) for line in (2, 3, 4))
+    with pytest.raises(UserError, match=r"Nothing is left.*--context"):
+        load(write_rows(tmp_path / "rows.jsonl", rows[1:2]), 64)
+
+
+def texts(examples):
+    return [example.tokens.tobytes() for example in examples]
+
+
+def test_validation_depends_on_content_and_is_never_trained_on(tmp_path, pairs):
+    rows = [SHAPES["prompt"](*pair) for pair in PAIRS]
+    data, repeated = load(pairs), load(write_rows(tmp_path / "twice.jsonl", rows[::-1] * 2))
+    assert len(data.val) == 3 and texts(data.val) == texts(repeated.val)
+    assert not set(texts(repeated.val)) & set(texts(repeated.train))
+    given = load(pairs, val=[write_rows(tmp_path / "val.jsonl", rows[:10])])
+    assert (len(given.train), len(given.val)) == (50, 10) and given.fingerprint != data.fingerprint
+    with pytest.raises(UserError, match="also in --val"):
+        load(pairs, val=[pairs])
+
+
+def test_each_epoch_visits_every_conversation_once_in_a_new_order(pairs):
+    data = load(pairs)
+    seen = texts(example for step in range(1, 30) for example in ChatBatches(data, 4, seed=1).batch(step))
+    assert Counter(seen[:57]) == Counter(seen[57:114]) == Counter(texts(data.train))
+    assert seen[:57] != seen[57:114] and texts(ChatBatches(data, 4, seed=2).batch(1)) != seen[:4]
+    assert [len(ChatBatches(data, 4, 1).validation(tokens)) for tokens in (1, 10**6)] == [1, 3]
+
+
+def test_preview_marks_what_is_trained_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reference_model("model")
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "[red]hi\x1b[2J", "response": "ok 🎉"}])
+    command = ("sft", "--init", "model", "--data", "rows.jsonl", "--preview")
+    assert "[red]hi\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[ok 🎉<|im_end|>]]" in snug(*command).out
+    result = snug(*command, "--json").json
+    assert (result["examples"], result["dropped"], result["truncated"]) == (1, 0, 0)
+    assert result["target_tokens"] == len(small_tokenizer().encode("ok 🎉")) + 1
+    assert result["fingerprint"] == load("rows.jsonl").fingerprint
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b[1;32mok 🎉<|im_end|>" in snug(*command).out
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "rows.jsonl"]

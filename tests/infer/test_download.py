@@ -1,0 +1,85 @@
+"""Model ids, through the real client against a stand-in for the Hub on loopback."""
+
+import hashlib
+import http.server
+import threading
+
+import pytest
+from huggingface_hub import constants
+from models import assert_close, edit_json, logits_of, reference_model, small_tokenizer, some_ids
+from support import snug
+
+from snuglm.infer.locate import load_tokenizer, open_model
+from snuglm.infer.model import load
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        _, _, repository, *rest = self.path.split("/")
+        folder, body = self.server.root / repository, b""
+        path = folder / rest[-1]
+        self.server.asked.append(path.name)
+        if repository == "gated":
+            status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif not path.is_file():
+            status, headers = 404, {"X-Error-Code": "EntryNotFound" if folder.is_dir() else "RepoNotFound"}
+        else:
+            body = path.read_bytes()
+            status, headers = 200, {"ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        self.send_response(status)
+        for name, value in (headers | {"X-Repo-Commit": "c" * 40, "Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.root, server.asked = tmp_path, []
+    address = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_sharded_model_is_fetched_once(tmp_path, hub):
+    reference = reference_model(tmp_path / "source")
+    snug("export", tmp_path / "source", "--out", tmp_path / "model", "--max-shard-mb", 0.2)
+    assert load_tokenizer("someone/model").fingerprint == small_tokenizer().fingerprint
+    assert not [name for name in hub.asked if "safetensors" in name]
+    assert_close(load("someone/model").logits(some_ids()), logits_of(reference, some_ids()))
+    hub.asked.clear()
+    assert open_model("someone/model").fingerprint == open_model(str(tmp_path / "model")).fingerprint
+    assert not hub.asked
+
+
+def test_each_failure_names_its_cause(tmp_path, hub, monkeypatch):
+    for name in ("pickled", "other"):
+        reference_model(tmp_path / name)
+    (tmp_path / "pickled/model.safetensors").rename(tmp_path / "pickled/pytorch_model.bin")
+    edit_json(tmp_path / "other/config.json", model_type="mamba")
+    causes = {"other": "mamba", "gated": "gated model", "absent": "no such model", "pickled": "pickled ones"}
+    for name, cause in causes.items():
+        outcome = snug("generate", f"someone/{name}")
+        assert outcome.code == 2 and cause in outcome.err
+        assert name != "other" or set(hub.asked) == {"config.json"}
+    assert "pytorch_model.bin" not in hub.asked
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in snug("generate", "someone/new").err

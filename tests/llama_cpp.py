@@ -1,0 +1,45 @@
+"""The real llama.cpp, from PATH or from .tools/llama/bin."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+TOOLS = Path(__file__).parent.parent / ".tools/llama/bin"
+
+
+def llama(tool, model, *arguments):
+    program = shutil.which(f"llama-{tool}", path=f"{os.environ.get('PATH', '')}{os.pathsep}{TOOLS}")
+    if program is None:
+        pytest.skip(f"llama-{tool} is neither on PATH nor in .tools/llama/bin")
+    command = [program, "-m", model, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+def llama_ids(model, text):
+    prompt = model.with_suffix(".txt")
+    prompt.write_bytes(text.encode())
+    return json.loads(llama("tokenize", model, "--ids", "--no-escape", "-f", prompt))
+
+
+def llama_logits(model, text):
+    """The ids that llama.cpp makes of a text, and its logits after the last."""
+    folder = model.with_suffix(".logits")
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "-t", 1, "--no-warmup")
+    llama("debug", model, "-p", text, "--save-logits", "--logits-output-dir", folder, *exact)
+    stem = folder / f"llamacpp-{model.stem}"
+    ids, logits = np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
+    return ids.tolist(), torch.from_numpy(logits)
+
+
+def llama_reply(model, message):
+    """Through the chat template in the file. A reply that stops ends in `[end of text]`."""
+    flags = ("--jinja", "-cnv", "-st", "--temp", 0, "-n", 40, "-c", 256, "-t", 1, "--no-display-prompt")
+    return llama("completion", model, "-p", message, *flags).strip()
