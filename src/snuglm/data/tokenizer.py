@@ -87,6 +87,11 @@ class Tokenizer:
         """Text that spells a special token stays text, and no start token is added."""
         return self._literal.encode(text, add_special_tokens=False).ids
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """As `encode`, with the range of characters that each token stands for."""
+        encoded = self._literal.encode(text, add_special_tokens=False)
+        return encoded.ids, encoded.offsets
+
     def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
         return [item.ids for item in self._literal.encode_batch_fast(list(texts), add_special_tokens=False)]
 
