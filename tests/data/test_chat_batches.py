@@ -102,12 +102,14 @@ def test_a_bad_row_is_named_with_its_file_line_and_keys(tmp_path, row, said):
     assert said in str(refusal.value)
 
 
-def test_long_and_replyless_conversations_are_counted(tmp_path):
+def test_long_and_incomplete_conversations_are_counted(tmp_path):
     long = "x" * 200
-    rows = [{"prompt": q, "response": a} for q, a in (("a", "b"), (long, "b"), ("a", long), ("a", ""))]
+    rows = [
+        {"prompt": q, "response": a} for q, a in (("a", "b"), (long, "b"), ("a", long), ("a", ""), (" ", "b"))
+    ]
     notices = []
     data = load(write_rows(tmp_path / "rows.jsonl", rows), 64, notices=notices)
-    assert (data.examples, data.dropped, data.truncated, data.longest) == (2, 2, 1, 64)
+    assert (data.examples, data.dropped, data.truncated, data.longest) == (2, 3, 1, 64)
     assert small_tokenizer().special_ids["<|im_end|>"] != data.train[1].tokens[-1]
     assert all(any(f"line {line}" in notice.text for notice in notices) for line in (2, 3, 4))
     with pytest.raises(UserError, match=r"Nothing is left.*--context"):

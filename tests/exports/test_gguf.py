@@ -157,5 +157,5 @@ def test_text_in_a_template_cannot_act_in_the_modelfile(tmp_path):
     edit_json(tmp_path / "model/tokenizer_config.json", chat_template=template)
     exported(tmp_path)
     lines = (tmp_path / "Modelfile").read_text().splitlines()
-    assert [line.split()[0] for line in lines] == ["FROM", "TEMPLATE", *["PARAMETER"] * 3]
+    assert [line.split()[0] for line in lines] == ["FROM", "TEMPLATE", *["PARAMETER"] * 4]
     assert lines[1].count('"""') == 2

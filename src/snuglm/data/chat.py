@@ -128,9 +128,9 @@ class Renderer:
         start = 0
         for marker in [*self._special.finditer(text), None]:
             between = text[start : marker and marker.start()].translate(originals)
-            encoded = self.tokenizer._literal.encode(between, add_special_tokens=False)
-            ids += encoded.ids
-            offsets += [(start + first, start + last) for first, last in encoded.offsets]
+            more, spans = self.tokenizer.encode_with_offsets(between)
+            ids += more
+            offsets += [(start + first, start + last) for first, last in spans]
             if marker:
                 ids.append(self.tokenizer.special_ids[marker[0]])
                 offsets.append(marker.span())

@@ -42,7 +42,7 @@ class ChatData:
 class _Encoded:
     examples: list[Example] = field(default_factory=list)
     # The places of the conversations that could not be used as they stand.
-    replyless: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)
     too_long: list[str] = field(default_factory=list)
     truncated: list[str] = field(default_factory=list)
     longest_uncut: int = 0
@@ -78,7 +78,7 @@ def load_chat_data(
         val=held or train[:MOST_VALIDATION],
         examples=len(given.examples),
         target_tokens=sum(example.targets for example in given.examples),
-        dropped=len(given.replyless) + len(given.too_long),
+        dropped=len(given.incomplete) + len(given.too_long),
         truncated=len(given.truncated),
         fingerprint=hashlib.sha256(b"".join([*map(_digest, train), b"/", *map(_digest, held)])).hexdigest(),
         longest=max(lengths),
@@ -94,12 +94,12 @@ def _encode(
         if count % 5000 == 0:
             report(Progress("Reading conversations", None, f"{count:,}"))
         try:
-            has_reply = any(message.role == "assistant" for message in conversation.messages)
-            whole = renderer.example(conversation.messages) if has_reply else None
+            speakers = {message.role for message in conversation.messages if message.content.strip()}
+            whole = renderer.example(conversation.messages) if speakers > {"assistant"} else None
         except UserError as error:
             raise UserError(f"{conversation.place}: {error}") from error
         if whole is None or whole.trained is None or not whole.targets:
-            found.replyless.append(conversation.place)
+            found.incomplete.append(conversation.place)
             continue
         # Nothing is learned from what follows the last target.
         ends = np.flatnonzero(whole.trained) + 1
@@ -125,9 +125,9 @@ def _account_for(found: _Encoded, label: str, context: int, report: Report) -> N
             f"reply begins within the context of {context:,} tokens. {remedy}"
         )
     if not found.examples:
-        raise UserError(f"Found no conversation with a reply in {label}. Give prompts with their replies.")
+        raise UserError(f"Found no prompt with a reply in {label}. Give rows that have both.")
     for places, what, advice in (
-        (found.replyless, "Dropped for having no reply", ""),
+        (found.incomplete, "Dropped for having no prompt or no reply", ""),
         (found.too_long, f"Dropped because no reply begins within {context:,} tokens", remedy),
         (found.truncated, f"Truncated to {context:,} tokens", remedy),
     ):

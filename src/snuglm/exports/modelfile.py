@@ -47,6 +47,8 @@ def write_modelfile(stored: StoredModel, path: Path, gguf_name: str, context: in
     # A Modelfile has no escapes. Such a token still stops generation, through the GGUF.
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop and not re.search(r'["\x00-\x1f]', stop)]
     lines.append(f"PARAMETER num_ctx {min(context, LARGEST_DEFAULT_CONTEXT)}")
+    # Ollama's default of 1.1 spoils arithmetic and code, and would change even a greedy reply.
+    lines.append("PARAMETER repeat_penalty 1")
     write_text(path, _from_line(gguf_name) + "".join(f"{line}\n" for line in lines))
 
 

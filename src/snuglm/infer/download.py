@@ -13,6 +13,10 @@ from snuglm.infer.stored import MARKER
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
 
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 class _Repository:
     """Every file comes from one commit. A cached one is kept, so that a base never changes under a run."""
 
@@ -21,7 +25,10 @@ class _Repository:
         self.commit: str | None = None
         path = self.fetch(first)
         if path is None:
-            raise UserError(f"{name} on the Hugging Face Hub has no {first}. Choose a transformers model.")
+            raise UserError(
+                f"{name} is not a folder here, and the Hugging Face Hub has no {first} for it. "
+                "Check the name, and that it is a transformers model."
+            )
         self.folder, self.commit = path.parent, path.parent.name
 
     def fetch(self, file: str) -> Path | None:
@@ -34,6 +41,9 @@ class _Repository:
         try:
             return Path(hf_hub_download(self.name, file, revision=self.commit))
         except errors.LocalEntryNotFoundError as error:
+            # A mirror's plain 404 lacks the header by which the client knows a missing file.
+            if _status(error.__cause__) == 404:
+                return None
             raise self._unreachable(error.__cause__ or error) from error
         except errors.EntryNotFoundError:
             return None
@@ -51,8 +61,7 @@ class _Repository:
             raise self._unreachable(error) from error
 
     def _unreachable(self, cause: BaseException) -> UserError:
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if status:
+        if status := _status(cause):
             why = f"the Hugging Face Hub answered {status}"
         elif isinstance(cause, errors.OfflineModeIsEnabled):
             why = "HF_HUB_OFFLINE is set"
