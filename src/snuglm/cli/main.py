@@ -12,7 +12,7 @@ import sys
 import traceback
 from importlib.metadata import version
 
-from snuglm.config.errors import SnugError, UserError
+from snuglm.config.errors import SnugError, Stopped, UserError
 
 COMMANDS = {
     "auto": "Go from text to an exported model: prepare, train, evaluate, export.",
@@ -40,7 +40,17 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    signal.signal(signal.SIGTERM, _stop)
+    status = run(sys.argv[1:])
+    if status > 128:
+        # At once: a normal exit would wait for compiler and upload threads.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _stop(number: int, frame: object) -> None:
+    raise Stopped(number)
 
 
 def run(arguments: list[str]) -> int:
@@ -50,6 +60,9 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+    except Stopped as stop:
+        print(f"Stopped by {signal.Signals(stop.signal).name}.", file=sys.stderr)
+        return 128 + stop.signal
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -20,6 +20,14 @@ class OutOfMemory(SnugError):
     """The device ran out of memory; smaller execution settings may still work."""
 
 
+class Stopped(BaseException):
+    """A signal asked the process to end, at a point where there is nothing to save."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional library, or say how to install it."""
     try:

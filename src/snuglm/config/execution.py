@@ -1,7 +1,7 @@
 """How a run is carried out. Any of this may change at a resume without changing what is learned."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from snuglm.config.errors import UserError
@@ -63,6 +63,22 @@ class Execution:
 
     def accumulation(self, batch_size: int) -> int:
         return math.ceil(math.ceil(batch_size / self.nproc) / self.micro_batch)
+
+    def lighter(self, batch_size: int, layers: int) -> "Execution | None":
+        """The next thing to try after really running out of memory. It never changes what is learned."""
+        rows = self.rows(batch_size)
+        if rows > 1 and not self.in_backward:
+            return replace(self, micro_batch=math.ceil(rows / 2))
+        if self.recompute_layers < layers:
+            return replace(self, recompute_layers=layers)
+        if self.nproc > 1 and not self.shard:
+            return replace(self, shard=True)
+        if self.compile:
+            return replace(self, compile=False)
+        if rows > 1:
+            # Accumulating brings the gradients back, but in a large batch the activations weigh more.
+            return replace(self, micro_batch=math.ceil(rows / 2), in_backward=False)
+        return None
 
     def by_flag(self, batch_size: int) -> dict[str, object]:
         """The settings as results show them."""

@@ -112,3 +112,12 @@ class AutoJob:
 
     def __post_init__(self) -> None:
         check_together(self.recipe, self.execution, self.execution.nproc)
+
+    @property
+    def minutes(self) -> float:
+        return self.recipe.minutes or DEFAULT_MINUTES
+
+    @property
+    def chat_reading(self) -> Reading:
+        """The flags about a text column are for the sources, not for the conversations."""
+        return Reading(exclude=self.preparing.reading.exclude, encoding=self.preparing.reading.encoding)

@@ -162,20 +162,3 @@ def _halvings(number: int) -> Iterator[int]:
     yield number
     while number > 1:
         yield (number := math.ceil(number / 2))
-
-
-def lighter(execution: Execution, recipe: Recipe, layers: int) -> Execution | None:
-    """The next thing to try after really running out of memory. It never changes what is learned."""
-    rows = execution.rows(recipe.batch_size)
-    if rows > 1 and not execution.in_backward:
-        return dataclasses.replace(execution, micro_batch=math.ceil(rows / 2))
-    if execution.recompute_layers < layers:
-        return dataclasses.replace(execution, recompute_layers=layers)
-    if execution.nproc > 1 and not execution.shard:
-        return dataclasses.replace(execution, shard=True)
-    if execution.compile:
-        return dataclasses.replace(execution, compile=False)
-    if rows > 1:
-        # Accumulating brings the gradients back, but with large batches the activations weigh more.
-        return dataclasses.replace(execution, micro_batch=math.ceil(rows / 2), in_backward=False)
-    return None

@@ -36,7 +36,7 @@ class Speed:
     update: float = 1.0
 
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
-        rates, product = nominal_rates(self.hardware, execution.nproc), BYTES[execution.precision]
+        rates, product = nominal_rates(self.hardware), BYTES[execution.precision]
         count = execution.accumulation(recipe.batch_size)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         blocks = spec.layers + execution.recompute_layers / 3
@@ -65,7 +65,7 @@ class Speed:
         return seconds * self.passes
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
-        rates = nominal_rates(self.hardware, execution.nproc)
+        rates = nominal_rates(self.hardware)
         trained = stored_bytes(spec, recipe)[0] / (4 if recipe.lora_rank else BYTES[recipe.weights_dtype])
         passes = {"adamw": 9, "muon": 20, "lion": 18}[recipe.optimizer] + 8 * (recipe.weights_dtype == "bf16")
         seconds = 4 * trained * passes / rates.bandwidth / (execution.nproc if execution.shard else 1)

@@ -55,6 +55,9 @@ def plan(job: PlanJob, report: Report = silent) -> PlanResult:
     hardware = named(job.gpu, job.gpus or flags.nproc or 1) if job.gpu else detect(flags.device)
     nproc = flags.nproc or job.gpus or hardware.count
     planner, found = plan_workload(job.workload, Machine(hardware, nproc, nproc), MEASURING_SECONDS)
+    if hardware.is_cpu and nproc > 1 and found.recipe.steps:
+        # The measurement had all the cores, which the workers will share.
+        found = dataclasses.replace(found, step_seconds=found.step_seconds * nproc)
     recipe = found.recipe
     learned = {name: getattr(recipe, name) for name in ("optimizer", "weights_dtype")}
     return PlanResult(

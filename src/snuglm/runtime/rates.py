@@ -26,9 +26,9 @@ class Rates:
 
 
 @functools.cache
-def nominal_rates(hardware: Hardware, processes: int = 1) -> Rates:
+def nominal_rates(hardware: Hardware) -> Rates:
     if hardware.is_cpu:
-        cores = max(0.5, hardware.threads / processes) ** 0.9
+        cores = hardware.threads**0.9
         flops = {each: cores * (75e9 if each == "fp32" else 200e9) for each in hardware.native}
         return Rates(flops, cores * 24e9, 5e-6, 2.5, 16)
     card = hardware if hardware.rated_flops else _like(hardware)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint tools
+
+demo: .venv/.installed
+	$(BIN)/snug auto --minutes 3 --out runs/demo
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# llama.cpp, which the GGUF tests compare against. Without it they are skipped.
+tools: .tools/llama/bin
+
+.tools/llama/bin:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+
+# torch goes in first and by itself, so that no other package chooses its build.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r constraints.txt
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@

@@ -1,0 +1,37 @@
+"""snug auto"""
+
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from snuglm.cli.console import out, show_table
+from snuglm.cli.preview import VISIBLE
+from snuglm.cli.train import figures, next_step
+from snuglm.config.events import Report
+from snuglm.config.jobs import AutoJob
+from snuglm.training.result import Conditions
+
+if TYPE_CHECKING:
+    from snuglm.pipeline.auto import AutoResult
+
+Settings = AutoJob
+
+
+def run(settings: AutoJob, report: Report) -> "AutoResult":
+    conditions = Conditions()
+    from snuglm.pipeline.auto import auto
+
+    return auto(settings, conditions, report)
+
+
+def show(result: "AutoResult") -> None:
+    for sample in result.samples[:1]:
+        prompt, text = (sample[key].translate(VISIBLE) for key in ("prompt", "text"))
+        out().print("\nSample", style="bold")
+        out().print(Text.assemble((prompt, "dim"), "\n" if result.chat else "", text, "\n"), soft_wrap=True)
+    rows = figures(result)
+    if result.chat and result.chat.val_loss is not None:
+        rows.append(("Chat tuning", f"step {result.chat.step:,}, reply loss {result.chat.val_loss:.3f}"))
+    places = {"Model": result.export, "Report": result.report, "Published": result.published}
+    rows += [(name, str(place)) for name, place in places.items() if place]
+    show_table((), [*rows, next_step(result, "chat" if result.chat else "generate")])

@@ -1,0 +1,80 @@
+"""A process started by `launch`: it reads its order from standard input and answers in JSON lines."""
+
+import json
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from snuglm.config.errors import SnugError, UserError
+from snuglm.config.events import Event, Report
+from snuglm.config.files import to_plain
+from snuglm.config.jobs import SftJob, TrainJob
+from snuglm.config.settings import build
+from snuglm.runtime.host import prepare_environment
+from snuglm.runtime.oom import is_out_of_memory
+from snuglm.training.result import Conditions
+from snuglm.training.stopping import leave_interrupts_to_parent
+
+
+def _train(job: TrainJob | SftJob, conditions: Conditions, report: Report) -> object:
+    from snuglm.training.run import run_training
+
+    return run_training(job, conditions, report)
+
+
+# By name: the type of the settings, and what to do with them.
+TASKS: dict[str, tuple[type, Callable[[Any, Conditions, Report], object]]] = {
+    "train": (TrainJob, _train),
+    "sft": (SftJob, _train),
+}
+
+
+def main() -> None:
+    leave_interrupts_to_parent()
+    prepare_environment()
+    # Whatever a library prints must not get among the messages.
+    channel, lock = os.fdopen(os.dup(1), "w", buffering=1), threading.Lock()
+    os.dup2(2, 1)
+    order = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+    def say(**message: object) -> None:
+        with lock:
+            channel.write(json.dumps(to_plain(message)) + "\n")
+
+    def report(event: Event) -> None:
+        say(event=type(event).__name__, **vars(event))
+
+    try:
+        settings, task = TASKS[order["task"]]
+        say(result=task(build(settings, order["job"]), Conditions(**order["conditions"]), report))
+        status = 0
+    except Exception as error:
+        traceback.print_exc()
+        kind = (
+            "user" if isinstance(error, UserError) else "known" if isinstance(error, SnugError) else "other"
+        )
+        text = (
+            f"{type(error).__name__}: {''.join(str(error).splitlines()[:1])}"
+            if kind == "other"
+            else str(error)
+        )
+        say(error=text, kind="memory" if is_out_of_memory(error) else kind)
+        status = 1
+    # At once: after a failure, tidying up would wait for the other workers.
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _end_with_parent() -> None:
+    """The pipe closes when the parent dies, however it dies. An orphan would keep the run's lock."""
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Where each step is written: metrics.jsonl, TensorBoard and the progress bar."""
+
+import math
+from typing import Any
+
+from snuglm.config.errors import require
+from snuglm.config.events import Progress, Report
+from snuglm.config.units import format_count, format_duration, format_size
+from snuglm.store.metrics import MetricsLog
+from snuglm.store.run import RunFolder
+
+
+class Journal:
+    def __init__(self, run: RunFolder, step: int, tensorboard: bool, task: str, report: Report) -> None:
+        self.task, self.report = task, report
+        self.board = None
+        if tensorboard:
+            writer = require("torch.utils.tensorboard", "tensorboard", "--tensorboard").SummaryWriter
+            self.board = writer(str(run.folder / "tensorboard"), purge_step=step + 1)
+        self.log = MetricsLog(run.metrics, step)
+        self.smoothed_loss = math.nan
+        self.validation = ""
+
+    def write(self, row: dict[str, Any], progress: float, speed: float, seconds_left: float) -> None:
+        self.log.write(row)
+        if self.board:
+            for name, value in row.items():
+                if name != "step" and value is not None:
+                    self.board.add_scalar(name, value, row["step"])
+        earlier = self.smoothed_loss if math.isfinite(self.smoothed_loss) else row["loss"]
+        self.smoothed_loss = earlier + (row["loss"] - earlier) * max(0.05, 1 / row["step"] ** 0.5)
+        if row.get("val_bpb"):
+            self.validation = f"  val {row['val_bpb']:.3f} bpb"
+        detail = (
+            f"step {row['step']:,}  loss {self.smoothed_loss:.3f}{self.validation}  {format_count(speed)} tok/s  "
+            f"{format_size(row['peak_bytes'])}  {format_duration(seconds_left)} left"
+        )
+        self.report(Progress(self.task, progress, detail))
+
+    def close(self) -> None:
+        self.log.close()
+        if self.board:
+            self.board.close()

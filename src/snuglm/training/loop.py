@@ -1,0 +1,183 @@
+"""The one loop, for pretraining and for tuning. Every process runs it; only the leader writes."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from snuglm.config.events import Notice, Report
+from snuglm.data.batches import BatchSource
+from snuglm.engine.engine import Engine
+from snuglm.optim.schedule import rate
+from snuglm.runtime.meter import StepMeter
+from snuglm.store.record import Position, RunRecord
+from snuglm.store.run import RunFolder
+from snuglm.training.journal import Journal
+from snuglm.training.mirror import Mirror
+from snuglm.training.pace import Pace
+from snuglm.training.stopping import StopRequest
+from snuglm.training.validation import Validator
+from snuglm.training.watch import Diverged, Watch
+
+
+@dataclass
+class Loop:
+    engine: Engine
+    source: BatchSource
+    run: RunFolder
+    record: RunRecord
+    position: Position
+    pace: Pace
+    validator: Validator
+    stop: StopRequest
+    journal: Journal | None
+    mirror: Mirror | None
+    report: Report
+    speeds: deque[float] = field(default_factory=lambda: deque(maxlen=5000))
+
+    def __post_init__(self) -> None:
+        self.meter = StepMeter(self.engine.device)
+        self.watch = Watch(self.engine.scaler.enabled, self.report, self.position.step)
+        self.saved = dataclasses.replace(self.position)
+        self.upcoming = self.engine.load(self.source.batch(self.position.step + 1), self.position.step + 1)
+        self.engine.phase = self._sampling
+
+    def train(self) -> None:
+        """Go on until the run is done or must pause, and leave it saved."""
+        position, pause = self.position, False
+        if position.progress >= 1:  # Stopped during the last validation.
+            self._validate(final=True)
+        while position.progress < 1 and not pause:
+            row = self._step()
+            validate, save, pause = self._agree()
+            if position.progress >= 1 or (validate and self.watch.loss_is_finite):
+                row |= self._validate(final=position.progress >= 1)
+            elif pause:
+                self._validate(final=False, compared=False)
+            if self.journal:
+                left = self.pace.seconds_left(position)
+                self.journal.write(row, position.progress, row["tokens_per_second"], left)
+            if save or position.best_step == position.step:
+                self._save()
+            pause = pause or (validate and self._interrupted())
+        self._save()
+
+    def _step(self) -> dict[str, Any]:
+        position, batch, recipe = self.position, self.upcoming, self.record.recipe
+        step = position.step + 1
+        share = rate(recipe, step, position.progress)
+        with self.meter.step() as reading:
+            outcome = self.engine.step(batch, step, share)
+            # Before the wait for the results, so that a GPU is busy meanwhile.
+            self.upcoming = self.engine.load(self.source.batch(step + 1), step + 1)
+            loss, grad_norm, applied = torch.stack(
+                (outcome.loss, outcome.grad_norm, outcome.applied)
+            ).tolist()
+        seconds = reading.step_ms / 1000
+        self.watch.outcome(step, loss, bool(applied))
+        self.watch.timing(seconds / batch.tokens)
+        self.pace.recent.append(seconds)
+        self.speeds.append(batch.tokens / seconds)
+        position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
+        return {
+            "step": step,
+            "loss": loss,
+            "lr": share * recipe.lr,
+            "grad_norm": grad_norm,
+            "skipped": not applied,
+            "tokens": position.tokens,
+            "tokens_per_second": round(batch.tokens / seconds, 2),
+            "elapsed_seconds": round(self.pace.elapsed, 3),
+            **dataclasses.asdict(reading),
+        }
+
+    def _agree(self) -> tuple[bool, bool, bool]:
+        """Whether to validate, save and pause. The leader's clock decides, and a signal to any process."""
+        position, pace, wishes = self.position, self.pace, [0.0] * 4
+        if self.engine.group.leads:
+            progress = pace.progress(
+                position.step, position.progress, self.validator.cost_in_steps(final=True)
+            )
+            other_seconds = 2 * self.validator.cost_in_steps(final=False) * pace.step_seconds
+            if self.mirror and pace.flags.stop_after:
+                other_seconds += self.mirror.hub.seconds_needed(pace.checkpoint_bytes)
+            validate = pace.validation_due(position.step, position.progress, progress)
+            wishes = [
+                progress,
+                validate,
+                pace.save_due(position.step),
+                pace.pause_due(position.step, other_seconds),
+            ]
+        position.progress, *agreed, signal = self.engine.group.largest(*wishes, self.stop.signal)
+        return bool(agreed[0]), bool(agreed[1]), bool(agreed[2] or signal)
+
+    def _interrupted(self) -> bool:
+        (signal,) = self.engine.group.largest(self.stop.signal)
+        self.stop.signal = self.stop.signal or int(signal)
+        return bool(signal)
+
+    def _validate(self, final: bool, compared: bool = True) -> dict[str, Any]:
+        position, score = self.position, self.validator.score(final, self._interrupted)
+        if final and not (self.watch.loss_is_finite and (score is None or math.isfinite(score.loss))):
+            raise Diverged("the loss was non-finite at the end", self.watch.saved_step)
+        if score is None:
+            position.done = final and not self._interrupted()
+            return {}
+        position.done, position.val_loss, position.val_bpb = final, score.loss, score.bpb
+        if compared and self.record.keep_best:
+            if score.loss < (math.inf if position.best_loss is None else position.best_loss):
+                position.best_step, position.best_loss = position.step, score.loss
+            elif final and position.best_loss is not None:
+                self._prefer_best(position.best_loss, score.loss)
+        return {"val_loss": score.loss, "val_bpb": score.bpb}
+
+    def _prefer_best(self, best: float, last: float) -> None:
+        position = self.position
+        position.val_loss = best
+        position.val_bpb = position.val_bpb and position.val_bpb * best / last
+        text = (
+            f"Validation was best at step {position.best_step:,} (loss {best:.3f}, and {last:.3f} at the end), so "
+            "that checkpoint is the run's model. More time will not help with this text; more text will."
+        )
+        self.report(Notice(text))
+
+    def _save(self) -> None:
+        position, group = self.position, self.engine.group
+        is_new = (position.step, position.done) != (self.saved.step, self.saved.done)
+        if not is_new or not self.watch.loss_is_finite:
+            return
+        started = time.monotonic()
+        speeds = list(self.speeds)
+        position.tokens_per_second = statistics.median(speeds[1:] or speeds or [position.tokens_per_second])
+        self._note_peak()
+        if self.journal:
+            position.elapsed_seconds = self.pace.elapsed
+            self.journal.log.sync()
+            tensors = self.watch.only_finite(self.engine.state())
+            self.run.shelf.add(
+                position.step, tensors, dataclasses.asdict(position), [position.best_step or 0]
+            )
+        else:
+            deque(self.engine.state(), maxlen=0)
+        self.saved, self.watch.saved_step = dataclasses.replace(position), position.step
+        if self.mirror:
+            self.mirror.push(self.record, self.saved)
+        group.largest(0)
+        self._note_peak()
+        self.pace.save_seconds, self.pace.saved_at = time.monotonic() - started, self.pace.elapsed
+
+    def _note_peak(self) -> None:
+        self.position.peak_memory_bytes = int(self.engine.group.largest(self.meter.peak_memory_bytes)[0])
+
+    @contextlib.contextmanager
+    def _sampling(self, phase: str) -> Iterator[None]:
+        yield
+        if phase != "optimizer":
+            self.meter.sample()

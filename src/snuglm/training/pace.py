@@ -1,0 +1,90 @@
+"""The clocks of a run: how far along it is, and when to validate, save and pause."""
+
+import statistics
+import time
+from collections import deque
+
+from snuglm.config.jobs import RunFlags
+from snuglm.store.record import Position, RunRecord
+from snuglm.training.result import Conditions
+
+VALIDATIONS = 10
+# Saving by the clock takes at most this share of the time.
+SAVING_SHARE, SHORTEST_SAVE_INTERVAL = 0.015, 30.0
+ASSUMED_DISK_RATE = 100e6
+EXIT_SECONDS = 1.5
+
+
+class Pace:
+    def __init__(
+        self,
+        record: RunRecord,
+        position: Position,
+        flags: RunFlags,
+        conditions: Conditions,
+        checkpoint_bytes: int,
+    ) -> None:
+        self.record, self.flags, self.conditions = record, flags, conditions
+        self.earlier_seconds, self.checkpoint_bytes = position.elapsed_seconds, checkpoint_bytes
+        self.save_seconds = 0.05 + checkpoint_bytes / ASSUMED_DISK_RATE
+        self.recent: deque[float] = deque(maxlen=25)
+        self._share_left = 1 - position.progress
+        self.start()
+
+    def start(self) -> None:
+        """The schedule is spread over the time from here on."""
+        self.saved_at = self._marked = self._began = self.elapsed
+
+    @property
+    def elapsed(self) -> float:
+        return self.earlier_seconds + time.time() - self.conditions.started
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.recent) if self.recent else 0.0
+
+    def progress(self, step: int, before: float, validation_steps: float) -> float:
+        """The share of the schedule behind us once `step` is taken.
+
+        Under a time budget, each moment uses up its share of the time that is left.
+        """
+        if self.record.recipe.steps:
+            return step / self.record.recipe.steps
+        since, self._marked = self._marked, self.elapsed
+        end = self._end(validation_steps)
+        if self._marked + self.step_seconds / 2 >= end:
+            return 1.0
+        return before + (1 - before) * max(0.0, self._marked - since) / (end - since)
+
+    def _end(self, validation_steps: float) -> float:
+        budget = 60 * (self.record.recipe.minutes or 0)
+        ending = validation_steps * self.step_seconds + self.save_seconds + self.conditions.reserved_seconds
+        # If starting up ate the budget, the rate still gets time to decay.
+        return max(budget - ending, self._began + 0.2 * budget * self._share_left)
+
+    def seconds_left(self, position: Position) -> float:
+        if self.record.recipe.steps:
+            return (self.record.recipe.steps - position.step) * self.step_seconds
+        return max(0.0, self._end(0) - self.elapsed)
+
+    def validation_due(self, step: int, before: float, after: float) -> bool:
+        if self.flags.eval_every is not None:
+            return bool(self.flags.eval_every) and step % self.flags.eval_every == 0
+        crossed = int(after * VALIDATIONS + 1e-9) > int(before * VALIDATIONS + 1e-9)
+        return crossed and self.record.planned_steps >= 10 * VALIDATIONS
+
+    def save_due(self, step: int) -> bool:
+        interval = max(SHORTEST_SAVE_INTERVAL, self.save_seconds / SAVING_SHARE)
+        by_count = self.flags.save_every is not None and step % self.flags.save_every == 0
+        return by_count or self.elapsed - self.saved_at >= interval
+
+    def seconds_to_deadline(self) -> float | None:
+        if self.flags.stop_after is None:
+            return None
+        return self.conditions.started + 60 * self.flags.stop_after - EXIT_SECONDS - time.time()
+
+    def pause_due(self, step: int, other_seconds: float) -> bool:
+        """`other_seconds` is what a pause takes besides saving."""
+        left = self.seconds_to_deadline()
+        needed = 2 * (max(self.recent, default=0) + self.save_seconds) + other_seconds
+        return step >= (self.flags.until_step or float("inf")) or (left is not None and left <= needed)

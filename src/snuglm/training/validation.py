@@ -1,0 +1,69 @@
+"""Scoring held-out examples during a run, at a bounded share of its cost."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from snuglm.data.batches import BatchSource, Example
+from snuglm.data.tokenizer import Tokenizer
+from snuglm.engine.engine import Engine
+from snuglm.store.record import RunRecord
+
+# Of the tokens that the run trains on. A token costs a third as much to score as to train on.
+PERIODIC_SHARE, FINAL_SHARE = 0.004, 0.04
+# However short the run, the last score rests on this much arithmetic, or this many tokens.
+FINAL_FLOPS, ENOUGH_TOKENS, MOST_TOKENS = 2e11, 2**16, 2**24
+PASSES_BETWEEN_CHECKS = 4
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    bpb: float | None
+
+
+class Validator:
+    def __init__(self, engine: Engine, source: BatchSource, tokenizer: Tokenizer, record: RunRecord) -> None:
+        self.engine, self.source, self.tokenizer = engine, source, tokenizer
+        self.step_tokens = engine.recipe.batch_tokens
+        trained = record.planned_steps * self.step_tokens
+        floor = min(ENOUGH_TOKENS, FINAL_FLOPS / (2 * record.spec.matmul_parameters))
+        if record.stage == "chat":  # Only the replies count, and they vary more than text does.
+            floor = max(floor, 8 * self.step_tokens)
+        self.final_tokens = int(min(MOST_TOKENS, max(floor, FINAL_SHARE * trained)))
+        self.periodic_tokens = int(min(MOST_TOKENS / 10, max(floor / 16, PERIODIC_SHARE * trained)))
+        if record.keep_best:  # Scores that are compared must be of the same text.
+            self.periodic_tokens = self.final_tokens = int(
+                min(self.final_tokens, max(floor / 2, 0.01 * trained))
+            )
+        self._last = source.validation(min(self.final_tokens, ENOUGH_TOKENS))
+
+    def cost_in_steps(self, final: bool) -> float:
+        tokens = self.final_tokens if final else self.periodic_tokens
+        available = sum(len(example.tokens) for example in self._last)
+        return (min(tokens, available) if available < ENOUGH_TOKENS else tokens) / self.step_tokens / 3
+
+    def score(self, final: bool, interrupted: Callable[[], bool]) -> Score | None:
+        """None if there is nothing to score, or if interrupted."""
+        examples = self.source.validation(max(1, self.final_tokens if final else self.periodic_tokens))
+        targets = sum(example.targets for example in examples)
+        if not targets:
+            return None
+        execution, nats = self.engine.execution, 0.0
+        stride = PASSES_BETWEEN_CHECKS * execution.micro_batch * execution.nproc
+        for start in range(0, len(examples), stride):
+            if interrupted():
+                return None
+            nats += self.engine.loss(examples[start : start + stride])
+        size = self._bytes(examples)
+        return Score(nats / targets, nats / math.log(2) / size if size else None)
+
+    def _bytes(self, examples: Sequence[Example]) -> int:
+        scored = [
+            each.tokens[1:] if each.trained is None else each.tokens[1:][each.trained[1:]]
+            for each in examples
+        ]
+        tokens, counts = np.unique(np.concatenate(scored), return_counts=True)
+        return int(np.dot([len(self.tokenizer.token_bytes(token)) for token in tokens.tolist()], counts))
