@@ -10,7 +10,7 @@ from snuglm.config.errors import UserError
 from snuglm.data.batches import Example
 from snuglm.data.chat_template import fill_template
 from snuglm.data.conversations import Message
-from snuglm.data.tokenizer import TURN_END, TURN_START, Tokenizer
+from snuglm.data.tokenizer import RESERVED, Tokenizer
 
 CHATML = (
     "{% for message in messages %}"
@@ -18,7 +18,8 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# For a vocabulary without ChatML's tokens: the same layout, with the end token closing each turn.
+# For other people's base models: the same layout in tokens that they were trained on. Where they have
+# ChatML's at all, these are among many unused ones of one embedding, which LoRA cannot tell apart.
 PLAIN = CHATML.replace("<|im_start|>", "### ").replace("'<|im_end|>\\n'", "eos_token + '\\n'")
 # Unicode keeps these for a program's internal use. They stand in for a character while a template runs.
 STAND_INS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
@@ -26,10 +27,10 @@ PROBE = (Message("user", "SnugQuestion"), Message("assistant", "SnugReply"))
 
 
 def chat_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer with a chat template: its own, or ChatML."""
+    """The tokenizer with a chat template: its own; or else ChatML for ours, and a plain one for others."""
     if tokenizer.chat_template:
         return tokenizer
-    template = CHATML if {TURN_START, TURN_END} <= set(tokenizer.special_ids) else PLAIN
+    template = CHATML if set(tokenizer.special_ids) == set(RESERVED) else PLAIN
     return tokenizer.with_chat_template("{{ bos_token }}" * bool(leading_ids(tokenizer)) + template)
 
 
