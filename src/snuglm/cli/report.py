@@ -13,7 +13,7 @@ Settings = ReportJob
 
 def run(job: ReportJob, report: Report) -> Written:
     folder = job.runs[0] if len(job.runs) == 1 else Path()
-    return write_report(job.runs, job.out or folder / "report.html", report, force=job.force)
+    return write_report(job.runs, job.out or folder / "report.html", report, overwrite=job.overwrite)
 
 
 def show(result: Written) -> None:

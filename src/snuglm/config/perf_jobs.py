@@ -72,6 +72,7 @@ class ProfileJob:
     trace: Path | None = setting(
         None, "Write a trace that Perfetto opens (.json or .json.gz).", metavar="FILE"
     )
+    overwrite: bool = setting(False, "Replace --trace even if it is not a trace.")
     top: int = setting(12, "How many operators to list.", minimum=1)
     ops: bool | None = setting(
         None, "Record operators with PyTorch's profiler. Default: yes, unless nsys or ncu is attached."
@@ -93,4 +94,4 @@ class ReportJob:
     out: Path | None = setting(
         None, "The page. Default: report.html in the run, or here for several runs.", metavar="FILE.html"
     )
-    force: bool = setting(False, "Replace --out even if it is not a report.")
+    overwrite: bool = setting(False, "Replace --out even if it is not a report.")

@@ -20,11 +20,13 @@ class Written:
     runs: list[str]
 
 
-def write_report(runs: Sequence[Path], out: Path, report: Report = silent, *, force: bool = False) -> Written:
-    """An earlier report at `out` is replaced; any other file only with `force`."""
+def write_report(
+    runs: Sequence[Path], out: Path, report: Report = silent, *, overwrite: bool = False
+) -> Written:
+    """An earlier report at `out` is replaced; any other file only with `overwrite`."""
     if not runs:
         raise UserError("Name at least one run folder to report on.")
-    _check_replaceable(out, force)
+    _check_replaceable(out, overwrite)
     folders = list(dict.fromkeys(Path(os.path.abspath(run)) for run in runs))
     histories: list[History] = []
     for folder, name in zip(folders, _short_names(folders), strict=True):
@@ -42,15 +44,15 @@ def write_report(runs: Sequence[Path], out: Path, report: Report = silent, *, fo
     return Written(out, len(page), [history.name for history in histories])
 
 
-def _check_replaceable(out: Path, force: bool) -> None:
+def _check_replaceable(out: Path, overwrite: bool) -> None:
     if out.exists() and not out.is_file():
         raise UserError(f"--out {out} is not a file. Name one, such as {out / 'report.html'}.")
-    if force or not out.exists():
+    if overwrite or not out.exists():
         return
     with out.open("rb") as file:
         start = file.read(1024)
     if start and SIGNATURE.encode() not in start:
-        raise UserError(f"{out} exists and is not a snuglm report. Choose another --out, or add --force.")
+        raise UserError(f"{out} exists and is not a snuglm report. Choose another --out, or add --overwrite.")
 
 
 def _not_a_run(folder: Path) -> str:

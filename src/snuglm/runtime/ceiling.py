@@ -1,11 +1,15 @@
 """What a device can do at best: the rate of matrix products and the memory bandwidth."""
 
+import statistics
 import time
 from collections.abc import Callable
 
 import torch
 
 from snuglm.runtime.device import synchronise
+
+LARGEST_SIZE = 8192
+LONGEST_PRODUCT_SECONDS = 0.2
 
 
 def timings(
@@ -33,3 +37,24 @@ def copy_rates(device: torch.device, size: int, seconds: float) -> list[float]:
     """Bytes per second, read plus written, of repeatedly scaling `size` bytes into another tensor."""
     source, out = torch.ones(size // 4, device=device), torch.empty(size // 4, device=device)
     return [2 * size / each for each in timings(lambda: torch.mul(source, 2, out=out), device, seconds)]
+
+
+def fastest_matmul(
+    device: torch.device, dtype: torch.dtype, memory: int, seconds: float
+) -> tuple[int, list[float]]:
+    """The size at which products run fastest, and its rates. Sizes double while one product stays quick."""
+    size, tried = 256, {}
+    while True:
+        tried[size] = statistics.median(matmul_rates(device, dtype, size, seconds / 10))
+        slow = 2 * size**3 / tried[size] > LONGEST_PRODUCT_SECONDS / 8
+        if slow or size == LARGEST_SIZE or matmul_bytes(2 * size) > memory:
+            break
+        size *= 2
+    # Timed afresh, since the best of several noisy medians is too high.
+    best = max(tried, key=lambda size: tried[size])
+    return best, matmul_rates(device, dtype, best, seconds)
+
+
+def matmul_bytes(size: int) -> int:
+    """What `matmul_rates` takes at most."""
+    return 16 * size**2

@@ -9,6 +9,7 @@ import torch
 
 from snuglm.runtime.device import synchronise
 from snuglm.runtime.host import resident_sizes
+from snuglm.runtime.tracing import has_counters
 
 
 @dataclass
@@ -26,7 +27,7 @@ class StepMeter:
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self._device = torch.device(device)
-        self._counted = self._device.type in ("cuda", "xpu")
+        self._counted = has_counters(self._device)
         self._step_peak = 0
         self._peak = 0
 

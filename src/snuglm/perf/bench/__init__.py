@@ -1,0 +1,1 @@
+"""Benchmarks: the ceiling, a small MLP and a real step."""

@@ -1,0 +1,1 @@
+"""Reporting what a machine has, and proving that its device works."""

@@ -1,0 +1,1 @@
+"""Where one step spends its time and memory."""

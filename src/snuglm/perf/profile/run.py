@@ -1,0 +1,108 @@
+"""Profiling a step. The times come from steps outside PyTorch's profiler, which slows small operators."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snuglm.config.events import Notice, Progress, Report, silent
+from snuglm.config.perf_jobs import ProfileJob
+from snuglm.perf.profile.advice import Figures, advise
+from snuglm.perf.profile.phases import PHASES, Watched, activation_bytes, resting_bytes, watch_step
+from snuglm.perf.profile.recording import Operator, Recording, check_trace_path
+from snuglm.perf.rehearsal import rehearsal
+from snuglm.perf.spread import median_and_spread
+from snuglm.runtime import tracing
+
+
+@dataclass(frozen=True)
+class PhaseCost:
+    ms: float  # Over all the micro-batches.
+    peak_bytes: int  # Of tensors on the device.
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    model: str
+    parameters: int
+    execution: dict[str, Any]
+    summary: str
+    steps: int
+    step_ms: float  # Of steps that nothing watched.
+    spread: float
+    tokens_per_second: float
+    peak_memory_bytes: int
+    phases: dict[str, PhaseCost]
+    memory: dict[str, int]  # Each kind at its own largest.
+    phase: str  # The one that `ops` are of, or "all".
+    ops: list[Operator]
+    advice: list[str]
+    trace: Path | None
+
+
+def profile(job: ProfileJob, report: Report = silent) -> Profile:
+    if job.trace:
+        check_trace_path(job.trace, job.overwrite)
+    with rehearsal(job.workload, report) as ready:
+        engine, device, only = ready.engine, ready.engine.device, PHASES.get(job.phase)
+        plain: list[float] = []
+        watched: list[Watched] = []
+        # In turns, so that a machine that changes its pace slows both alike.
+        while ready.more(plain, job.workload.recipe.steps):
+            plain.append(ready.step())
+            watched.append(watch_step(ready))
+        peak = ready.peak_memory_bytes
+        if tracing.has_counters(device):
+            watch_step(ready, capture=only or "all")
+
+        with_ops = bool(job.trace) or (not tracing.nsight_attached(device) if job.ops is None else job.ops)
+        resting, spans = resting_bytes(engine), watched[-1].spans
+        whole: list[Operator] = []
+        listed: list[Operator] = []
+        if with_ops or not spans:
+            report(Progress("Recording", None))
+            recording = Recording(ready)
+            spans = spans or recording.spans(sum(resting.values()))
+            if with_ops:
+                whole, listed = recording.operators(), recording.operators(only)
+            if job.trace and ready.group.leads:
+                recording.write_trace(job.trace)
+            report(Progress("Recording", 1))
+
+    if with_ops and not whole:
+        report(Notice("The profiler saw no kernel; another profiler may hold the GPU.", warning=True))
+    if whole and not tracing.times_operators(device):
+        report(
+            Notice(
+                "On this device an operator's time is that of queueing it, not of running it.", warning=True
+            )
+        )
+        whole = []
+    phase_ms = {name: statistics.median(each.ms[name] for each in watched) for name in PHASES.values()}
+    memory = {
+        "weights": resting["weights"],
+        "gradients": watched[-1].gradient_bytes,
+        "optimizer": resting["optimizer"],
+        "activations": activation_bytes(engine, spans),
+    }
+    step_ms, spread = median_and_spread(plain)
+    return Profile(
+        **ready.facts,
+        steps=len(plain),
+        step_ms=step_ms,
+        spread=spread,
+        tokens_per_second=1000 * ready.plan.recipe.batch_tokens / step_ms,
+        peak_memory_bytes=peak,
+        phases={
+            name: PhaseCost(ms, max(span.peak for span in spans if span.phase == name))
+            for name, ms in phase_ms.items()
+        },
+        memory=memory,
+        phase=only or "all",
+        ops=listed[: job.top],
+        advice=advise(
+            Figures(ready.plan, ready.hardware, phase_ms, memory, {op.name: op.ms for op in whole})
+        ),
+        trace=job.trace,
+    )

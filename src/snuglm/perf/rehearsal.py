@@ -1,0 +1,131 @@
+"""The real training step on random tokens, planned and warmed up: what `bench step` and `profile` measure."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from snuglm.config.errors import OutOfMemory
+from snuglm.config.events import Notice, Progress, Report
+from snuglm.config.execution import Execution
+from snuglm.config.files import to_plain
+from snuglm.config.jobs import Workload
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import SyntheticBatches
+from snuglm.engine.engine import Engine
+from snuglm.plan.fitting import Machine, Plan
+from snuglm.plan.memory import Memory
+from snuglm.plan.workload import plan_workload
+from snuglm.runtime.detect import detect
+from snuglm.runtime.device import activate
+from snuglm.runtime.group import Group, joined
+from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.meter import StepMeter
+from snuglm.runtime.oom import is_out_of_memory
+
+FEWEST_STEPS, MOST_STEPS, ENOUGH_SECONDS = 3, 50, 3.0
+# Low, so that no length of measuring can diverge; a step's cost does not depend on it.
+RATE = 0.01
+
+
+class Rehearsal:
+    def __init__(self, plan: Plan, hardware: Hardware, group: Group, report: Report) -> None:
+        self.engine = Engine(plan.spec, plan.recipe, plan.execution, hardware, group, report=report)
+        # The engine has the last word, since compiling can fail.
+        self.plan = dataclasses.replace(plan, execution=self.engine.execution)
+        self.hardware, self.group, self.report = hardware, group, report
+        self.meter = StepMeter(self.engine.device)
+        recipe = plan.recipe
+        self._batches = SyntheticBatches(plan.spec.vocab_size, recipe.batch_size, recipe.context, recipe.seed)
+        self._taken = 0
+
+    def step(self) -> float:
+        """Take one step, and return its milliseconds on the slowest process."""
+        self._taken += 1
+        batch = self.engine.load(self._batches.batch(self._taken), self._taken)
+        with self.meter.step() as reading:
+            self.engine.step(batch, self._taken, RATE)
+        return self.group.largest(reading.step_ms)[0]
+
+    def warm_up(self) -> None:
+        """The first step compiles and allocates; allocators settle in the second, which shows in short steps."""
+        self.report(Progress("Warming up", None))
+        if self.step() < 1000 * ENOUGH_SECONDS or not self.hardware.is_cpu:
+            self.step()
+        self.report(Progress("Warming up", 1))
+
+    def more(self, timed_ms: list[float], wanted: int | None) -> bool:
+        """Whether to time another step: until `wanted`, or else for a few seconds."""
+        count = len(timed_ms)
+        by_time = min(count / FEWEST_STEPS, max(count / MOST_STEPS, sum(timed_ms) / 1000 / ENOUGH_SECONDS))
+        share = min(1, count / wanted if wanted else by_time)
+        self.report(Progress("Timing", share, f"{count} steps" if count else ""))
+        return share < 1
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return int(self.group.largest(self.meter.peak_memory_bytes)[0])
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a result says of the thing measured."""
+        recipe, execution = self.plan.recipe, self.plan.execution
+        learned = {name: getattr(recipe, name) for name in ("batch_size", "optimizer", "weights_dtype")}
+        batch = f"batch {recipe.batch_size} x {recipe.context} tokens"
+        return {
+            "device": describe(self.hardware, self.group.size),
+            "model": self.plan.spec.describe(),
+            "parameters": self.plan.spec.parameters,
+            "execution": execution.by_flag(recipe.batch_size) | learned,
+            "summary": f"{recipe.optimizer}, {batch}, {execution.describe(recipe.batch_size)}",
+        }
+
+
+def describe(hardware: Hardware, processes: int = 1) -> str:
+    threads = f", {hardware.threads} thread{'s' * (hardware.threads > 1)}" if hardware.is_cpu else ""
+    return (f"{processes} x " if processes > 1 else "") + hardware.name + threads
+
+
+@contextlib.contextmanager
+def rehearsal(workload: Workload, report: Report) -> Iterator[Rehearsal]:
+    """Under torchrun or our launcher every process must enter this and make the same calls."""
+    hardware = detect(workload.execution.device)
+    activate(hardware)
+    with joined(hardware) as group, explained_out_of_memory("Lower --micro-batch, or add --grad-checkpoint."):
+        plan = _agreed_plan(workload, hardware, group)
+        for name, why in plan.reasons.items():
+            report(Notice(f"{name.replace('_', '-')}: {why}"))
+        ready = Rehearsal(plan, hardware, group, report)
+        ready.warm_up()
+        yield ready
+
+
+@contextlib.contextmanager
+def explained_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(f"The device ran out of memory. {remedy}") from error
+        raise
+
+
+def _agreed_plan(workload: Workload, hardware: Hardware, group: Group) -> Plan:
+    """The leader's, since processes see different free memory."""
+    # Here --steps counts the steps timed, and must not change the step that the planner chooses.
+    workload = dataclasses.replace(workload, recipe=dataclasses.replace(workload.recipe, steps=None))
+
+    def planned() -> Any:
+        planner, plan = plan_workload(workload, Machine(hardware, group.size, group.local_size))
+        planner.require_fit(plan)
+        return to_plain(plan)
+
+    plain = group.decide(planned)
+    parts = {
+        "spec": ModelSpec.from_plain(plain["spec"]),
+        "recipe": Recipe(**plain["recipe"]),
+        "execution": Execution(**plain["execution"]),
+        "memory": Memory(**plain["memory"]),
+    }
+    return Plan(**plain | parts)
