@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from snuglm.cli.console import out, show_table
+from snuglm.cli.workers import in_workers
 from snuglm.config.events import Report
 from snuglm.config.perf_jobs import BenchJob
 from snuglm.config.units import format_size
@@ -15,9 +16,10 @@ Settings = BenchJob
 
 
 def run(job: BenchJob, report: Report) -> "Benchmark":
-    from snuglm.perf.bench.run import bench
+    plain = in_workers("bench", job, report) if job.kind == "step" else None
+    from snuglm.perf.bench.run import StepBenchmark, bench
 
-    return bench(job, report)
+    return StepBenchmark.from_plain(plain) if plain else bench(job, report)
 
 
 def _flops(rate: float) -> str:

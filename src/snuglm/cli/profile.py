@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from snuglm.cli.console import out, show_table
+from snuglm.cli.workers import in_workers
 from snuglm.config.events import Report
 from snuglm.config.perf_jobs import ProfileJob
 from snuglm.config.units import format_size
@@ -14,9 +15,10 @@ Settings = ProfileJob
 
 
 def run(job: ProfileJob, report: Report) -> "Profile":
-    from snuglm.perf.profile.run import profile
+    plain = in_workers("profile", job, report)
+    from snuglm.perf.profile.run import Profile, profile
 
-    return profile(job, report)
+    return Profile.from_plain(plain) if plain else profile(job, report)
 
 
 def show(result: "Profile") -> None:

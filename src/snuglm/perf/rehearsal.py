@@ -9,7 +9,7 @@ from snuglm.config.errors import OutOfMemory
 from snuglm.config.events import Notice, Progress, Report
 from snuglm.config.execution import Execution
 from snuglm.config.files import to_plain
-from snuglm.config.jobs import Workload
+from snuglm.config.jobs import DEFAULT_MINUTES, Workload
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import SyntheticBatches
@@ -49,7 +49,7 @@ class Rehearsal:
         return self.group.largest(reading.step_ms)[0]
 
     def warm_up(self) -> None:
-        """The first step compiles and allocates; allocators settle in the second, which shows in short steps."""
+        """The first step compiles and allocates. Allocators settle in the second."""
         self.report(Progress("Warming up", None))
         if self.step() < 1000 * ENOUGH_SECONDS or not self.hardware.is_cpu:
             self.step()
@@ -94,7 +94,10 @@ def rehearsal(workload: Workload, report: Report) -> Iterator[Rehearsal]:
     activate(hardware)
     with joined(hardware) as group, explained_out_of_memory("Lower --micro-batch, or add --grad-checkpoint."):
         plan = _agreed_plan(workload, hardware, group)
+        budget = f"{workload.recipe.minutes or DEFAULT_MINUTES:g}-minute"
         for name, why in plan.reasons.items():
+            if name == "batch_size":
+                why = f"{plan.recipe.batch_size}: what a {budget} run would use"
             report(Notice(f"{name.replace('_', '-')}: {why}"))
         ready = Rehearsal(plan, hardware, group, report)
         ready.warm_up()

@@ -28,8 +28,9 @@ def timings(
 
 
 def matmul_rates(device: torch.device, dtype: torch.dtype, size: int, seconds: float) -> list[float]:
-    """FLOP/s of repeated square products."""
+    """FLOP/s of repeated square products, laid out as in a linear layer."""
     left, right, out = (torch.rand(size, size, device=device).to(dtype) for _ in range(3))
+    right = right.T
     return [2 * size**3 / each for each in timings(lambda: torch.mm(left, right, out=out), device, seconds)]
 
 

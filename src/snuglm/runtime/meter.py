@@ -57,7 +57,7 @@ class StepMeter:
 
     @property
     def peak_memory_bytes(self) -> int:
-        """The most so far: of a GPU, the memory taken from the card; on a CPU, the process's resident size."""
+        """The most so far: on a GPU, of the memory taken from the card; on a CPU, of the resident size."""
         if self._device.type == "cpu":
             return resident_sizes()[1]
         taken = torch.accelerator.max_memory_reserved(self._device) if self._counted else self._now()[1]

@@ -32,7 +32,7 @@ def captured(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 def has_counters(device: torch.device) -> bool:
-    """Whether the allocator keeps a peak that can be reset, and the profiler can time the device's kernels."""
+    """Whether the allocator keeps a peak that can be reset, and the profiler can time kernels."""
     return device.type in ("cuda", "xpu")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from snuglm.config.errors import UserError
 
 # The figures compared, each with the key of its spread.
-FIGURES = {
+FIGURES: dict[str, dict[str, str | None]] = {
     "matmul": {"flops_per_second": "spread", "bytes_per_second": "spread"},
     "mlp": {
         "train_ms": "train_spread",
@@ -39,6 +39,11 @@ class Comparison:
     device: str
     differences: list[str]  # In the settings; they make the two unlike.
     pairs: list[Pair]
+
+    @classmethod
+    def from_plain(cls, record: dict[str, Any]) -> "Comparison":
+        pairs = [Pair(**pair) for pair in record["pairs"]]
+        return cls(Path(record["file"]), record["device"], record["differences"], pairs)
 
 
 def read_saved(path: Path, kind: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.perf.spread import median_and_spread
@@ -39,7 +40,7 @@ class Problem:
         """Inputs, targets and both weights. NumPy draws them, so they are the same on every machine."""
         draw = np.random.default_rng(self.seed).uniform
         data = [(self.batch_size, self.inputs), (self.batch_size, self.outputs)]
-        weights = [(self.inputs, self.hidden), (self.hidden, self.outputs)]
+        weights = [(self.hidden, self.inputs), (self.outputs, self.hidden)]
         arrays = [draw(-self.data_range, self.data_range, shape) for shape in data]
         arrays += [draw(-self.weight_range, self.weight_range, shape) for shape in weights]
         return [torch.from_numpy(array).to(dtype).to(device) for array in arrays]
@@ -57,11 +58,11 @@ class MlpCase:
     loss: float  # At the last step.
     inference_ms: float  # Of all the passes.
     inference_spread: float
-    checksum: float  # The sum of the trained network's outputs.
+    checksum: float  # The sum of the outputs' magnitudes; a plain sum would cancel down to its rounding.
 
 
 def forward(inputs: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    return (inputs @ weights[0]).relu() @ weights[1]
+    return F.linear(F.linear(inputs, weights[0]).relu(), weights[1])
 
 
 def train(inputs: Tensor, targets: Tensor, weights: Sequence[Tensor], lr: float, steps: int) -> Tensor:
@@ -114,5 +115,5 @@ def run_mlp(
         loss=float(loss),
         inference_ms=1000 * inference_seconds,
         inference_spread=inference_spread,
-        checksum=float(outputs.cpu().double().sum()),
+        checksum=float(outputs.cpu().double().abs().sum()),
     )

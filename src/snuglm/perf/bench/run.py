@@ -18,7 +18,7 @@ from snuglm.config.units import format_size
 from snuglm.perf.bench.compare import Comparison, compare, read_saved
 from snuglm.perf.bench.matmul import run_bandwidth, run_matmul
 from snuglm.perf.bench.mlp import Problem, run_mlp
-from snuglm.perf.bench.step import run_step
+from snuglm.perf.bench.step import StepCase, run_step
 from snuglm.perf.rehearsal import describe, explained_out_of_memory
 from snuglm.runtime.ceiling import matmul_bytes
 from snuglm.runtime.detect import detect
@@ -45,6 +45,11 @@ class StepBenchmark(Benchmark):
     tokens_per_second: float
     mfu: float
     peak_memory_bytes: int
+
+    @classmethod
+    def from_plain(cls, record: dict[str, Any]) -> "StepBenchmark":
+        comparison = record["comparison"] and Comparison.from_plain(record["comparison"])
+        return cls(**{**record, "results": [StepCase(**record["results"][0])], "comparison": comparison})
 
 
 def bench(job: BenchJob, report: Report = silent) -> Benchmark:

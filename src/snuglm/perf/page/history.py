@@ -1,6 +1,5 @@
 """What the report needs to know of one run."""
 
-import itertools
 import math
 import statistics
 from dataclasses import asdict, dataclass
@@ -43,7 +42,7 @@ class History:
             "Status": "done" if position.done else "unfinished",
             "Parameters": format_count(self.record.spec.parameters),
             "Steps": f"{step or position.step:,.0f}" + (f" ({skipped:,.0f} skipped)" if skipped else ""),
-            "Tokens": format_count(self._last("seen")),
+            "Tokens": format_count(self._last("tokens")),
             "Time": format_duration(max(position.elapsed_seconds, self._last("elapsed_seconds"))),
             "Train loss": f"{train_loss:.3f}" if train_loss else "",
             "Val. loss": f"{val_loss:.3f}" if val_loss else "",
@@ -92,8 +91,6 @@ def read_history(run: RunFolder, name: str) -> History:
         {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
         for row in read_metrics(run.metrics)
     ]
-    for row, seen in zip(rows, itertools.accumulate(row.get("tokens", 0) for row in rows), strict=True):
-        row["seen"] = seen
     try:
         samples = run.samples()
     except Damaged as fault:

@@ -15,7 +15,7 @@ SIGNATURE = '<meta name="generator" content="snuglm report">'
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 # Okabe and Ito's palette, which people with colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-AXES = {"step": "steps", "seen": "tokens", "elapsed_seconds": "time"}
+AXES = {"step": "steps", "tokens": "tokens", "elapsed_seconds": "time"}
 
 
 def render(runs: Sequence[History]) -> str:
@@ -62,7 +62,7 @@ def _charts(runs: Sequence[History]) -> str:
     axes = [key for key in AXES if any(any(run.values(key)) for run in runs)]
     # Steps of different sizes cannot be compared.
     unequal = len({run.record.recipe.batch_tokens for run in runs}) > 1
-    first = "seen" if unequal and "seen" in axes else "step"
+    first = "tokens" if unequal and "tokens" in axes else "step"
     buttons = "".join(
         f'<input type="radio" name="axis" id="by-{key}"{" checked" * (key == first)}>'
         f'<label for="by-{key}">{AXES[key]}</label>'

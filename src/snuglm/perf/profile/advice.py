@@ -61,7 +61,8 @@ def _optimizer(figures: Figures) -> Iterator[str]:
         other = "; --optimizer adamw is cheaper per step, but learns less from each" * (
             recipe.optimizer == "muon"
         )
-        yield f"The optimizer takes {share:.0%} of the step. --batch-size {batch} would bring it under 20%{other}."
+        remedy = f"--batch-size {batch} would bring it under 20%{other}"
+        yield f"The optimizer takes {share:.0%} of the step. {remedy}."
 
 
 def _spare_memory(figures: Figures) -> Iterator[str]:
@@ -70,7 +71,7 @@ def _spare_memory(figures: Figures) -> Iterator[str]:
     if execution.recompute_layers and figures.fits(recompute_layers=0):
         repeated = figures.phase_ms["forward"] * execution.recompute_layers / plan.spec.layers
         yield (
-            f"Recomputing costs up to {repeated / figures.step_ms:.0%} of the step, and the step would fit in "
+            f"Recomputing costs up to {repeated / figures.step_ms:.0%} of the step, which would fit in "
             f"{limit} without it. Use --no-grad-checkpoint."
         )
     useful = policy.micro_batch_tokens(figures.hardware) // plan.recipe.context
@@ -81,7 +82,7 @@ def _spare_memory(figures: Figures) -> Iterator[str]:
             f"Use --micro-batch {rows}."
         )
     if execution.shard and not execution.in_backward and figures.fits(shard=False):
-        yield f"Sharding gathers the weights in every pass, and a whole copy would fit in {limit}. Use --no-shard."
+        yield f"Every pass gathers the shards, and a whole copy would fit in {limit}. Use --no-shard."
 
 
 def _operators(figures: Figures) -> Iterator[str]:

@@ -51,7 +51,7 @@ class Recording:
             ready.step()
 
     def operators(self, phase: str | None = None) -> list[Operator]:
-        """Costliest first. A GPU's backward runs on another thread, so an operator's phase is told by its time."""
+        """Costliest first. A GPU's backward has its own thread, so phases are told apart by time."""
         events = [event for event in self.profiler.events() if event.device_type == DeviceType.CPU]
         ranges = [event.time_range for event in events if event.name == phase]
         on_device = tracing.has_counters(self.device)

@@ -40,6 +40,15 @@ class Profile:
     advice: list[str]
     trace: Path | None
 
+    @classmethod
+    def from_plain(cls, record: dict[str, Any]) -> "Profile":
+        parts = {
+            "phases": {name: PhaseCost(**cost) for name, cost in record["phases"].items()},
+            "ops": [Operator(**operator) for operator in record["ops"]],
+            "trace": record["trace"] and Path(record["trace"]),
+        }
+        return cls(**{**record, **parts})
+
 
 def profile(job: ProfileJob, report: Report = silent) -> Profile:
     if job.trace:
