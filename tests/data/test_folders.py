@@ -206,7 +206,7 @@ def test_a_dump_from_a_hub_is_records_and_doubt_is_an_error(tmp_path):
     documents, skipped, _ = survey(write_tree(tmp_path, files))
     assert documents == [files["README.md"], *TEXTS] and skipped.keys() == {"dataset_infos.json", "n.csv"}
     write(tmp_path / "pairs.jsonl", as_jsonl([{"en": "Good day", "fr": "Bonne nuit"}] * 2))
-    assert "en, fr" in refusal(tmp_path)
+    assert "en, fr" in refusal(tmp_path) and "--exclude" in refusal(tmp_path)
 
 
 def test_patterns_and_missing_sources(tmp_path):

@@ -72,6 +72,7 @@ FORMS = {
     "last_comma.json": json.dumps(ROWS)[:-1] + ",]",
     "objects.json": "".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 2, "tags": ["a", "b"], "posts": ROWS}),
+    "search.json": json.dumps({"query": "cats", "content": "A summary.", "results": ROWS}),
     "wrapped_twice.json": json.dumps({"response": {"count": 4, "docs": ROWS}}),
     "viewer.json": json.dumps({"features": [{"name": "text"}], "rows": [{"row": row} for row in ROWS]}),
     "by_id.json": json.dumps({f"post-{row['id']}": row for row in ROWS}),
@@ -199,6 +200,13 @@ def test_several_lists_are_named_and_a_flag_settles_it(tmp_path):
     path = write(tmp_path / "a.json", json.dumps({"train": ROWS[:3], "test": ROWS[3:]}))
     assert "train, test" in refusal(path) and "--json-key" in refusal(path)
     assert texts(path, json_key="test") == TEXTS[3:]
+
+
+def test_details_are_not_mistaken_for_the_text(tmp_path):
+    paper = {"abstract": "Many words here. " * 9, "authors": [{"name": "Ann Lee"}]}
+    assert texts(write(tmp_path / "a.json", json.dumps(paper))) == [paper["abstract"]]
+    squad = {"data": [{"title": "A title", "paragraphs": [{"context": "Many words here. " * 9}]}]}
+    assert "title, paragraphs" in refusal(write(tmp_path / "b.json", json.dumps(squad)))
 
 
 def test_choices_and_empty_records_are_reported(tmp_path):

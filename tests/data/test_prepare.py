@@ -213,6 +213,19 @@ def test_refusals_leave_everything_as_it_was(notes, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_the_current_folder_is_not_replaced(notes, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert "--out data" in snug("prepare", notes, "--out", ".").err
+
+
+def test_the_command_reuses_a_tokenizer(notes, tmp_path):
+    first = snug("prepare", notes, "--out", tmp_path / "a", "--json").json
+    second = snug("prepare", notes, "--out", tmp_path / "b", "--tokenizer", tmp_path / "a", "--json").json
+    assert second["fingerprint"] == first["fingerprint"]
+    assert "--tokenizer" in snug("prepare", notes, "--out", tmp_path / "b").err
+
+
 def test_a_flipped_bit_and_a_newer_format_are_caught(notes, tmp_path):
     out = prepare([str(notes)], tmp_path / "data", SMALL).path
     raw = bytearray((out / "val-00000.bin").read_bytes())

@@ -54,13 +54,18 @@ def _documents(reading: Reading, tally: Tally, file: Found, content: Content) ->
 def _from_table(content: Iterator[Record], file: Found, reading: Reading, tally: Tally) -> Iterator[Document]:
     """Parquet and xlsx cannot be read as plain text, so --no-records has no say."""
     policy = _policy(file, dataclasses.replace(reading, records=reading.records or None))
+    reason, doubtful, sheets = "no clear column of text (see --text-field)", [], 0
     for sheet, records in itertools.groupby(content, operator.attrgetter("sheet")):
-        name = f"{file.name} sheet {sheet!r}" if sheet else file.name
+        name, sheets = f"{file.name} sheet {sheet!r}" if sheet else file.name, sheets + 1
         try:
             yield from _from_records(records, name, reading, tally, policy != "records")
         except (NoText, Ambiguous) as error:
             _raise_unless_optional(error, file, policy)
-            raise Unwanted("no clear column of text (see --text-field)") from error
+            doubtful.append(name)
+    if doubtful and len(doubtful) == sheets:
+        raise Unwanted(reason)
+    for name in doubtful:
+        tally.skip(name, reason)
 
 
 def _from_text(content: TextFile, file: Found, reading: Reading, tally: Tally) -> Iterator[Document]:

@@ -88,6 +88,10 @@ class Opener(Generic[T]):
             if named or started or self.strict:
                 raise
             self.tally.skip(file.name, error.reason, warn=True)
+        except UserError as error:
+            if named or "--exclude" in str(error):
+                raise
+            raise UserError(f"{error} Or leave the file out with --exclude.") from error
 
     def _stored(self, file: Found) -> Iterator[T]:
         with Stored(file, self.tally) as stored:

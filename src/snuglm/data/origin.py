@@ -1,5 +1,6 @@
 """Decides whether a folder already holds what `prepare` was asked to make."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ _REMEDY = "Choose another --out, or delete that folder."
 def earlier_dataset(out: Path) -> Dataset | None:
     """The prepared data in a folder, or None if the place is free. Anything else there is refused."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        # The finished folder is renamed into place, which these two do not allow.
+        if out.exists() and (out.samefile(".") or os.path.ismount(out)):
+            raise UserError(f"{out} is the current folder or a mounted drive. Try --out {out / 'data'}.")
         return None
     if not (out / MANIFEST).is_file():
         raise UserError(f"{out} exists and is not prepared data. Give --out a new or empty folder.")

@@ -43,6 +43,7 @@ def choose_columns(sample: Sequence[Record], text_field: str | None, name: str) 
     weights: Counter[str] = Counter()
     strings: dict[str, None] = {}
     names: dict[str, None] = {}
+    nested = 0
     for record in sample:
         for column, value in _flattened(record.fields):
             names[column] = None
@@ -51,6 +52,8 @@ def choose_columns(sample: Sequence[Record], text_field: str | None, name: str) 
             if isinstance(value, str) and any(map(str.isalpha, value)):
                 strings[column] = None
                 weights[column] += len(value) if _WORDS.search(value) else 0
+            elif isinstance(value, list) and value and isinstance(value[0], dict):
+                nested += len(str(value))
     listed = ", ".join(column[:40] for column in list(names)[:30]) or "none"
     if text_field is not None:
         for wanted in ([fold(text_field)], [fold(part) for part in text_field.split(",")]):
@@ -70,9 +73,11 @@ def choose_columns(sample: Sequence[Record], text_field: str | None, name: str) 
     if len(pair) == 2 or CONVERSATION_NAMES & names.keys():
         both = f", or join two with --text-field {','.join(pair)}" if len(pair) == 2 else ""
         raise Ambiguous(f"{name} looks like chat data, which `snug sft` reads. {advice}{both}.")
+    advice += ", or read the file as plain text with --no-records."
+    if nested > most / RIVAL_SHARE:
+        raise Ambiguous(f"{name} has most of its content in lists within its records. {advice}")
     if len(rivals) == 1 and (most or len(names) == 1):
         return rivals
-    advice += ", or read the file as plain text with --no-records."
     if most:
         raise Ambiguous(f"{name} has more than one column that could be the text. {advice}")
     raise NoText(f"{name} has no column of text. {advice}")

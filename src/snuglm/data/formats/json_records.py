@@ -1,5 +1,6 @@
 """Records from JSON in any layout: one a line, an array, under a wrapping key, or as pandas writes them."""
 
+import functools
 import itertools
 import json
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 from snuglm.config.reading import Reading
 from snuglm.data.formats.base import JSON_DEPTH, RECORD_CHARS, Malformed, Record, fold, too_long, unique_names
-from snuglm.data.formats.columns import KNOWN_NAMES, asked_names
+from snuglm.data.formats.columns import KNOWN_NAMES, PROMPT_NAMES, REPLY_NAMES, TEXT_NAMES, asked_names
 from snuglm.data.formats.json_scanner import TOO_BIG, Scanner
 
 # An array or a wrapper longer than this is streamed.
@@ -16,6 +17,7 @@ WHOLE_CHARS = 2**22
 _WRAPPERS = {"data", "records", "rows", "items", "examples", "results", "documents", "docs", "entries"}
 _SPEAKERS = {"system", "developer", "user", "human", "assistant", "gpt", "bot", "model"}
 _OPENING = re.compile(r'\s*(\{\s*"|\[\s*(\[\s*)?(\{\s*)?")')
+_names = functools.lru_cache(64)(unique_names)  # Most records have the keys of the one before.
 
 
 def looks_like_json(head: str, whole: bool) -> bool:
@@ -79,14 +81,15 @@ def _first_object(scanner: Scanner, reading: Reading, place: str) -> Iterator[Re
         yield from _records(value, place)
         return
     lists = dict(_lists(value, ""))
-    key = _choose([*streamed, *lists], value, reading, scanner.name, bool(streamed))
-    if key in streamed:
-        return
-    if rows := _table(value) if reading.json_key is None else None:
-        yield from _numbered(rows, scanner.name)
-    elif key is None:
+    if not streamed and reading.json_key is None:
+        if rows := _table(value):
+            yield from _numbered(rows, scanner.name)
+            return
+        if _is_record(value, lists, reading):
+            lists = {}
+    if not streamed and not lists:
         yield from _records(value, place)
-    else:
+    elif (key := _wrapping_key(streamed, list(lists), reading.json_key, scanner.name)) in lists:
         yield from _numbered(lists[key], scanner.name)
 
 
@@ -133,24 +136,24 @@ def _lists(value: dict[str, Any], prefix: str) -> Iterator[tuple[str, list[Any]]
                 yield prefix + fold(key), item
 
 
-def _choose(keys: list[str], value: dict[str, Any], reading: Reading, name: str, long: bool) -> str | None:
-    """The key that holds the records, or None if the object is a record itself."""
-    if reading.json_key is not None and keys:
-        if fold(reading.json_key) in keys:
-            return fold(reading.json_key)
+def _is_record(value: dict[str, Any], lists: dict[str, list[Any]], reading: Reading) -> bool:
+    """Whether an object's lists are details of it, such as its authors, and not what the file is for."""
+    own = {fold(key) for key, item in value.items() if isinstance(item, str | int | float)}
+    talks = any(isinstance(item, list) and any(map(_is_turn, item)) for item in value.values())
+    if talks or (own & PROMPT_NAMES and own & REPLY_NAMES) or len(str(lists)) < len(str(value)) / 2:
+        return True
+    return bool(own & (TEXT_NAMES | asked_names(reading.text_field))) and not _WRAPPERS & lists.keys()
+
+
+def _wrapping_key(streamed: list[str], others: list[str], asked: str | None, name: str) -> str:
+    keys = streamed + others
+    if asked is not None:
+        fitting = [key for key in keys if key == fold(asked)]
     else:
-        own = KNOWN_NAMES | asked_names(reading.text_field)
-        if not long and any(
-            fold(key) in own
-            and (isinstance(item, str) or (isinstance(item, list) and any(map(_is_turn, item))))
-            for key, item in value.items()
-        ):
-            return None
-        usual = [key for key in keys if key.rpartition(".")[2] in _WRAPPERS]
-        if len(keys) <= 1 or (not long and _table(value)):
-            return keys[0] if keys else None
-        if len(usual) == 1 and (not long or usual[0] == keys[0]):
-            return usual[0]
+        fitting = [key for key in keys if len(keys) == 1 or key.rpartition(".")[2] in _WRAPPERS]
+    # Unasked, the first long list has been given out already.
+    if len(fitting) == 1 and (asked is not None or streamed[:1] in ([], fitting)):
+        return fitting[0]
     raise Malformed(
         f"{name} holds lists under these keys: {', '.join(keys[:20])}. Name the one to read with --json-key, "
         "or read the file as plain text with --no-records."
@@ -181,7 +184,7 @@ def _numbered(items: Iterable[Any], name: str) -> Iterator[Record]:
 
 def _records(value: Any, place: str) -> Iterator[Record]:
     if isinstance(value, dict):
-        yield Record(dict(zip(unique_names(value), value.values(), strict=True)), place)
+        yield Record(dict(zip(_names(tuple(value)), value.values(), strict=True)), place)
     elif isinstance(value, str):
         yield Record({"text": value}, place)
     elif isinstance(value, list) and any(map(_is_turn, value)):
