@@ -1,0 +1,43 @@
+"""The same commands on a real GPU."""
+
+import pytest
+import torch
+from support import snug
+
+from snuglm import StepMeter
+
+DEVICE = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+SHAPE = ["--device", DEVICE, "--preset", "30m", "--batch-size", 8, "--nproc", 1, "--no-compile", "--json"]
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="needs a GPU")
+
+
+def test_doctor_proves_the_gpu():
+    result = snug("doctor", "--device", DEVICE, "--json").json
+    assert result["ok"]
+    assert any(f"tensors on {DEVICE}" in check["detail"] for check in result["checks"])
+
+
+def test_the_mlp_agrees_with_the_cpu():
+    gpu, cpu = (
+        snug("bench", "mlp", "--device", each, "--precision", "fp32", "--json") for each in (DEVICE, "cpu")
+    )
+    assert gpu.json["results"][0]["checksum"] == pytest.approx(cpu.json["results"][0]["checksum"], rel=1e-3)
+
+
+def test_a_step_stays_under_the_ceiling():
+    assert 0 < snug("bench", "step", *SHAPE).json["mfu"] < 1
+
+
+def test_the_profile_sees_the_gpus_memory_and_operators():
+    result = snug("profile", *SHAPE, "--phase", "bwd").json
+    assert result["phases"]["forward"]["peak_bytes"] > result["memory"]["activations"] > 0
+    assert "aten::mm" in [op["name"] for op in result["ops"]]
+
+
+def test_the_meter_sees_a_tensor_that_lives_only_inside_the_step():
+    meter = StepMeter(DEVICE)
+    with meter.step() as reading:
+        brief = torch.ones(2**26, device=DEVICE)
+        meter.sample()
+        del brief
+    assert reading.peak_bytes >= 2**28
