@@ -23,18 +23,20 @@ class _ChunkedLoss(Function):
         for start in range(0, len(inputs), rows):
             chunk, wanted = inputs[start : start + rows], targets[start : start + rows, None]
             scores = torch.mm(chunk, weight.T, out=buffer[: len(chunk)]).float()
-            torch.log_softmax(scores, dim=-1, out=scores)
+            (torch.softmax if learn else torch.log_softmax)(scores, dim=-1, out=scores)
             torch.gather(scores, 1, wanted, out=picked[start : start + rows])
             if grad_hidden is None:
                 continue
             # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
-            error = scores.exp_().scatter_add_(1, wanted, minus_one.expand_as(wanted)).to(dtype)
+            error = scores.scatter_add_(1, wanted, minus_one.expand_as(wanted)).to(dtype)
             torch.mm(error, weight, out=grad_hidden[start : start + rows])
             if grad_head is not None and dtype == torch.float32:
                 grad_head.addmm_(error.T, chunk)
             elif grad_head is not None:
                 grad_head.add_(error.T @ chunk)
         ctx.grads, ctx.head_dtype = (grad_hidden, grad_head), head.dtype
+        if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
+            picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
         return -picked.sum()
 
     @staticmethod

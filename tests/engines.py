@@ -1,0 +1,64 @@
+"""Tiny engines and batches."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import Shape
+from snuglm.data.batches import Example
+from snuglm.engine.engine import Engine
+from snuglm.optim.base import local
+from snuglm.runtime.detect import detect
+from snuglm.runtime.group import Group
+
+VOCABULARY = 97
+
+
+def engine(shape=None, group=None, device="cpu", **settings):
+    spec = Shape(**{"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "context": 16} | (shape or {}))
+    spec = spec.resolve(VOCABULARY)
+    how = {field.name for field in dataclasses.fields(Execution)}
+    recipe = {"batch_size": 4, "context": spec.context, "steps": 10}
+    recipe |= {name: value for name, value in settings.items() if name not in how}
+    execution = {"micro_batch": 4} | {name: value for name, value in settings.items() if name in how}
+    return Engine(spec, Recipe(**recipe), Execution(**execution), detect(device), group or Group())
+
+
+def examples(seed=0, lengths=(17,) * 4):
+    draw = np.random.default_rng(seed)
+    return [Example(draw.integers(VOCABULARY, size=length)) for length in lengths]
+
+
+def steps(trained, batches):
+    return [trained.step(trained.load(batch, step), step) for step, batch in enumerate(batches, start=1)]
+
+
+def state(trained):
+    return {name: tensor.clone() for name, tensor in trained.state()}
+
+
+def differing(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    return [name for name in ours if not torch.equal(ours[name], theirs[name])]
+
+
+def overflow_on_the_last_process():
+    group = Group(torch.distributed.get_rank(), 2, 2)
+    for shard in (False, True):
+        trained = engine(group=group, precision="fp16", shard=shard)
+        steps(trained, [examples()])
+        before, scale = [local(p).clone() for p in trained.parameters.values()], trained.scaler.scale.item()
+        held = sum(tensor.numel() for tensor in before) / trained.model.spec.parameters
+        assert 0.45 < held < 0.55 if shard else held == 1
+        if group.rank == 1:
+            trained.model.blocks[1].register_forward_hook(_overflow_in_backward)
+        assert steps(trained, [examples()])[0].applied == 0
+        assert trained.scaler.scale == scale / 2
+        assert all(map(torch.equal, before, map(local, trained.parameters.values())))
+
+
+def _overflow_in_backward(block, inputs, output):
+    output.register_hook(lambda grad: grad * 1e9)
