@@ -15,6 +15,7 @@ from snuglm.model.transformer import Transformer
 WeightSource = Callable[[str], Tensor]
 
 SMALL_STD = 0.02
+MARKER_NORM = 2.0
 
 
 def is_adapter(name: str) -> bool:
@@ -74,4 +75,9 @@ def first_weight(
     else:
         std = (1.0 if unit_embedding else 0.5) / math.sqrt(shape[1])
     generator = torch.Generator().manual_seed(derive(seed, name))
-    return torch.empty(shape).uniform_(-std * math.sqrt(3), std * math.sqrt(3), generator=generator)
+    weight = torch.empty(shape).uniform_(-std * math.sqrt(3), std * math.sqrt(3), generator=generator)
+    if name == (EMBEDDING if spec.tie else HEAD):
+        # The last two tokens mark chat turns and are never pretrained. Left near zero, their rows would end
+        # up as those of all unseen tokens, and LoRA, which cannot change them, could never learn to stop.
+        weight[-2:] *= MARKER_NORM / weight[-2:].norm(dim=1, keepdim=True)
+    return weight
