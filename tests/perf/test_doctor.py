@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ from support import snug
 from snuglm.cli.doctor import show
 from snuglm.config.perf_jobs import DoctorJob
 from snuglm.perf.doctor import examine, proofs
+from snuglm.runtime import inventory
 from snuglm.runtime.system import System
 
 # A child that claims a T4 and imports no torch. Each test adds the function that goes wrong.
@@ -132,3 +134,19 @@ def test_attention_that_is_wrong_only_in_backward_is_caught(monkeypatch):
 def test_a_device_that_does_not_learn_is_caught(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "sub_", lambda tensor, other, alpha: tensor)
     assert not proofs.mlp("cpu")[0]
+
+
+@pytest.mark.parametrize(
+    ("hip", "target", "native"),
+    [(None, "sm_75", ["fp32", "fp16"]), ("7.1", "gfx1151", ["fp32", "bf16", "fp16"])],
+)
+def test_a_t4_has_no_native_bf16_and_rocm_needs_no_cuda_version(monkeypatch, hip, target, native):
+    card = SimpleNamespace(name="card", total_memory=2**34, major=7, minor=5, gcnArchName="gfx1151:xnack-")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.version, "cuda", None if hip else "12.8")
+    monkeypatch.setattr(inventory, "available_devices", lambda: ["cuda"])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    assert inventory.read_build().kind == ("rocm" if hip else "cuda")
+    found = [(each["target"], each["native_precisions"]) for each in inventory.list_devices()]
+    assert found == [(target, native)] * 2

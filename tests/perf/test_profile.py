@@ -126,6 +126,20 @@ def test_only_the_chosen_phase_lies_between_cudas_start_and_stop(monkeypatch, ca
     assert " ".join(calls) == expected
 
 
+def test_a_device_with_counters_needs_no_profiler_for_its_memory(monkeypatch):
+    """As under nsys. The stand-in allocator holds one more GiB at each reading, and peaks 1 MiB higher."""
+    held = [0]
+    monkeypatch.setattr(tracing, "has_counters", lambda device: True)
+    monkeypatch.setattr(tracing, "nsight_attached", lambda device: True)
+    monkeypatch.setattr(torch.profiler, "profile", None)
+    monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", lambda device: held.clear())
+    monkeypatch.setattr(torch.accelerator, "memory_allocated", lambda device: held.append(GIB) or sum(held))
+    monkeypatch.setattr(torch.accelerator, "max_memory_allocated", lambda device: sum(held) + MIB)
+    result = profile()
+    assert {phase["peak_bytes"] for phase in result["phases"].values()} == {GIB + MIB}
+    assert (result["memory"]["activations"], result["ops"]) == (GIB - 4 * 512 * 64, [])
+
+
 def advice(card="A100", limit=40 * GIB, operators=None, largest="activations", **execution):
     spec, recipe, hardware = Shape(preset="135m").resolve(8192), Recipe(8, 1024), named(card)
     good = Execution(8, "cuda", precision="bf16", muon_precision="bf16")
@@ -153,6 +167,7 @@ def test_a_well_set_step_gets_only_the_advice_on_memory():
         ({"operators": {"aten::mm": 40}}, "waits for the host for 60%"),
         ({"operators": {"aten::mm": 45, "aten::_flash_attention_backward": 45}}, "--window-pattern SSSL"),
         ({"operators": {"aten::mm": 45, "aten::mul": 45}}, "50% of the time. --compile"),
+        ({"operators": {"aten::mm": 45, "c10d::allreduce_": 45}}, "Exchanges between devices take 50%"),
         ({"largest": "optimizer"}, "--optimizer lion"),
         ({"largest": "gradients"}, "--in-backward"),
     ],

@@ -55,10 +55,10 @@ def label(number: float) -> str:
     return f"{number:.4g}"
 
 
-def draw(title: str, curves: Sequence[Curve], across: str, from_zero: bool) -> str:
-    """`across` names the unit of the x axis. At least one curve must have a point."""
-    xs, ys = zip(*(point for curve in curves for point in curve.points), strict=True)
-    last, y_ticks = max(xs) or 1, ticks(0 if from_zero else min(ys), max(ys))
+def draw(title: str, curves: Sequence[Curve], across: str, last: float, from_zero: bool) -> str:
+    """The x axis runs from 0 to `last`, in the unit `across`. At least one curve must have a point."""
+    ys = [y for curve in curves for _, y in curve.points]
+    y_ticks = ticks(0 if from_zero else min(ys), max(ys))
 
     def x_at(x: float) -> float:
         return round(LEFT + x / last * (WIDTH - LEFT - RIGHT), 1)

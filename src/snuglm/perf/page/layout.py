@@ -13,8 +13,8 @@ from snuglm.perf.page.history import History, Point
 SIGNATURE = '<meta name="generator" content="snuglm report">'
 # The page runs no script and loads nothing, and tells the browser to hold it to that.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-# Okabe and Ito's palette, which people with colour blindness can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+# After Okabe and Ito's palette for colour blindness, with a blue that also shows on a dark page.
+COLOURS = ("#1f83cc", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 AXES = {"step": "steps", "tokens": "tokens", "elapsed_seconds": "time"}
 
 
@@ -80,6 +80,7 @@ def _figures(runs: Sequence[History], across: str) -> Iterator[str]:
     if across == "elapsed_seconds":
         units = (("hours", 3600), ("minutes", 60))
         unit, per_unit = next((each for each in units if largest(across) >= 3 * each[1]), ("seconds", 1))
+    last = largest(across) / per_unit
     size_name, size = ("GiB", GIB) if largest("peak_bytes") >= GIB else ("MiB", MIB)
 
     def curves(
@@ -115,7 +116,7 @@ def _figures(runs: Sequence[History], across: str) -> Iterator[str]:
     for title, note, drawn, from_zero in charts:
         if drawn:
             caption = f"<figcaption>{title} <small>{note}</small></figcaption>"
-            yield f"<figure>{caption}{draw(title, drawn, unit, from_zero)}</figure>"
+            yield f"<figure>{caption}{draw(title, drawn, unit, last, from_zero)}</figure>"
 
 
 def _samples(runs: Sequence[History]) -> str:

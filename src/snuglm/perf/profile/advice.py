@@ -12,8 +12,6 @@ from snuglm.plan.memory import predict
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 
-PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm", "aten::baddbmm_"}
-
 
 @dataclass(frozen=True)
 class Figures:
@@ -89,8 +87,12 @@ def _operators(figures: Figures) -> Iterator[str]:
     plan, hardware, busy = figures.plan, figures.hardware, sum(figures.operator_ms.values())
     if not busy:
         return
-    attention = sum(ms for name, ms in figures.operator_ms.items() if "attention" in name.lower()) / busy
-    products = sum(ms for name, ms in figures.operator_ms.items() if name in PRODUCTS) / busy
+
+    def share(*marks: str) -> float:
+        return sum(ms for name, ms in figures.operator_ms.items() if any(m in name for m in marks)) / busy
+
+    attention, products = share("attention"), share("::mm", "::addmm", "::bmm", "::baddbmm")
+    exchange = share("c10d::", "nccl", "record_param_comms")
     compilable = hardware.can_compile and not plan.execution.compile
     if attention > 0.3:
         windows = "" if plan.spec.window or plan.spec.layers == 1 else "--window-pattern SSSL or "
@@ -98,12 +100,17 @@ def _operators(figures: Figures) -> Iterator[str]:
             f"Attention takes {attention:.0%} of the operators' time. "
             f"Use {windows}--context {plan.recipe.context // 2}, if the text allows."
         )
+    if exchange > 0.25:
+        yield (
+            f"Exchanges between devices take {exchange:.0%} of the operators' time. "
+            "A larger --batch-size and --micro-batch do more work for each."
+        )
     if not hardware.is_cpu and busy < 0.7 * figures.step_ms:
         yield (
             f"The GPU waits for the host for {1 - busy / figures.step_ms:.0%} of the step. "
             f"Use {'--compile or ' * compilable}a larger --batch-size and --micro-batch."
         )
-    elif compilable and (rest := 1 - products - attention) > 0.3:
+    elif compilable and (rest := 1 - products - attention - exchange) > 0.3:
         yield (
             f"Operators other than products and attention take {rest:.0%} of the time. "
             "--compile fuses many of them, which repays its start-up in a long run."

@@ -58,7 +58,7 @@ class Recording:
         calls: Counter[str] = Counter()
         micros: Counter[str] = Counter()
         for event in events:
-            if event.name in PHASES.values() or event.name == "[memory]":
+            if event.is_user_annotation or event.name == "[memory]":
                 continue
             if phase is None or any(each.start <= event.time_range.start <= each.end for each in ranges):
                 calls[event.name] += 1
