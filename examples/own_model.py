@@ -26,7 +26,7 @@ def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    best = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     parser.add_argument("--steps", type=positive, default=100, help="train up to this step")
     parser.add_argument("--batch-size", type=positive, default=128, help="examples per step")
     parser.add_argument("--inputs", type=positive, default=64, help="features of an example")
@@ -35,8 +35,11 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=0.001, help="AdamW's learning rate")
     parser.add_argument("--checkpoint", default="runs/own-model", help="folder of checkpoints")
     parser.add_argument("--save-every", type=positive, default=50, help="steps between checkpoints")
-    parser.add_argument("--device", default=str(best), help="cpu, cuda, mps or xpu")
-    return parser.parse_args()
+    parser.add_argument("--device", default=best, choices=sorted({best, "cpu"}), help="where to train")
+    flags = parser.parse_args()
+    if not flags.lr >= 0:
+        parser.error("--lr must be at least 0")
+    return flags
 
 
 def batch(step: int, flags: argparse.Namespace) -> tuple[torch.Tensor, torch.Tensor]:
