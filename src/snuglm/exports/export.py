@@ -11,6 +11,7 @@ from snuglm.exports.destination import Destination, deliver
 from snuglm.exports.hf import DEFAULT_SHARD_MB, write_adapter, write_folder
 from snuglm.infer.locate import open_model
 from snuglm.infer.stored import StoredModel
+from snuglm.store.run import RunFolder
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Exported:
 def export(job: ExportJob, report: Report = silent) -> Exported:
     stored = open_model(job.model, report)
     dtype = job.dtype or stored.dtype
+    if stored.training and not RunFolder(stored.folder).position().done:
+        report(Notice(f"The run is not finished; exporting step {stored.training.checkpoint.step:,}."))
     if job.kind == "gguf":
         return _export_gguf(stored, job, dtype, report)
     destination = Destination(job.out, job.overwrite)

@@ -19,6 +19,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 Source = Callable[[str], Tensor]
 # A generous allowance for a tensor's entry in the file's header.
 HEADER_BYTES = 192
+# Smaller models are written before anyone could read a progress line.
+SLOW_PARAMETERS = 50_000_000
 
 
 def converted(name: str, tensor: Tensor, dtype: str) -> Tensor:
@@ -41,7 +43,7 @@ def with_progress(source: Source, shapes: Shapes, report: Report) -> Source:
         report(Progress("Writing", done / total, f"{format_count(done)} parameters"))
         return source(name)
 
-    return read
+    return read if total >= SLOW_PARAMETERS else source
 
 
 def in_shards(shapes: Shapes, dtype: str, limit: float) -> Iterator[Shapes]:
