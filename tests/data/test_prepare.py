@@ -267,7 +267,7 @@ def test_a_kill_leaves_all_or_nothing_and_the_rerun_finishes(notes, tmp_path, po
         with subprocess.Popen([*SNUG, "prepare", "-", *flags], stdin=subprocess.PIPE) as process:
             process.stdin.write(prose(0).encode() * 1000)  # Far more than a pipe holds, so reading has begun.
             process.send_signal(getattr(signal, point))
-        assert process.returncode in (-getattr(signal, point), 130)
+        assert process.returncode in (-getattr(signal, point), 128 + getattr(signal, point))
     assert out.exists() == point.endswith("_result")
     assert snug("prepare", notes, *flags, "--json").json["fingerprint"] == expected
     assert os.listdir(out.parent) == ["data"]
