@@ -97,6 +97,7 @@ FORMS = {
     "spaced.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "title.csv": "Text,,\r\nExported on,2024-05-01,\r\n,,\r\n" + CSV,
     "title.txt": "Survey export\n\n" + TSV,
+    "fenced.csv": "```csv\n" + as_csv([{"text": text, "id": "x"} for text in TEXTS]) + "```\n",
     "header_case.csv": CSV.replace("id,text,lang", "ID, TEXT ,Lang"),
     "empty_rows.csv": CSV.replace("en\r\n", "en\r\n\r\n,,\r\n  \r\n"),
     "last_separator.csv": CSV.replace("\r\n", ",\r\n"),

@@ -59,6 +59,8 @@ def table_records(
             continue
         if heading and len(cells) == len(heading) and list(map(fold, cells)) == heading:
             continue  # Joined files repeat the header.
+        if header.row > 0 and len(cells) == 1 and cells[0].strip() == "```":
+            continue  # A table copied from a chat comes within a code fence.
         if len(cells) > width and extent(cells) > width and not ragged:
             raise Malformed(
                 f"{place} has {extent(cells)} cells, and the table has {width} columns. "
