@@ -61,8 +61,9 @@ class Recording:
             if event.is_user_annotation or event.name == "[memory]":
                 continue
             if phase is None or any(each.start <= event.time_range.start <= each.end for each in ranges):
-                calls[event.name] += 1
-                micros[event.name] += event.self_device_time_total if on_device else event.self_cpu_time_total
+                name = "compiled kernels" if "CompiledFxGraph" in event.name else event.name
+                calls[name] += 1
+                micros[name] += event.self_device_time_total if on_device else event.self_cpu_time_total
         total = micros.total()
         return [
             Operator(name, calls[name], us / 1000, us / total) for name, us in micros.most_common() if us > 0
