@@ -35,7 +35,9 @@ def snug(*arguments):
 
 def snug_process(*arguments, **options):
     """Run a command line in a real second process."""
-    done = subprocess.run([*SNUG, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    done = subprocess.run(
+        [*SNUG, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 

@@ -4,6 +4,7 @@ import torch
 from engines import differing, engine, examples, state, steps
 
 from snuglm.data.batches import Example
+from snuglm.engine.compiling import compile_block
 from snuglm.runtime.detect import available_devices
 from snuglm.runtime.host import cpp_compiler
 
@@ -16,7 +17,9 @@ def gradients(trained, batch):
     steps(trained, BATCHES[:1])
     found = {}
     for optimizer in trained.optimizers:
-        optimizer.step = lambda update: found.update({n: p.grad.clone() for n, p in trained.parameters.items()})
+        optimizer.step = lambda update: found.update(
+            {n: p.grad.clone() for n, p in trained.parameters.items()}
+        )
     return found | {"loss": steps(trained, [batch])[0].loss} | found
 
 
@@ -68,7 +71,9 @@ def test_updating_in_backward_equals_the_ordinary_step(optimizer, tie, weights_d
 def test_updating_in_backward_frees_each_gradient_at_once():
     trained, held = engine({"layers": 4}, in_backward=True, clip=0.0), []
     for parameter in trained.parameters.values():
-        parameter.register_hook(lambda _: held.append(sum(p.grad is not None for p in trained.model.parameters())))
+        parameter.register_hook(
+            lambda _: held.append(sum(p.grad is not None for p in trained.model.parameters()))
+        )
     steps(trained, BATCHES[:1])
     assert len(held) == len(trained.parameters) and max(held) == 0
 
@@ -101,7 +106,9 @@ def test_half_precision_follows_fp32_on_the_cpu(precision, device):
     if device not in available_devices():
         pytest.skip(f"There is no {device} device.")
     narrow = engine(device=device, precision=precision, muon_precision=precision)
-    losses = [[outcome.loss.item() for outcome in steps(each, BATCHES[:1] * 6)] for each in (narrow, engine())]
+    losses = [
+        [outcome.loss.item() for outcome in steps(each, BATCHES[:1] * 6)] for each in (narrow, engine())
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=0.03) and losses[0][-1] < 0.9 * losses[0][0]
 
 
@@ -134,3 +141,14 @@ def test_compiled_blocks_follow_the_uncompiled_ones():
     with torch._dynamo.config.patch(error_on_recompile=True):
         steps(plain, BATCHES), steps(compiled, BATCHES)
     torch.testing.assert_close(state(compiled), state(plain), atol=1e-4, rtol=1e-3)
+
+
+def test_a_failing_compiler_costs_one_line(monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("the compiler crashed\nat length")
+
+    compile, events = torch.compile, []
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=broken))
+    trained = engine()
+    assert compile_block(trained.model, trained.recipe, 4, trained.device, events.append) is None
+    assert len(events) == 1 and "uncompiled" in events[0].text and "\n" not in events[0].text

@@ -10,7 +10,6 @@ from engines import overflow_on_the_last_process
 from runs import assert_close, command, in_processes, run_commands, tensors
 from support import snug
 
-
 # Seven sequences and widths of 40 and 104 divide evenly neither by two nor by three.
 UNEVEN = ["--batch-size", 7, "--width", 40, "--mlp", 104, "--micro-batch", 3]
 
@@ -27,7 +26,9 @@ def test_two_processes_equal_one(prose_data, tmp_path):
         assert snug(*command(prose_data, tmp_path / name, *UNEVEN, *flags, steps=4)).code == 0
         for mode in ("--shard",) if name == "early" else ("--shard", "--no-shard"):
             together.append((name, tmp_path / f"{name}{mode}", [*UNEVEN, *flags, mode]))
-    in_processes(2, tmp_path, run_commands, *(command(prose_data, out, *flags, steps=4) for _, out, flags in together))
+    in_processes(
+        2, tmp_path, run_commands, *(command(prose_data, out, *flags, steps=4) for _, out, flags in together)
+    )
     for name, out, _ in together:
         assert_close(out, tmp_path / name)
 

@@ -44,7 +44,9 @@ def test_chunked_loss_equals_the_plain_one(count, vocabulary, rows):
     ours = summed_loss(*inputs, targets, torch.float32, rows)
     plain = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-5)
-    torch.testing.assert_close(*(torch.autograd.grad(3 * each, inputs) for each in (ours, plain)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(3 * each, inputs) for each in (ours, plain)), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_the_full_logits_never_exist():

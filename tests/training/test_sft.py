@@ -19,7 +19,9 @@ def base(prose_data, tmp_path_factory):
 def tune(base, tmp_path):
     path = tmp_path / "chat.jsonl"
     path.write_text("".join(json.dumps({"prompt": q, "response": a}) + "\n" for q, a in PAIRS.items()))
-    return lambda out, *flags: snug("sft", "--init", base, "--data", path, "--out", tmp_path / out, "--json", *flags)
+    return lambda out, *flags: snug(
+        "sft", "--init", base, "--data", path, "--out", tmp_path / out, "--json", *flags
+    )
 
 
 def test_default_settings_teach_the_replies_and_their_end(tune, tmp_path):
@@ -40,7 +42,9 @@ def test_tuning_resumes_exactly(tune, tmp_path, flags):
 
 
 def test_adapters_start_as_the_base_and_learn(tune, tmp_path):
-    full, adapted = (tune(name, "--steps", 30, *flags).json for name, flags in (("full", []), ("lora", ["--lora-rank", 4])))
+    full, adapted = (
+        tune(name, "--steps", 30, *flags).json for name, flags in (("full", []), ("lora", ["--lora-rank", 4]))
+    )
     first = metrics(tmp_path / "lora")[0]["loss"]
     assert first == pytest.approx(metrics(tmp_path / "full")[0]["loss"], rel=1e-5)
     assert max(full["val_loss"], adapted["val_loss"]) < 0.8 * first

@@ -40,7 +40,8 @@ def test_validation_agrees_with_eval(prose_folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shape", [["--tie"], ["--no-tie"], ["--heads", 4, "--kv-heads", 2], ["--layers", 4, "--window-pattern", "SSSL"]]
+    "shape",
+    [["--tie"], ["--no-tie"], ["--heads", 4, "--kv-heads", 2], ["--layers", 4, "--window-pattern", "SSSL"]],
 )
 def test_transformers_loads_what_was_trained(prose_data, tmp_path, shape):
     assert snug(*command(prose_data, tmp_path / "run", *shape)).code == 0
@@ -54,12 +55,23 @@ def test_transformers_loads_what_was_trained(prose_data, tmp_path, shape):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "lion"])
 def test_stopped_and_continued_equals_unbroken(prose_data, tmp_path, optimizer, weights_dtype):
     # Eight steps of this batch are in the second epoch, where dropout has begun.
-    flags = ["--optimizer", optimizer, "--weights-dtype", weights_dtype, "--batch-size", 112, "--dropout", 0.1]
+    flags = [
+        "--optimizer",
+        optimizer,
+        "--weights-dtype",
+        weights_dtype,
+        "--batch-size",
+        112,
+        "--dropout",
+        0.1,
+    ]
     assert snug(*command(prose_data, tmp_path / "whole", *flags, steps=10)).code == 0
     paused = snug(*command(prose_data, tmp_path / "parts", *flags, "--until-step", 8, steps=10)).json
     assert (paused["status"], paused["step"]) == ("paused", 8) and paused["val_loss"] > 0
     assert paused["tokens"] > Dataset.open(prose_data).train.tokens
-    assert snug(*command(prose_data, tmp_path / "parts", *flags, "--resume", steps=10)).json["status"] == "done"
+    assert (
+        snug(*command(prose_data, tmp_path / "parts", *flags, "--resume", steps=10)).json["status"] == "done"
+    )
     assert_identical(tmp_path / "parts", tmp_path / "whole")
     states = {t.dtype for name, t in tensors(tmp_path / "parts").items() if name.endswith("momentum")}
     assert optimizer != "lion" or states == {torch.bfloat16}
@@ -78,7 +90,15 @@ def test_a_finished_run_does_nothing_and_says_so(prose_data, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [["--lr", 0.5], ["--steps", 9], ["--seed", 3], ["--optimizer", "lion"], ["--width", 64], ["--context", 16], ["--in-backward"]],
+    [
+        ["--lr", 0.5],
+        ["--steps", 9],
+        ["--seed", 3],
+        ["--optimizer", "lion"],
+        ["--width", 64],
+        ["--context", 16],
+        ["--in-backward"],
+    ],
 )
 def test_a_changed_recipe_is_refused_by_name(prose_data, tmp_path, change):
     assert snug(*command(prose_data, tmp_path, "--until-step", 1)).code == 0
@@ -109,7 +129,9 @@ def test_choices_are_kept_until_the_machine_changes(prose_data, tmp_path):
 def test_a_time_budget_sizes_the_run_and_decays_the_rate(prose_data, tmp_path, monkeypatch):
     # A clock that each step advances by a second, so that the machine's speed does not matter.
     clock = [0.0]
-    monkeypatch.setattr("snuglm.training.pace.Pace.elapsed", property(lambda pace: pace.earlier_seconds + clock[0]))
+    monkeypatch.setattr(
+        "snuglm.training.pace.Pace.elapsed", property(lambda pace: pace.earlier_seconds + clock[0])
+    )
     monkeypatch.setattr("snuglm.training.watch.Watch.timing", lambda *_: clock.__setitem__(0, clock[0] + 1))
     train = ["train", "--data", prose_data, "--out", tmp_path, "--minutes", 0.5, "--json"]
     first = snug(*train, "--until-step", 12)
@@ -122,7 +144,10 @@ def test_a_time_budget_sizes_the_run_and_decays_the_rate(prose_data, tmp_path, m
 def test_init_continues_from_a_model(prose_folder, prose_data, tmp_path):
     first = snug(*command(prose_data, tmp_path / "first", steps=40)).json
     more = ["train", "--init", tmp_path / "first", "--steps", 4, "--batch-size", 6, "--json"]
-    assert snug(*more, "--data", prose_data, "--out", tmp_path / "more").json["parameters"] == first["parameters"]
+    assert (
+        snug(*more, "--data", prose_data, "--out", tmp_path / "more").json["parameters"]
+        == first["parameters"]
+    )
     assert metrics(tmp_path / "more")[0]["loss"] < first["val_loss"] + 0.3
     wider = snug(*more, "--data", prose_data, "--out", tmp_path / "wider", "--width", 64)
     assert wider.code == 2 and "snug grow" in wider.err
@@ -139,7 +164,9 @@ def test_the_best_checkpoint_stands_for_a_run_that_overfits(tmp_path):
     outcome = snug(*command(tmp_path / "data", tmp_path / "run", *flags, steps=120))
     scores = [row["val_loss"] for row in metrics(tmp_path / "run") if "val_loss" in row]
     assert outcome.json["val_loss"] == min(scores) < scores[-1] and "More time will not help" in outcome.err
-    assert snuglm.evaluate(tmp_path / "run", tmp_path / "held.txt").loss == pytest.approx(min(scores), rel=1e-4)
+    assert snuglm.evaluate(tmp_path / "run", tmp_path / "held.txt").loss == pytest.approx(
+        min(scores), rel=1e-4
+    )
 
 
 def test_too_little_text_is_refused_with_the_counts(tmp_path):
@@ -154,11 +181,16 @@ def test_other_peoples_folders_and_missing_runs_are_refused(prose_data, tmp_path
     (tmp_path / "thesis.txt").write_text("mine")
     assert "thesis.txt" in snug(*command(prose_data, tmp_path)).err
     assert "nothing to continue" in snug(*command(prose_data, tmp_path / "run", "--resume")).err
-    assert snug(*command(tmp_path / "typo", tmp_path / "other")).code == 2 and not (tmp_path / "other").exists()
+    assert (
+        snug(*command(tmp_path / "typo", tmp_path / "other")).code == 2 and not (tmp_path / "other").exists()
+    )
 
 
 def test_without_a_compiler_it_runs_uncompiled(prose_data, tmp_path):
-    environment = os.environ | {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    environment = os.environ | {
+        "CXX": str(tmp_path / "none"),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+    }
     outcome = snug_process(*command(prose_data, tmp_path / "run", "--compile", steps=2), env=environment)
     assert outcome.json["execution"]["compile"] is False
     assert outcome.err.count("uncompiled") == 1 and "Traceback" not in outcome.err

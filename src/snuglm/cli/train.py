@@ -22,8 +22,8 @@ def run(settings: TrainJob, report: Report) -> TrainResult:
 def figures(result: TrainResult) -> list[tuple[str, str]]:
     cause = f" by {signal.Signals(result.signal).name}" if result.signal else ""
     state = "Done" if result.status == "done" else f"Paused{cause}"
-    done = f"step {result.step:,}, {format_count(result.tokens)} tokens, {format_duration(result.elapsed_seconds)}"
-    rows = [(state, done)]
+    spent = format_duration(result.elapsed_seconds)
+    rows = [(state, f"step {result.step:,}, {format_count(result.tokens)} tokens, {spent}")]
     if result.val_loss is not None:
         bits = f", {result.val_bpb:.3f} bits per byte" if result.val_bpb else ""
         rows.append(("Validation", f"loss {result.val_loss:.3f}{bits}"))

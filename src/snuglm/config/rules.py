@@ -21,8 +21,8 @@ def in_backward_conflict(
     """
     if clip:
         return (
-            f"--in-backward cannot clip (--clip {clip:g}): a weight is updated before the whole gradient norm "
-            "is known. Drop one of the two."
+            f"--in-backward cannot clip (--clip {clip:g}): a weight is updated before the whole gradient "
+            "norm is known. Drop one of the two."
         )
     if nproc and nproc > 1 and shard is False:
         return (

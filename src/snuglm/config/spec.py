@@ -1,5 +1,6 @@
 """The architecture: the Qwen3 layout, which also covers Llama (no QK norm) and Qwen2 (QKV biases)."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -100,7 +101,7 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes().values()))
+        return _parameters(self)
 
     @property
     def block_parameters(self) -> int:
@@ -126,6 +127,11 @@ class ModelSpec:
             f"width {self.width}, {heads}, MLP {self.mlp}, context {self.context}, "
             f"vocabulary {self.vocab_size:,}, {'tied' if self.tie else 'separate'} head"
         )
+
+
+@functools.lru_cache(maxsize=64)
+def _parameters(spec: ModelSpec) -> int:
+    return sum(map(math.prod, spec.shapes().values()))
 
 
 def divisors(number: int) -> list[int]:

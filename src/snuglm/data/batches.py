@@ -12,7 +12,7 @@ from snuglm.data.shards import Dataset, Split
 
 @dataclass(frozen=True)
 class Example:
-    """Tokens of which each but the first is predicted from those before; or only those marked in `trained`."""
+    """Every token but the first is predicted from those before it; or only those marked in `trained`."""
 
     tokens: np.ndarray
     trained: np.ndarray | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from snuglm.config.events import Report
+from snuglm.config.events import Notice, Report
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
@@ -38,7 +38,11 @@ def build_model(
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     model = empty_model(spec, kernels, DTYPES[recipe.weights_dtype], recipe.lora_rank)
     compiled = None
-    if execution.compile:
+    if execution.compile and not hardware.can_compile:
+        report(
+            Notice("Found no C++ compiler or Triton for this device, so running uncompiled.", warning=True)
+        )
+    elif execution.compile:
         compiled = compile_block(model, recipe, execution.rows(recipe.batch_size), device, report)
     for block in model.blocks:
         # The first blocks: by the time backward reaches them, the others' activations are gone.

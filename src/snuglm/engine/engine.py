@@ -25,6 +25,8 @@ from snuglm.optim.scaler import LossScaler
 from snuglm.runtime.device import activate
 from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import tune_allocator
+from snuglm.runtime.policy import keeps_freed_memory
 from snuglm.store.checkpoint import STATE
 
 Phase = Callable[[str], contextlib.AbstractContextManager[Any]]
@@ -55,6 +57,8 @@ class Engine:
     ) -> None:
         self.recipe, self.group = recipe, group
         self.device = activate(hardware, execution.memory_limit)
+        if hardware.is_cpu:
+            tune_allocator(keeps_freed_memory(spec, recipe, execution))
         execution = dataclasses.replace(execution, nproc=group.size, shard=execution.shard and group.size > 1)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, stored, report)
         self.execution = dataclasses.replace(execution, compile=self.model.blocks[0].compiled is not None)
@@ -118,7 +122,7 @@ class Engine:
         return float(self.group.sum(total))
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole CPU tensors by name, one at a time, on the leader. The others yield nothing but must iterate."""
+        """Whole CPU tensors, one at a time, on the leader. The others get none, but must iterate too."""
         weights = ((name, local(p), p.shape) for name, p in self.parameters.items())
         for name, own, shape in (*weights, *self._extra_state()):
             whole = parallel.gather(own, shape, self.group, self.execution.shard)

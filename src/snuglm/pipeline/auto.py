@@ -105,7 +105,9 @@ def _prepare(job: AutoJob, run: RunFolder, report: Report) -> str | None:
     if prepared and not (job.sources and sources_available([*job.sources, *job.preparing.val])):
         report(Notice(f"Using the data already prepared in {data}."))
     else:
-        source = job.preparing.tokenizer or (None if prepared else job.init)
+        source = job.preparing.tokenizer or job.init
+        if source and prepared and not job.preparing.tokenizer:
+            source = str(data)  # Training checks it against --init, which need not be on this machine.
         tokenizer = load_tokenizer(source, report) if source else None
         result = prepare(job.sources, data, job.preparing, report, tokenizer, _largest_vocabulary(job))
         for line in () if result.reused else result.skipped_summary:
@@ -153,7 +155,7 @@ def _train(
     if run.chat.position().done and not sources_available(job.chat):
         return AutoResult(**vars(first))
     if _out_of_time(job, conditions, WORKER_START_SECONDS):
-        return AutoResult(**vars(first) | {"status": "paused"})
+        return replace(AutoResult(**vars(first)), status="paused")
     tuning = SftJob(
         init=str(run.folder),
         data=job.chat,
@@ -163,7 +165,7 @@ def _train(
         run=replace(job.run, out=run.chat.folder, until_step=None, resume=False),
     )
     chat = train(tuning, replace(conditions, most_seconds=chat_seconds or None, hub_part="chat"), report)
-    return AutoResult(**vars(first) | {"status": chat.status, "signal": chat.signal}, chat=chat)
+    return replace(AutoResult(**vars(first)), status=chat.status, signal=chat.signal, chat=chat)
 
 
 def _out_of_time(job: AutoJob, conditions: Conditions, needed: float) -> bool:

@@ -39,7 +39,7 @@ def train(job: TrainJob | SftJob, conditions: Conditions, report: Report = silen
                 raise
             _lower(RunFolder(out), job, report)
         else:
-            return TrainResult(**result | {"path": out})
+            return replace(TrainResult(**result), path=out)
 
 
 def _lower(run: RunFolder, job: TrainJob | SftJob, report: Report) -> None:

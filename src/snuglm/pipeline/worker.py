@@ -12,6 +12,7 @@ from snuglm.config.errors import SnugError, UserError
 from snuglm.config.events import Event, Report
 from snuglm.config.files import to_plain
 from snuglm.config.jobs import SftJob, TrainJob
+from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.config.settings import build
 from snuglm.runtime.host import prepare_environment
 from snuglm.runtime.oom import is_out_of_memory
@@ -25,10 +26,24 @@ def _train(job: TrainJob | SftJob, conditions: Conditions, report: Report) -> ob
     return run_training(job, conditions, report)
 
 
+def _bench(job: BenchJob, conditions: Conditions, report: Report) -> object:
+    from snuglm.perf.bench.run import bench
+
+    return bench(job, report)
+
+
+def _profile(job: ProfileJob, conditions: Conditions, report: Report) -> object:
+    from snuglm.perf.profile.run import profile
+
+    return profile(job, report)
+
+
 # By name: the type of the settings, and what to do with them.
 TASKS: dict[str, tuple[type, Callable[[Any, Conditions, Report], object]]] = {
     "train": (TrainJob, _train),
     "sft": (SftJob, _train),
+    "bench": (BenchJob, _bench),
+    "profile": (ProfileJob, _profile),
 }
 
 

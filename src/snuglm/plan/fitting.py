@@ -1,5 +1,6 @@
 """Choosing the fastest execution settings that fit in memory."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -63,30 +64,35 @@ class Fitter:
     def fit(self, recipe: Recipe, changeable: frozenset[str] = frozenset()) -> Plan:
         """The plan that changes the least about what is learned, or if none fits, the smallest."""
         tried = []
-        for variant in self._recipes(recipe, changeable):
-            for in_backward in self._choices(self.flags.in_backward):
-                for headroom in (HEADROOM, 0.0):
-                    plans = list(self._plans(variant, in_backward, changeable, headroom))
-                    tried += plans
-                    for plan in plans:
-                        if plan.memory.peak <= plan.limit * (1 - headroom):
-                            return plan
+        for variant, in_backward in self._variants(recipe, changeable):
+            for headroom in (HEADROOM, 0.0):
+                for plan in self._plans(variant, in_backward, changeable, headroom):
+                    if plan.memory.peak <= plan.limit * (1 - headroom):
+                        return plan
+                    tried.append(plan)
         return min(tried, key=lambda plan: plan.memory.peak)
 
     @staticmethod
     def _choices(given: bool | None) -> tuple[bool, ...]:
         return (False, True) if given is None else (given,)
 
-    def _recipes(self, recipe: Recipe, changeable: frozenset[str]) -> Iterator[Recipe]:
-        """Ordered by what they cost in quality: Muon and bf16 weights next to nothing, Lion the most."""
-        yield recipe
+    def _variants(self, recipe: Recipe, changeable: frozenset[str]) -> Iterator[tuple[Recipe, bool]]:
+        """Each recipe, and whether to update in backward, ordered by what they cost in quality.
+
+        Muon and bf16 weights cost next to nothing. Updating in backward costs the clipping and often a smaller
+        batch, and Lion costs the most.
+        """
         free_optimizer = "optimizer" in changeable and not recipe.lora_rank
+        recipes = [recipe]
         if free_optimizer and recipe.optimizer == "adamw":
-            yield (recipe := dataclasses.replace(recipe, optimizer="muon"))
+            recipes.append(dataclasses.replace(recipes[-1], optimizer="muon"))
         if "weights_dtype" in changeable and recipe.weights_dtype != "bf16":
-            yield (recipe := dataclasses.replace(recipe, weights_dtype="bf16"))
+            recipes.append(dataclasses.replace(recipes[-1], weights_dtype="bf16"))
+        choices = self._choices(self.flags.in_backward)
+        yield from ((each, in_backward) for in_backward in choices for each in recipes)
         if free_optimizer:
-            yield dataclasses.replace(recipe, optimizer="lion")
+            lion = dataclasses.replace(recipes[-1], optimizer="lion")
+            yield from ((lion, in_backward) for in_backward in choices)
 
     def _plans(
         self, recipe: Recipe, in_backward: bool, changeable: frozenset[str], headroom: float
@@ -149,7 +155,7 @@ class Fitter:
             return predict(self.spec, recipe, trial, self.machine.hardware).peak
 
         enough = max(limit * (1 - headroom), peak(counts[-1]))
-        count = next(count for count in counts if peak(count) <= enough)
+        count = counts[bisect.bisect_left(counts, True, key=lambda count: peak(count) <= enough)]
         return self.plan(recipe, dataclasses.replace(execution, recompute_layers=count))
 
     def plan(self, recipe: Recipe, execution: Execution) -> Plan:

@@ -20,6 +20,7 @@ from snuglm.plan.memory import stored_bytes
 from snuglm.runtime.device import release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
+from snuglm.runtime.policy import keeps_freed_memory
 from snuglm.runtime.rates import nominal_rates
 
 OPERATORS_PER_BLOCK = 200
@@ -91,9 +92,12 @@ def measure(
     context = min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
+    # Any limit makes the stand-in return freed memory, as the model itself will.
+    limit = None if keeps_freed_memory(spec, recipe, execution) else hardware.total_memory
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context)
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
+    execution = dataclasses.replace(execution, memory_limit=limit)
     passes, update = _timed_steps(small, recipe, execution, hardware, seconds)
     release_freed_memory()
     counted = Speed(hardware)

@@ -1,6 +1,8 @@
 """What to do on which device: pure functions of `Hardware`, so that absent GPUs can be tested."""
 
-from snuglm.config.execution import Kernels
+from snuglm.config.execution import Execution, Kernels
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
 from snuglm.config.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
 
@@ -87,9 +89,19 @@ def muon_stack_elements(hardware: Hardware) -> int:
     return 2**20 if hardware.is_cpu else 2**24
 
 
-def allocator_slack(hardware: Hardware, transient: float) -> int:
-    """What fragmentation adds to the memory that a step takes and frees again."""
-    return int(transient * 0.12) if not hardware.is_cpu else 0
+def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
+    """Whether a CPU step holds on to the memory it frees.
+
+    That saves a small model a sixth of its time in page faults, and wastes a third of what a step allocates.
+    """
+    tokens = execution.rows(recipe.batch_size) * recipe.context
+    allocated = 4 * (spec.parameters + tokens * spec.layers * (8 * spec.width + 2 * spec.mlp))
+    return execution.memory_limit is None and allocated <= 300 * MIB
+
+
+def allocator_slack(hardware: Hardware, keeps_freed: bool) -> float:
+    """What fragmentation adds, as a share of the memory that a step takes and frees again."""
+    return 0.12 if not hardware.is_cpu else 0.35 if keeps_freed else 0.0
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> int:

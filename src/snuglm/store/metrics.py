@@ -58,5 +58,6 @@ class MetricsLog:
             yield
         except OSError as error:
             raise SnugError(
-                f"Could not write {self.path}: {error.strerror}. Free some space, then run the same command again."
+                f"Could not write {self.path}: {error.strerror}. "
+                "Free some space, then run the same command again."
             ) from error

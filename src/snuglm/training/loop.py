@@ -143,8 +143,9 @@ class Loop:
         position.val_loss = best
         position.val_bpb = position.val_bpb and position.val_bpb * best / last
         text = (
-            f"Validation was best at step {position.best_step:,} (loss {best:.3f}, and {last:.3f} at the end), so "
-            "that checkpoint is the run's model. More time will not help with this text; more text will."
+            f"Validation was best at step {position.best_step:,} (loss {best:.3f}; {last:.3f} at the end), "
+            "so that checkpoint is the run's model. "
+            "More time will not help with this text; more text will."
         )
         self.report(Notice(text))
 

@@ -38,8 +38,8 @@ def open_run(
     if record and (differences := stage.differences(record)):
         if checkpoint:
             raise UserError(
-                f"{run.folder} holds a different run: {'; '.join(differences)}. Repeat its command to continue "
-                f"it, or choose another --out; --init {run.folder} starts from its weights."
+                f"{run.folder} holds a different run: {'; '.join(differences)}. Repeat its command to "
+                f"continue it, or choose another --out; --init {run.folder} starts from its weights."
             )
         record = None
     if job.run.resume and not checkpoint:

@@ -102,7 +102,7 @@ def _train(
             f"Process {group.rank} has other data than process 0. Copy the same data to every machine."
         )
     stored = _stored(stage, opened) if position.step or record.origin else None
-    if record.execution.compile:
+    if record.execution.compile and hardware.can_compile:
         report(Notice("Compiling, which takes about a minute the first time."))
     engine = Engine(
         record.spec, stage.working(record.recipe), record.execution, hardware, group, stored, report

@@ -20,8 +20,8 @@ class Diverged(SnugError):
     def __init__(self, what: str, saved_step: int) -> None:
         kept = f"The checkpoint of step {saved_step:,} is kept" if saved_step else "No checkpoint was written"
         super().__init__(
-            f"Training diverged: {what}. {kept}. Start again in another --out with a lower --lr and --muon-lr "
-            "or more --warmup-steps; in half precision, first try the same command with --precision fp32."
+            f"Training diverged: {what}. {kept}. Start again in another --out with a lower --lr and "
+            "--muon-lr, or more --warmup-steps. In half precision, first try --precision fp32."
         )
 
 
@@ -63,8 +63,8 @@ class Watch:
         if slowdown >= SLOWDOWN:
             self._warned = True
             text = (
-                f"Steps have become {slowdown:.0f} times slower. Most likely memory is spilling, from the GPU "
-                "to system RAM or from RAM to swap, or another program is using the device. "
+                f"Steps have become {slowdown:.0f} times slower. Most likely memory is spilling, from the "
+                "GPU to system RAM or from RAM to swap, or another program is using the device. "
                 "Stop, and continue with a lower --memory-limit or --micro-batch."
             )
             self.report(Notice(text, warning=True))

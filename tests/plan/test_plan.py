@@ -1,0 +1,161 @@
+import dataclasses
+import itertools
+
+import pytest
+from engines import engine, examples, steps
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import snug
+from torch.profiler import profile
+
+from snuglm.config.execution import Execution, ExecutionFlags
+from snuglm.config.recipe import Recipe, RecipeFlags
+from snuglm.config.rules import in_backward_conflict
+from snuglm.config.shape import PRESETS, Shape
+from snuglm.config.units import GIB
+from snuglm.plan.fitting import Machine
+from snuglm.plan.memory import predict
+from snuglm.plan.planner import Planner
+from snuglm.plan.sizing import Start
+from snuglm.runtime.cards import named
+from snuglm.runtime.detect import detect
+
+LARGE = Shape(preset="1.5b").resolve(8192)
+
+
+def planner(card, count=1, recipe=None, **flags):
+    return Planner(
+        RecipeFlags(**recipe or {}), ExecutionFlags(**flags), Machine(named(card, count), count, count)
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "adamw"},
+        {"optimizer": "adamw", "micro_batch": 2, "dropout": 0.1},
+        {"optimizer": "adamw", "recompute_layers": 3},
+        {"optimizer": "lion", "recompute_layers": 6, "in_backward": True, "clip": 0.0},
+        {"optimizer": "muon", "weights_dtype": "bf16"},
+    ],
+)
+def test_predicted_tensors_match_the_profilers_count(options):
+    with profile(profile_memory=True) as profiled:
+        trained = engine({"layers": 6, "width": 128, "context": 256}, memory_limit=GIB, **options)
+        steps(trained, [examples(lengths=(257,) * 4)] * 2)
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    measured = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    memory = predict(trained.model.spec, trained.recipe, trained.execution, detect("cpu"))
+    assert memory.peak - memory.runtime == pytest.approx(measured, rel=0.15, abs=10e6)
+
+
+def test_a_card_that_is_not_here_is_an_estimate():
+    arguments = ["plan", "--preset", "1.5b", "--gpu", "T4", "--gpus", 2, "--steps", 100]
+    result = snug(*arguments, "--json").json
+    assert result["fits"] and result["estimate"] and result["parameters"] == 1_523_202_304
+    assert (result["execution"]["shard"], result["execution"]["precision"]) == (True, "fp16")
+    assert sum(result["memory"].values()) == result["peak_memory_bytes"] < 15 * GIB
+    assert "estimate" in snug(*arguments).out
+
+
+def test_this_machine_is_measured_without_allocating_the_model():
+    result = snug("plan", "--width", 64, "--layers", 1000, "--steps", 10, "--device", "cpu", "--json").json
+    assert result["tokens_per_second"] > 0 and not result["estimate"]
+    step_seconds = result["recipe"]["batch_size"] * 256 / result["tokens_per_second"]
+    assert result["total_seconds"] == pytest.approx(10 * step_seconds)
+
+
+def test_what_does_not_fit_says_by_how_much_and_its_advice_fits():
+    line = [
+        "plan",
+        "--preset",
+        "1.5b",
+        "--gpu",
+        "RTX 4060",
+        "--optimizer",
+        "adamw",
+        "--weights-dtype",
+        "fp32",
+    ]
+    result = snug(*line, "--json").json
+    assert not result["fits"] and "GiB more than" in result["advice"]
+    advised = result["advice"].split("would fit with ")[1].split(",")[0].split()
+    assert snug(*line, *advised, "--json").json["fits"]
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(list(PRESETS)),
+    st.sampled_from(["T4", "RTX 4090", "RX 7600"]),
+    st.integers(1, 3),
+    st.sampled_from([None, 1, 7, 64]),
+    st.integers(1, 24),
+)
+def test_any_plan_obeys_the_flags_and_the_rules(preset, card, count, batch_size, gib):
+    planning = planner(card, count, {"steps": 100, "batch_size": batch_size}, memory_limit=gib * GIB)
+    plan = planning.pretraining(Shape(preset=preset), 8192)
+    recipe, execution = plan.recipe, plan.execution
+    assert batch_size in (None, recipe.batch_size) and plan.fits == (plan.memory.peak <= gib * GIB)
+    assert not execution.in_backward or not in_backward_conflict(
+        clip=recipe.clip,
+        batch_size=recipe.batch_size,
+        micro_batch=execution.micro_batch,
+        nproc=count,
+        shard=execution.shard,
+    )
+
+
+def test_only_as_many_blocks_are_recomputed_as_must_be():
+    def recomputed(gib):
+        planning = planner(
+            "RTX 4090", 1, {"steps": 9, "batch_size": 8}, micro_batch=8, memory_limit=gib * GIB
+        )
+        return planning.pretraining(Shape(preset="385m"), 8192).execution.recompute_layers
+
+    assert 0 == recomputed(24) < recomputed(10) < recomputed(8) < 34
+
+
+def test_a_run_that_has_begun_keeps_what_it_learns():
+    recipe = Recipe(1, 1024, steps=100, optimizer="adamw")
+    plan = planner("RTX 4060").resumed(LARGE, recipe, 50)
+    assert plan.recipe == recipe and not plan.fits and not plan.execution.in_backward
+    assert planner("RTX 4060").pretraining(Shape(preset="1.5b"), 8192).fits
+
+
+def test_tuning_takes_muon_where_adamw_would_not_fit():
+    start = Start(LARGE, native=False, embedding_rms=0.02)
+    chosen = [planner(card).tuning(start, 5000, 512, None, 0).recipe for card in ("A100", "RTX 4090")]
+    assert [recipe.optimizer for recipe in chosen] == ["adamw", "muon"] and chosen[1].clip == 1
+
+
+def test_size_grows_with_the_budget_and_stops_at_the_text():
+    def sized(minutes, tokens):
+        return planner("RTX 3090", 1, {"minutes": minutes}).pretraining(Shape(), 8192, tokens)
+
+    sizes = [sized(minutes, 10**11).spec.parameters for minutes in (1, 30, 1000)]
+    assert sizes[0] < sizes[1] < sizes[2]
+    small = sized(1000, 10**6)
+    assert small.spec.parameters < sizes[1] and small.recipe.dropout > 0 == sized(30, 10**11).recipe.dropout
+
+
+def test_a_gpu_sized_budget_lands_near_published_settings():
+    """nanochat trains about 12 tokens per parameter, half a million a step at width 768."""
+    plans = (planner("H100", 1, {"minutes": m}).pretraining(Shape(), 32768) for m in (25, 35, 45, 55, 65))
+    plan = [plan for plan in plans if plan.spec.width == 768][-1]
+    assert plan.spec.layers == 12 and 2**18 <= plan.recipe.batch_tokens <= 2**20
+    assert 8 < plan.steps * plan.recipe.batch_tokens / plan.spec.matmul_parameters < 20
+
+
+def test_after_running_out_the_micro_batch_goes_first_then_recomputation_then_sharding():
+    ladder = [Execution(8, nproc=2)]
+    while lighter := ladder[-1].lighter(16, 12):
+        ladder.append(lighter)
+    assert [(each.micro_batch, each.accumulation(16)) for each in ladder[:4]] == [
+        (8, 1),
+        (4, 2),
+        (2, 4),
+        (1, 8),
+    ]
+    assert ladder[4:] == [
+        dataclasses.replace(ladder[3], recompute_layers=12, shard=shard) for shard in (False, True)
+    ]
