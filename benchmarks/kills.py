@@ -2,8 +2,8 @@
 
     python benchmarks/kills.py [--kills 200] [--cost-minutes 2]
 
-`snug auto` saves and uploads at every step, and is killed with its workers again and again until it finishes.
-One kill in ten also empties the working folder. Each finished export must equal an unbroken run's, bit for bit.
+`snug auto` saves and uploads at every step, and is killed with its workers over and over until it finishes.
+One kill in ten also empties the working folder. Each export must equal an unbroken run's, bit for bit.
 """
 
 import argparse
@@ -103,9 +103,7 @@ def cost(minutes: float, scratch: Path) -> None:
     usual = statistics.median(gap for gap, _ in gaps)
     saving = sum(gap for gap, validated in gaps if not validated) + usual * sum(v for _, v in gaps)
     everything = sum(gap for gap, _ in gaps)
-    print(
-        f"Saving, syncing and logging: {saving / whole:.2%} of training time: {verdict(saving < 0.03 * whole)}"
-    )
+    print(f"Saving, syncing and logging: {saving / whole:.2%} of the time: {verdict(saving < 0.03 * whole)}")
     print(f"With validation too: {everything / whole:.2%}: {verdict(everything < 0.05 * whole)}")
 
 

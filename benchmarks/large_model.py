@@ -28,8 +28,9 @@ def main() -> None:
                 resumed = snug("train", *shared, "--out", run, "--resume")
                 peak = max(fresh["rss"], resumed["rss"])
                 print(
-                    f"{dtype} weights: {fresh['rss'] / GIB:.2f} GiB fresh, {resumed['rss'] / GIB:.2f} resumed, "
-                    f"{fresh['tokens_per_second']:.1f} tokens/s; plan {planned / peak - 1:+.1%}: "
+                    f"{dtype} weights: {fresh['rss'] / GIB:.2f} GiB fresh, "
+                    f"{resumed['rss'] / GIB:.2f} resumed, {fresh['tokens_per_second']:.1f} tokens/s; "
+                    f"plan {planned / peak - 1:+.1%}: "
                     f"{verdict(peak <= target * GIB and abs(planned / peak - 1) < 0.1)}",
                     flush=True,
                 )

@@ -2,7 +2,7 @@
 
     python benchmarks/plan_accuracy.py [--largest-gib 12.5]
 
-Targets: memory within 5% at the median and 10% at worst; speed within 25%. Takes about 15 minutes on two cores.
+Targets: memory within 5% at the median and 10% at worst; speed within 25%.
 """
 
 import argparse
@@ -54,9 +54,8 @@ def main() -> None:
         ("Speed", speed_errors, 0.25, 0.25),
     ):
         median, most = statistics.median(map(abs, errors)), max(map(abs, errors))
-        print(
-            f"{name}: median error {median:.1%}, worst {most:.1%}: {verdict(median < typical and most < worst)}"
-        )
+        met = verdict(median < typical and most < worst)
+        print(f"{name}: median error {median:.1%}, worst {most:.1%}: {met}")
     large = snug("plan", "--preset", "1.5b", "--device", "cpu")
     met = verdict(large["seconds"] < 20 and large["rss"] < 1.5 * GIB)
     print(f"Planning the 1.5b preset: {large['seconds']:.1f} s, {large['rss'] / GIB:.2f} GiB: {met}")

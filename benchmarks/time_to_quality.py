@@ -2,8 +2,8 @@
 
     python benchmarks/time_to_quality.py [SOURCE...] [--minutes 2] [--times 8] [--same-shape]
 
-snuglm gets no flag but the budget, and its start-up counts. The baseline gets the shape and rate that suit its
-own budget, or with --same-shape, snuglm's shape. Both are scored on all the held-out text.
+snuglm gets no flag but the budget, and its start-up counts. The baseline gets the shape and rate that suit
+its own budget, or with --same-shape, snuglm's shape. Both are scored on all the held-out text.
 """
 
 import argparse

@@ -60,7 +60,7 @@ def test_every_card_is_found_by_the_name_its_driver_gives():
     assert all(named(card).name == card for card in (*NVIDIA, *AMD, *APPLE))
     present = dataclasses.replace(named("H100"), name="NVIDIA H100 80GB HBM3", rated_flops=())
     assert nominal_rates(present) == nominal_rates(named("H100"))
-    with pytest.raises(UserError, match="Choose from.*T4"):
+    with pytest.raises(UserError, match=r"Choose from.*T4"):
         named("Voodoo 2")
 
 

@@ -79,8 +79,8 @@ class Fitter:
     def _variants(self, recipe: Recipe, changeable: frozenset[str]) -> Iterator[tuple[Recipe, bool]]:
         """Each recipe, and whether to update in backward, ordered by what they cost in quality.
 
-        Muon and bf16 weights cost next to nothing. Updating in backward costs the clipping and often a smaller
-        batch, and Lion costs the most.
+        Muon and bf16 weights cost next to nothing. Updating in backward costs the clipping and often a
+        smaller batch, and Lion costs the most.
         """
         free_optimizer = "optimizer" in changeable and not recipe.lora_rank
         recipes = [recipe]

@@ -33,7 +33,8 @@ class Journal:
             self.validation = f"  val {row['val_bpb']:.3f} bpb"
         detail = (
             f"step {row['step']:,}  loss {self.smoothed_loss:.3f}{self.validation}  "
-            f"{format_count(speed)} tok/s  {format_size(row['peak_bytes'])}  {format_duration(seconds_left)} left"
+            f"{format_count(speed)} tok/s  {format_size(row['peak_bytes'])}  "
+            f"{format_duration(seconds_left)} left"
         )
         self.report(Progress(self.task, progress, detail))
 
