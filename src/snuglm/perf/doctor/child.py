@@ -65,7 +65,11 @@ class Child:
         # -P: a torch.py or a random.py in the user's folder must not be imported.
         command = [sys.executable, "-P", "-m", __name__, self.module]
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self.log)
+        # On a busy machine, threads that spin while they wait make the checks several times slower.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        self.process = subprocess.Popen(
+            command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self.log, env=environment
+        )
         threading.Thread(target=_forward, args=(self.process.stdout, self.answers), daemon=True).start()
         return self.process
 
