@@ -26,7 +26,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="For one thread on a busy machine.")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     folder, ours = open_model(options.model).folder, load(options.model, options.device, "fp32")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(options.device)
@@ -45,9 +47,9 @@ def main() -> None:
     speeds: dict[str, list[float]] = {"snuglm": [], "transformers": []}
     for _ in range(options.rounds):
         for name, generate in zip(speeds, (with_snuglm, with_transformers), strict=True):
-            began = time.perf_counter()
+            began = clock()
             generate()
-            speeds[name].append(options.tokens / (time.perf_counter() - began))
+            speeds[name].append(options.tokens / (clock() - began))
     for name, measured in speeds.items():
         print(f"{name:13}{statistics.median(measured):6.1f} tokens/s")
     ratios = [a / b for a, b in zip(*speeds.values(), strict=True)]

@@ -42,7 +42,7 @@ def test_a_second_turn_reads_only_what_is_new_and_answers_as_a_fresh_chat_would(
 
     monkeypatch.setattr(chat.decoder.network, "hidden", watched)
     reply = chat.say("Who else?")
-    assert len(starts) == 6 and starts[0] > first_prompt and not reply.stopped
+    assert starts[0] > first_prompt and reply.tokens == 6 and not reply.stopped
     messages = [{"role": each.role, "content": each.content} for each in chat.history[:-1]]
     assert len(messages) == 4 and load(tmp_path).chat(messages, max_tokens=6, temperature=0) == reply.text
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from models import assert_close, logits_of, reference_model, small_tokenizer, some_ids
+from models import KINDS, assert_close, logits_of, reference_model, small_tokenizer, some_ids
 from support import prose, snug
 
 from snuglm.config.events import silent
@@ -19,11 +19,14 @@ def loaded_from(folder, dtype="fp32"):
     return load_stored(open_model(str(folder)), Loading(dtype=dtype), silent)
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3-windowed", "llama-scaled"])
-def test_cached_decoding_equals_uncached_also_after_going_back(tmp_path, kind, monkeypatch):
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("one_token_path", [True, False])
+def test_cached_decoding_equals_uncached_also_after_going_back(tmp_path, kind, one_token_path, monkeypatch):
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
     reference, ids = reference_model(tmp_path, kind), some_ids(60)
-    cached = decoder.Decoder(loaded_from(tmp_path).network, 64)
+    cached = decoder.Decoder(
+        load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, one_token_path), 64
+    )
     for tokens in (ids[:45], ids[:46], ids[:47], ids, ids, ids[:20] + ids[30:], ids[5:6]):
         assert_close(cached.logits_after(tokens).cpu(), logits_of(reference, tokens)[-1])
 

@@ -45,7 +45,7 @@ class Chat:
         self.renderer = Renderer(stored.tokenizer)
         self.stop_ids = {*stored.stop_ids, *stop_ids(self.renderer.tokenizer)}
         self.context = context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT)
-        self.decoder, self.sample = Decoder(loaded.network, self.context), Sampler(sampling)
+        self.decoder, self.sample = Decoder(loaded, self.context), Sampler(sampling)
         self.history, self.max_tokens, self.report = list(history), sampling.max_tokens, report
 
     def forget(self) -> None:

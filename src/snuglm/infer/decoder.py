@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from snuglm.data.tokenizer import Tokenizer
+from snuglm.infer.loaded import Loaded
 from snuglm.model.attention import KVCache
-from snuglm.model.transformer import Transformer
 
 # A long prompt is read in pieces, so that its activations stay small.
 PREFILL_TOKENS = 512
@@ -17,9 +17,9 @@ PREFILL_TOKENS = 512
 class Decoder:
     """Remembers which tokens its cache holds, and computes only what differs from them."""
 
-    def __init__(self, network: Transformer, capacity: int) -> None:
-        self.network, self.device = network, network.head.weight.device
-        self.cache = KVCache(network.spec, capacity, network.dtype, self.device)
+    def __init__(self, loaded: Loaded, capacity: int) -> None:
+        self.network, self.device, self.one_token = loaded.network, loaded.device, loaded.one_token
+        self.cache = KVCache(self.network.spec, capacity, self.network.dtype, self.device)
         self.held: list[int] = []
 
     @torch.inference_mode()
@@ -30,6 +30,10 @@ class Decoder:
         # `held` shrinks first and grows last, so an interrupt never leaves it claiming too much.
         del self.held[shared:]
         self.cache.length = shared
+        if self.one_token and shared == len(tokens) - 1:
+            logits = self.one_token(tokens[-1], self.cache)
+            self.held.append(tokens[-1])
+            return logits
         for start in range(shared, len(tokens), PREFILL_TOKENS):
             piece = tokens[start : start + PREFILL_TOKENS]
             hidden = self.network.hidden(torch.tensor([piece], device=self.device), cache=self.cache)

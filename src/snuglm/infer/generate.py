@@ -44,7 +44,7 @@ def continuation(loaded: Loaded, prompt: str, sampling: Sampling, report: Report
     if len(tokens) > context:
         report(Notice(f"The prompt has {len(tokens):,} tokens; the model sees its last {context:,}.", True))
         tokens = tokens[-context:]
-    decoder = Decoder(loaded.network, min(context, len(tokens) + sampling.max_tokens))
+    decoder = Decoder(loaded, min(context, len(tokens) + sampling.max_tokens))
     sample = Sampler(sampling)
     for _ in range(sampling.max_tokens):
         if len(tokens) > context:

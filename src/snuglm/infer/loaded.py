@@ -9,9 +9,10 @@ from snuglm.config.events import Notice, Report
 from snuglm.config.execution import BYTES
 from snuglm.config.model_jobs import Loading
 from snuglm.config.units import format_size
+from snuglm.infer.one_token import OneToken
 from snuglm.infer.stored import StoredModel
 from snuglm.model.transformer import Transformer
-from snuglm.model.weights import load_model
+from snuglm.model.weights import empty_model, load_model, materialise
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate
@@ -25,9 +26,10 @@ class Loaded:
     hardware: Hardware
     device: torch.device
     dtype: str
+    one_token: OneToken | None = None
 
 
-def load_stored(stored: StoredModel, loading: Loading, report: Report) -> Loaded:
+def load_stored(stored: StoredModel, loading: Loading, report: Report, decoding: bool = True) -> Loaded:
     hardware, spec = detect(loading.device), stored.spec
     dtype: str = loading.dtype
     if dtype == "auto":
@@ -43,6 +45,14 @@ def load_stored(stored: StoredModel, loading: Loading, report: Report) -> Loaded
         )
     device = activate(hardware)
     kernels = policy.kernels(hardware, policy.compute_for(hardware, dtype), spec.vocab_size)
-    return Loaded(
-        stored, load_model(spec, stored.weight, kernels, DTYPES[dtype], device), hardware, device, dtype
-    )
+    if not (decoding and hardware.is_cpu and dtype == "fp32"):
+        network = load_model(spec, stored.weight, kernels, DTYPES[dtype], device)
+        return Loaded(stored, network, hardware, device, dtype)
+    network = empty_model(spec, kernels, torch.float32).requires_grad_(False)
+    materialise(network, device)
+    one_token = OneToken(network)
+    for name, parameter in network.named_parameters():
+        # Turned a band at a time, a matrix stays in the processor's cache.
+        for band, source in zip(parameter.split(64), stored.weight(name).split(64), strict=True):
+            band.copy_(source)
+    return Loaded(stored, network, hardware, device, dtype, one_token)

@@ -45,7 +45,7 @@ def evaluate(job: EvalJob, report: Report = silent) -> Score:
     context = job.context or stored.spec.context
     if context > stored.spec.context:
         report(Notice(f"--context {context} is beyond the {stored.spec.context} it was trained with.", True))
-    loaded, tally, read = load_stored(stored, job.loading, report), Tally(report), _Read()
+    loaded, tally, read = load_stored(stored, job.loading, report, decoding=False), Tally(report), _Read()
     documents = read_documents(job.text, job.reading, report, tally=tally)
     windows = _windows(_joined(documents), stored.tokenizer, context, read)
     nats, tokens = 0.0, 0
