@@ -10,6 +10,7 @@ from support import prose, snug, snug_process
 
 import snuglm
 from snuglm.data.shards import Dataset
+from snuglm.engine.engine import Engine
 
 
 def test_a_run_learns_and_logs_every_step(prose_data, tmp_path):
@@ -204,3 +205,20 @@ def test_the_python_api_takes_the_flags_as_keywords(prose_data, tmp_path):
     assert isinstance(snuglm.load(result.path).generate("The", max_tokens=4), str)
     with pytest.raises(snuglm.UserError, match="Did you mean steps"):
         snuglm.train(prose_data, stepz=3)
+
+
+def test_the_context_warms_up_at_equal_tokens_and_resumes_exactly(prose_data, tmp_path, monkeypatch):
+    flags, shapes, step = ["--context", 256, "--batch-size", 1, "--context-warmup", 0.8], [], Engine.step
+
+    def noting(engine, batch, *arguments):
+        shapes.append(tuple(batch.parts[0].tokens.shape))
+        return step(engine, batch, *arguments)
+
+    monkeypatch.setattr(Engine, "step", noting)
+    assert snug(*command(prose_data, tmp_path / "whole", *flags, steps=10)).code == 0
+    assert shapes == [(8, 32)] * 4 + [(4, 64)] * 3 + [(2, 128)] + [(1, 256)] * 2
+    for pause in (4, 8, 10):
+        assert (
+            snug(*command(prose_data, tmp_path / "parts", *flags, "--until-step", pause, steps=10)).code == 0
+        )
+    assert_identical(tmp_path / "parts", tmp_path / "whole")

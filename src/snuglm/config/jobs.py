@@ -93,6 +93,8 @@ class SftJob:
     def __post_init__(self) -> None:
         if self.epochs and (self.recipe.steps or self.recipe.minutes):
             raise UserError("Give only one of --epochs, --steps and --minutes.")
+        if self.recipe.context_warmup:
+            raise UserError("--context-warmup is for pretraining; conversations are never cut. Drop it.")
         check_together(self.recipe, self.execution, self.execution.nproc)
 
 

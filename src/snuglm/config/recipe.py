@@ -31,6 +31,12 @@ class RecipeFlags:
     decay_fraction: float | None = setting(
         None, "Last share of the run, over which the rate falls to zero.", minimum=0, maximum=1
     )
+    context_warmup: float | None = setting(
+        None,
+        "First share of pretraining, in which a step's tokens come as more and shorter sequences.",
+        minimum=0,
+        maximum=1,
+    )
     weight_decay: float | None = setting(None, "Decoupled weight decay of the matrices.", minimum=0)
     dropout: float | None = setting(
         None, "Dropout on the residual branches. Default: only when the text repeats.", minimum=0, maximum=0.9
@@ -64,6 +70,7 @@ class Recipe:
     embedding_lr: float = 0.004
     warmup_steps: int = 0
     decay_fraction: float = 0.65
+    context_warmup: float = 0.0
     weight_decay: float = 0.0
     dropout: float = 0.0
     clip: float = 1.0

@@ -25,8 +25,8 @@ class Example:
 class BatchSource(Protocol):
     fingerprint: str
 
-    def batch(self, step: int) -> list[Example]:
-        """The whole batch of a step, counted from 1."""
+    def batch(self, step: int, pieces: int = 1) -> list[Example]:
+        """The whole batch of a step, counted from 1; of text, in `pieces` times as many shorter sequences."""
 
     def validation(self, tokens: int) -> list[Example]:
         """Held-out examples of about so many tokens. A smaller request gives a prefix of a larger one."""
@@ -62,18 +62,18 @@ class TextBatches:
                 f"{dataset.folder} has {tokens:,} training tokens, and one sequence needs {context + 1:,}. "
                 "Add more text, or lower --context."
             )
-        self.windows = max(1, tokens // context - 1)
-        self.offsets = tokens - self.windows * context
 
-    def batch(self, step: int) -> list[Example]:
-        first = (step - 1) * self.batch_size
-        return [self._example(index) for index in range(first, first + self.batch_size)]
+    def batch(self, step: int, pieces: int = 1) -> list[Example]:
+        rows, length = self.batch_size * pieces, self.context // pieces
+        return [self._example(index, length) for index in range((step - 1) * rows, step * rows)]
 
-    def _example(self, index: int) -> Example:
-        epoch, place = divmod(index, self.windows)
-        key = derive(self.seed, "epoch", epoch)
-        start = key % self.offsets + shuffled(place, self.windows, key) * self.context
-        return Example(self.dataset.train.read(start, self.context + 1))
+    def _example(self, index: int, length: int) -> Example:
+        tokens = self.dataset.train.tokens
+        windows = max(1, tokens // length - 1)
+        epoch, place = divmod(index, windows)
+        key = derive(self.seed, "epoch", epoch, length)
+        start = key % (tokens - windows * length) + shuffled(place, windows, key) * length
+        return Example(self.dataset.train.read(start, length + 1))
 
     def validation(self, tokens: int) -> list[Example]:
         split = self.dataset.val
@@ -94,7 +94,7 @@ class SyntheticBatches:
         self.vocab_size, self.shape, self.seed = vocab_size, (batch_size, context + 1), seed
         self.fingerprint = f"synthetic-{seed}"
 
-    def batch(self, step: int) -> list[Example]:
+    def batch(self, step: int, pieces: int = 1) -> list[Example]:
         rows = np.random.default_rng(derive(self.seed, step)).integers(self.vocab_size, size=self.shape)
         return [Example(row) for row in rows]
 

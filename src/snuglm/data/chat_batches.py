@@ -157,7 +157,7 @@ class ChatBatches:
         self.data, self.batch_size, self.seed = data, batch_size, seed
         self.fingerprint = data.fingerprint
 
-    def batch(self, step: int) -> list[Example]:
+    def batch(self, step: int, pieces: int = 1) -> list[Example]:
         train, first = self.data.train, (step - 1) * self.batch_size
         visits = (divmod(index, len(train)) for index in range(first, first + self.batch_size))
         return [train[shuffled(at, len(train), derive(self.seed, "epoch", epoch))] for epoch, at in visits]

@@ -15,6 +15,8 @@ from snuglm.runtime import policy
 from snuglm.runtime.device import DTYPES
 from snuglm.runtime.hardware import Hardware
 
+SMALL_BATCH_TOKENS = 16384
+
 
 def build_optimizers(
     parameters: Mapping[str, Tensor], recipe: Recipe, execution: Execution, hardware: Hardware
@@ -30,7 +32,11 @@ def build_optimizers(
             rest[name] = Slot(parameter, recipe.lr, recipe.weight_decay * is_matrix)
     if recipe.optimizer == "lion":
         return [Lion(rest, recipe.seed)]
-    adamw = AdamW(rest, recipe.seed, fused=policy.fused_adamw(hardware))
+    # A small batch needs a longer memory of the squares. Beside Muon, AdamW has mostly the two tables, whose
+    # rows are hit rarely and do better with little momentum.
+    small = recipe.batch_tokens <= SMALL_BATCH_TOKENS
+    betas = ((0.7 if small else 0.8) if hidden else 0.9, 0.99 if small else 0.95)
+    adamw = AdamW(rest, recipe.seed, betas, fused=policy.fused_adamw(hardware))
     if not hidden:
         return [adamw]
     muon = Muon(

@@ -1,10 +1,22 @@
-"""Warm up, hold, then decay linearly to zero."""
+"""What changes over a run: the rate, and the length of the sequences."""
 
 from snuglm.config.recipe import Recipe
 
+SHORTEST_SEQUENCE = 32
+# Up to this share of the context's warm-up, each sequence is replaced by so many shorter ones.
+PIECES = ((0.5, 8), (0.8, 4), (1.0, 2))
+
 
 def rate(recipe: Recipe, step: int, progress: float) -> float:
-    """The share of the peak rate at a step, counted from 1, with `progress` of the run behind it."""
+    """The share of the peak rate: warm up, hold, then decay linearly. `progress` is the share behind us."""
     warm = min(1.0, step / recipe.warmup_steps) if recipe.warmup_steps else 1.0
     left = max(0.0, 1 - progress)
     return warm * (min(1.0, left / recipe.decay_fraction) if recipe.decay_fraction else 1.0)
+
+
+def pieces(recipe: Recipe, progress: float) -> int:
+    """A small batch learns faster from many short passages than from a few long ones, and attends less."""
+    count = next((count for share, count in PIECES if progress < share * recipe.context_warmup), 1)
+    while count > 1 and (recipe.context % count or recipe.context // count < SHORTEST_SEQUENCE):
+        count //= 2
+    return count

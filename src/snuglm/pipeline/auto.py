@@ -126,7 +126,7 @@ def _largest_vocabulary(job: AutoJob) -> int | None:
     if job.recipe.steps or job.shape.sets_size or gpu_count(job.execution.device):
         return None
     core_minutes = job.minutes * min(16, os.cpu_count() or 1)
-    return 2 ** max(10, round(math.log2(2048 * (core_minutes / 4) ** 0.3)))
+    return 2 ** max(10, round(math.log2(4096 * (core_minutes / 4) ** 0.3)))
 
 
 def _grown(job: AutoJob, run: RunFolder, report: Report) -> str | None:

@@ -14,6 +14,7 @@ from snuglm.config.settings import given_values
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
 from snuglm.config.units import format_count
+from snuglm.optim.schedule import pieces
 from snuglm.plan import batching, sizing
 from snuglm.plan.advice import execution_reasons, freed, shortfall
 from snuglm.plan.fitting import SAVERS, Fitter, Machine, Plan
@@ -61,6 +62,11 @@ class Planner:
         if draft.minutes:
             fitter, draft = drafted(speed)
         plan = self._finished(fitter, draft, rates, speed)
+        shortened = (
+            self.recipe.context_warmup is None and not start and self._gains_from_short_sequences(plan)
+        )
+        if shortened:
+            plan = replace(plan, recipe=replace(plan.recipe, context_warmup=sizing.CONTEXT_WARMUP))
         tokens = plan.steps * plan.recipe.batch_tokens
         seen = f"about {format_count(tokens)} tokens"
         seen += f" ({tokens / data_tokens:,.2f} epochs)" if data_tokens else ""
@@ -69,9 +75,20 @@ class Planner:
             reasons["size"] = f"the best guess for {seen}"
         if self.recipe.batch_size is None:
             reasons["batch_size"] = f"{plan.recipe.batch_size}, for about {plan.steps:,} steps"
+        if shortened:
+            reasons["context_warmup"] = f"{sizing.CONTEXT_WARMUP}: short sequences first suit a small batch"
         if self.recipe.dropout is None and plan.recipe.dropout:
             reasons["dropout"] = f"{plan.recipe.dropout:g}, with more weight decay, since the text repeats"
         return replace(plan, reasons=reasons | plan.reasons)
+
+    def _gains_from_short_sequences(self, plan: Plan) -> bool:
+        """Not where steps and batch were both spelled out, nor where each length would compile anew."""
+        spelled_out = self.recipe.steps and self.recipe.batch_size
+        small = (
+            plan.recipe.batch_size <= sizing.SMALL_BATCH
+            and pieces(replace(plan.recipe, context_warmup=1), 0) > 1
+        )
+        return small and not spelled_out and not plan.execution.compile
 
     def tuning(self, start: Start, examples: int, longest: int, epochs: float | None, lora_rank: int) -> Plan:
         """The recipe's context is the longest conversation, which is what must fit."""

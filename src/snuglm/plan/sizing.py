@@ -13,8 +13,10 @@ from snuglm.config.spec import ModelSpec
 
 WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 # nanochat's published run at 12 layers and width 768.
-REFERENCE_TOKENS, REFERENCE_BATCH, TOKENS_PER_PARAMETER = 1.3e9, 2**19, 12
+REFERENCE_PARAMETERS, TOKENS_PER_PARAMETER, REFERENCE_BATCH = 110e6, 12, 2**19
+REFERENCE_TOKENS = REFERENCE_PARAMETERS * TOKENS_PER_PARAMETER
 STEPS_OF_A_SHORT_RUN = 2400
+CONTEXT_WARMUP, SMALL_BATCH = 0.85, 32
 # Up to here, repeated text is as good as new.
 FRESH_EPOCHS = 2
 
@@ -39,7 +41,9 @@ def candidates(shape: Shape, vocab_size: int, data_tokens: int | None) -> Iterat
 
 def tokens_wanted(spec: ModelSpec) -> float:
     """With fewer tokens than this, a smaller model would end up better."""
-    return TOKENS_PER_PARAMETER * spec.matmul_parameters / 2
+    size = spec.matmul_parameters
+    # Sizes are about twice apart in cost, so the middle of each one's range is some 1.4 times this.
+    return size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.19
 
 
 def suits(spec: ModelSpec, tokens: float, data_tokens: int | None) -> bool:
@@ -73,10 +77,11 @@ def pretraining_rates(
 def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> dict[str, Any]:
     narrow = 768 / spec.width
     repeated = min(1.0, max(0.0, epochs - FRESH_EPOCHS) / 20)
-    rates: dict[str, Any] = {"dropout": round(0.2 * repeated, 2), "muon_lr": 0.016}
+    rates: dict[str, Any] = {"dropout": round(0.2 * repeated, 2), "muon_lr": 0.02 * narrow**0.1}
     if recipe.optimizer == "muon":
         lr = min(0.008, 0.004 * narrow**0.5)
-        rates |= {"lr": lr, "embedding_lr": 0.3 if recipe.unit_embedding(spec) else lr}
+        embedding_lr = 0.3 * min(1.0, recipe.batch_tokens / REFERENCE_BATCH) ** 0.11
+        rates |= {"lr": lr, "embedding_lr": embedding_lr if recipe.unit_embedding(spec) else lr}
         return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": 0.1 * repeated}
     lr = min(3e-3, 1e-3 * narrow**0.75) / (5 if recipe.optimizer == "lion" else 1)
     decay = 0.5 if recipe.optimizer == "lion" else 0.1

@@ -15,7 +15,8 @@ import torch
 from snuglm.config.events import Notice, Report
 from snuglm.data.batches import BatchSource
 from snuglm.engine.engine import Engine
-from snuglm.optim.schedule import rate
+from snuglm.engine.micro import Batch
+from snuglm.optim.schedule import pieces, rate
 from snuglm.runtime.meter import StepMeter
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
@@ -46,7 +47,7 @@ class Loop:
         self.meter = StepMeter(self.engine.device)
         self.watch = Watch(self.engine.scaler.enabled, self.report, self.position.step)
         self.saved = dataclasses.replace(self.position)
-        self.upcoming = self.engine.load(self.source.batch(self.position.step + 1), self.position.step + 1)
+        self.upcoming = self._load(self.position.step + 1)
         self.engine.phase = self._sampling
 
     def train(self) -> None:
@@ -76,7 +77,7 @@ class Loop:
         with self.meter.step() as reading:
             outcome = self.engine.step(batch, step, share)
             # Before the wait for the results, so that a GPU is busy meanwhile.
-            self.upcoming = self.engine.load(self.source.batch(step + 1), step + 1)
+            self.upcoming = self._load(step + 1)
             loss, grad_norm, applied = torch.stack(
                 (outcome.loss, outcome.grad_norm, outcome.applied)
             ).tolist()
@@ -97,6 +98,11 @@ class Loop:
             "elapsed_seconds": round(self.pace.elapsed, 3),
             **dataclasses.asdict(reading),
         }
+
+    def _load(self, step: int) -> Batch:
+        recipe = self.record.recipe
+        progress = (step - 1) / recipe.steps if recipe.steps else self.position.progress
+        return self.engine.load(self.source.batch(step, pieces(recipe, progress)), step)
 
     def _agree(self) -> tuple[bool, bool, bool]:
         """Whether to validate, save and pause. The leader's clock decides, and a signal to any process."""

@@ -96,7 +96,7 @@ def _planned(
     flags = replace(job.execution, compile=False) if isinstance(stage, Tuning) else job.execution
     spent = time.time() - conditions.started + conditions.reserved_seconds
     planner = Planner(job.recipe, flags, machine, spent, conditions.supervised)
-    signature = f"{machine.hardware.signature}, {machine.nproc} processes"
+    signature = f"{machine.hardware.signature}, processes: {machine.nproc}"
     asked = to_plain(given_values(job.execution))
     if record and (record.machine, record.execution_flags) == (signature, asked):
         return Opened(record, position, checkpoint)
