@@ -24,7 +24,7 @@ from pathlib import Path
 from running import SNUG, metrics, snug, verdict
 
 SOURCE = Path(sysconfig.get_path("stdlib"), "email")
-FLAGS = "--preset tiny --batch-size 2 --steps 120 --save-every 1 --vocab-size 512 --device cpu"
+FLAGS = "--preset tiny --batch-size 2 --steps 100 --save-every 1 --vocab-size 512 --device cpu"
 
 
 def state(run: Path) -> str:
@@ -46,11 +46,11 @@ def kill_at_random(command: list[str], run: Path, draw: random.Random) -> bool:
         job = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         if draw.random() < (0.85 if prepared else 0.4):
             while job.poll() is None and not (log.exists() and log.stat().st_mtime_ns != before):
-                if (run / "checkpoints/step-00000120").exists():
-                    time.sleep(draw.uniform(0, 6))
+                if (run / "checkpoints/step-00000100").exists():
+                    time.sleep(draw.uniform(0, 9))
                     break
                 time.sleep(0.005)
-        time.sleep(draw.uniform(0, 0.7))
+        time.sleep(draw.uniform(0, 0.8))
         if job.poll() is None:
             os.killpg(job.pid, signal.SIGKILL)
         if job.wait() not in (0, -signal.SIGKILL):

@@ -96,6 +96,8 @@ def test_the_pipeline_is_relayed_through_a_hub(prose_folder, tmp_path, chat_file
     relayed = auto(source, run, *flags, *hub)
 
     assert snug(*relayed, "--until-step", 3).json["export"] is None
+    other = snug(*auto(source, tmp_path / "other", *hub, "--exclude", "3.txt"))
+    assert other.code == 2 and "different run" in other.err and not (tmp_path / "other/data").exists()
     shutil.rmtree(run), shutil.rmtree(source)
     before = set((tmp_path / "hub").rglob("*"))
     # Killed with some files of a snapshot uploaded, and its manifest not.
@@ -109,7 +111,7 @@ def test_the_pipeline_is_relayed_through_a_hub(prose_folder, tmp_path, chat_file
         shutil.rmtree(run)
         legs.append(snug(*relayed, *pause))
         assert "Restoring step" in legs[-1].err and "Training a tokenizer" not in legs[-1].err
-    assert legs[-2].json["chat"]["step"] == 2 and legs[-1].json["status"] == "done"
+    assert legs[-2].json["chat"]["step"] == 3 and legs[-1].json["status"] == "done"
     assert_identical(run, tmp_path / "unbroken"), assert_identical(run / "chat", tmp_path / "unbroken/chat")
     exports = [folder / "export/model.safetensors" for folder in (run, tmp_path / "unbroken")]
     assert exports[0].read_bytes() == exports[1].read_bytes()

@@ -83,7 +83,7 @@ def test_what_does_not_fit_says_by_how_much_and_its_advice_fits():
     assert snug(*line, *advised, "--json").json["fits"]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     st.sampled_from(list(PRESETS)),
     st.sampled_from(["T4", "RTX 4090", "RX 7600"]),

@@ -117,6 +117,12 @@ def test_changed_data_is_refused_and_moved_data_is_not(prose_folder, prose_data,
     assert snug(*command(tmp_path / "same", run)).json["status"] == "done"
 
 
+def test_a_run_without_a_checkpoint_forgets_the_flags_that_are_dropped(prose_data, tmp_path):
+    assert snug(*command(prose_data, tmp_path, "--lr", 1e30, "--muon-lr", 1e30, steps=20)).code == 1
+    again = snug(*command(prose_data, tmp_path, steps=20))
+    assert again.json["status"] == "done" and "starts from the first step" in again.err
+
+
 def test_choices_are_kept_until_the_machine_changes(prose_data, tmp_path):
     assert snug(*command(prose_data, tmp_path, "--until-step", 1)).code == 0
     record = json.loads((tmp_path / "run.json").read_text())

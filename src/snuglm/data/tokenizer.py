@@ -38,7 +38,9 @@ class Tokenizer:
         self._added = self.backend.get_added_tokens_decoder()
         specials = [token.content for _, token in sorted(self._added.items()) if token.special]
         self.special_ids: dict[str, int] = {
-            text: self.backend.token_to_id(text) for text in [*specials, *self.roles.values()]
+            text: token
+            for text in [*specials, *self.roles.values()]
+            if (token := self.backend.token_to_id(text)) is not None
         }
 
     @classmethod

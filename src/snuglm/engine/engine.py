@@ -89,7 +89,7 @@ class Engine:
                 with self.phase("forward"):
                     loss = self._forward(part.tokens, part.targets, part.where, part.lengths, part.noise)
                 with self.phase("backward"):
-                    loss.backward(weight)
+                    (loss * weight).backward()
             total += loss.detach()
         with self.phase("optimizer"):
             norm = self._early.norm() if self._early else self._update(step, rate)

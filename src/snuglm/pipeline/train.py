@@ -1,11 +1,14 @@
 """Starting `train` and `sft`: here, in several workers, or under a supervisor that survives out-of-memory."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from snuglm.config.errors import OutOfMemory, UserError
 from snuglm.config.events import Notice, Report, silent
+from snuglm.config.execution import ExecutionFlags
 from snuglm.config.jobs import SftJob, TrainJob
+from snuglm.config.recipe import RecipeFlags
 from snuglm.config.rules import check_together
 from snuglm.pipeline.launch import launch, under_torchrun
 from snuglm.runtime.count import gpu_count
@@ -17,16 +20,25 @@ from snuglm.training.result import Conditions, TrainResult
 ADVISED_SHARE = 0.75
 
 
+def process_count(recipe: RecipeFlags, flags: ExecutionFlags) -> int:
+    """Also refuses the settings that do not go together at that count."""
+    if under_torchrun():
+        nproc = int(os.environ["WORLD_SIZE"])
+    else:
+        nproc = flags.nproc or max(1, gpu_count(flags.device))
+    check_together(recipe, flags, nproc)
+    return nproc
+
+
 def train(job: TrainJob | SftJob, conditions: Conditions, report: Report = silent) -> TrainResult:
     task = "train" if isinstance(job, TrainJob) else "sft"
     out = job.run.out or Path("runs", task)
     job = replace(job, run=replace(job.run, out=out))
-    nproc = 1 if under_torchrun() else job.execution.nproc or max(1, gpu_count(job.execution.device))
+    nproc = process_count(job.recipe, job.execution)
     if under_torchrun() or (nproc == 1 and not conditions.supervised):
         from snuglm.training.run import run_training
 
         return run_training(job, conditions, report)
-    check_together(job.recipe, job.execution, nproc)
     if isinstance(job, SftJob) and "-" in (*job.data, *job.val):
         raise UserError(
             "Worker processes cannot read conversations from standard input. Save them to a file."

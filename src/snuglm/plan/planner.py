@@ -102,6 +102,9 @@ class Planner:
             return sizing.tuning_rates(start, recipe, count)
 
         plan = self._finished(fitter, draft, rates, self._measured(fitter, draft))
+        if plan.recipe.batch_size != batch_size and not (self.recipe.steps or self.recipe.minutes):
+            steps = batching.tuning_steps(examples, plan.recipe.batch_size, epochs)
+            plan = replace(plan, recipe=replace(plan.recipe, steps=steps), steps=steps)
         reasons = {}
         if self.recipe.batch_size is None:
             reasons["batch_size"] = f"{plan.recipe.batch_size}, to suit {examples:,} conversations"

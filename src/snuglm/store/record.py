@@ -34,6 +34,7 @@ class RunRecord:
     execution: Execution
     machine: str
     execution_flags: dict[str, Any] = field(default_factory=dict)
+    learning_flags: dict[str, Any] = field(default_factory=dict)  # The shape and recipe flags first given.
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
 
     @classmethod

@@ -13,11 +13,15 @@ from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RECORD, RunFolder
 
 
-def fetch_data(hub: Hub, folder: Path, report: Report) -> None:
+def fetch_data(hub: Hub, folder: Path, report: Report) -> bool:
     """Restore prepared data, unless there is some here already."""
-    if not (folder / MANIFEST).exists() and hub.latest("data"):
-        report(Notice(f"Restoring the prepared data from {hub.location}."))
-        hub.restore("data", folder)
+    if (folder / MANIFEST).exists() or not hub.latest("data"):
+        return False
+    if folder.exists() and (not folder.is_dir() or any(path.name[0] != "." for path in folder.iterdir())):
+        return False  # Somebody's other files; opening it as data says so.
+    report(Notice(f"Restoring the prepared data from {hub.location}."))
+    hub.restore("data", folder)
+    return True
 
 
 def check_location(location: str, run: RunFolder) -> None:
@@ -95,7 +99,9 @@ class Mirror:
         self.hub.push(self.part, run.folder, files, meta, position.step)
         self._pushed_at, self._held = time.monotonic(), (position.step, position.done)
 
-    def finish(self, timeout: float | None) -> None:
+    def finish(self, seconds_left: float | None) -> None:
+        # Past a deadline the upload still gets a fair try: being cut off in it does no harm.
+        timeout = None if seconds_left is None else max(seconds_left, 2 * self.hub.seconds_needed(0), 5.0)
         if not self.hub.flush(timeout):
             text = (
                 f"{self.hub.location} is not up to date. The run is safe here; the same command uploads it."

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from snuglm.config.errors import UserError
 from snuglm.config.events import Notice, Report
 from snuglm.config.files import Damaged, remove, to_plain
-from snuglm.config.settings import given_values
+from snuglm.config.recipe import RecipeFlags
+from snuglm.config.settings import given_values, settings_of
+from snuglm.config.shape import Shape
 from snuglm.config.units import format_duration
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import stored_bytes
@@ -18,6 +20,9 @@ from snuglm.store.shelf import KEEP
 from snuglm.training.mirror import Mirror, fetch_data
 from snuglm.training.result import Conditions
 from snuglm.training.stages import Pretraining, Stage, Tuning
+
+LEARNING_FLAGS = {item.name for group in (Shape, RecipeFlags) for item in settings_of(group)}
+LEARNING_FLAGS |= {"init", "epochs", "lora_rank"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,10 @@ def _planned(
     planner = Planner(job.recipe, flags, machine, spent, conditions.supervised)
     signature = f"{machine.hardware.signature}, processes: {machine.nproc}"
     asked = to_plain(given_values(job.execution))
-    if record and (record.machine, record.execution_flags) == (signature, asked):
+    learning = to_plain({name: value for name, value in given_values(job).items() if name in LEARNING_FLAGS})
+    # Until there is a checkpoint, a flag that is left out is meant to be undone.
+    stands = record and (checkpoint or record.learning_flags == learning)
+    if record and stands and (record.machine, record.execution_flags) == (signature, asked):
         return Opened(record, position, checkpoint)
     if record and checkpoint:
         steps_left = round(record.planned_steps * (1 - position.progress))
@@ -132,6 +140,7 @@ def _planned(
         execution=plan.execution,
         machine=signature,
         execution_flags=asked,
+        learning_flags=learning,
         reasons=plan.reasons,
     )
     return Opened(record, position, None, plan.tokens_per_second)

@@ -26,6 +26,8 @@ class Pace:
     ) -> None:
         self.record, self.flags, self.conditions = record, flags, conditions
         self.earlier_seconds, self.checkpoint_bytes = position.elapsed_seconds, checkpoint_bytes
+        # Monotonic from here on: a laptop's sleep must not use up the budget.
+        self._origin = time.monotonic() - (time.time() - conditions.started)
         self.save_seconds = 0.05 + checkpoint_bytes / ASSUMED_DISK_RATE
         self.recent: deque[float] = deque(maxlen=25)
         self._share_left = 1 - position.progress
@@ -37,7 +39,7 @@ class Pace:
 
     @property
     def elapsed(self) -> float:
-        return self.earlier_seconds + time.time() - self.conditions.started
+        return self.earlier_seconds + time.monotonic() - self._origin
 
     @property
     def step_seconds(self) -> float:

@@ -31,7 +31,7 @@ def _zstd(stream: Stream, name: str) -> Iterator[bytes]:
     """Frame by frame, because the library's own stream reader takes a file that is cut short for whole."""
     zstandard = require("zstandard", "formats", f"Reading {name}")
     decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)  # As `zstd --long=31` needs.
-    frame = None
+    frame: Any = None
     with unpacking(name, "zstd"):
         while data := stream.read(1024):  # So little cannot expand beyond 32 MiB.
             while data:

@@ -19,8 +19,15 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-# Windows reads the five bytes that its code page leaves out as Latin-1 does.
-codecs.register_error("snuglm-latin-1", lambda e: (e.object[e.start : e.end].decode("latin-1"), e.end))  # type: ignore[attr-defined]
+
+
+def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
+    """Windows reads the five bytes that its code page leaves out as Latin-1 does."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("latin-1"), error.end
+
+
+codecs.register_error("snuglm-latin-1", _as_latin_1)
 
 
 def check_encoding(encoding: str | None) -> None:

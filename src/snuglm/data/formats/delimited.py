@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
+from typing import Literal
 
 from snuglm.data.formats.base import RECORD_CHARS, Malformed, Record, too_long
 from snuglm.data.formats.tables import SAMPLE_ROWS, Header, extent, find_header, table_records
@@ -137,7 +138,7 @@ def _rows(lines: Iterator[str], name: str, dialect: Dialect, width: int) -> Iter
             yield line
 
     def new_reader() -> Iterator[list[str]]:
-        quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
         return csv.reader(
             feed(), delimiter=dialect.separator, skipinitialspace=dialect.spaced, quoting=quoting, strict=True
         )
