@@ -76,13 +76,13 @@ def pretraining_rates(
 
 def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> dict[str, Any]:
     narrow = 768 / spec.width
-    repeated = min(1.0, max(0.0, epochs - FRESH_EPOCHS) / 20)
+    repeated = min(1.0, max(0.0, epochs - FRESH_EPOCHS) / 14)
     rates: dict[str, Any] = {"dropout": round(0.2 * repeated, 2), "muon_lr": 0.02 * narrow**0.1}
     if recipe.optimizer == "muon":
         lr = min(0.008, 0.004 * narrow**0.5)
         embedding_lr = 0.3 * min(1.0, recipe.batch_tokens / REFERENCE_BATCH) ** 0.11
         rates |= {"lr": lr, "embedding_lr": embedding_lr if recipe.unit_embedding(spec) else lr}
-        return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": 0.1 * repeated}
+        return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": 0.2 * repeated}
     lr = min(3e-3, 1e-3 * narrow**0.75) / (5 if recipe.optimizer == "lion" else 1)
     decay = 0.5 if recipe.optimizer == "lion" else 0.1
     warmup = min(1000, steps // 20)

@@ -80,7 +80,7 @@ def compute_for(hardware: Hardware, weights_dtype: str) -> str:
 def fixed_memory(hardware: Hardware, compiled: bool, processes: int) -> int:
     """What a training process holds besides tensors: the interpreter and libraries, or a GPU's context."""
     if hardware.is_cpu:
-        return (290 + 230 * compiled + 110 * (processes > 1)) * MIB
+        return (262 + 230 * compiled + 60 * (processes > 1)) * MIB
     return 200 * MIB if hardware.kind == "mps" else (600 + 300 * (processes > 1)) * MIB
 
 
