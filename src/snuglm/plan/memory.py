@@ -53,7 +53,8 @@ def predict(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Har
     gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
     if execution.nproc > 1 and not execution.shard:
         gradients += trained  # DDP's buckets.
-    slack = policy.allocator_slack(hardware, policy.keeps_freed_memory(spec, recipe, execution))
+    keeps_freed = policy.keeps_freed_memory(spec, recipe, execution)
+    slack = policy.allocator_slack(hardware, keeps_freed, execution.accumulation(recipe.batch_size) > 1)
     workspace += slack * (gradients + activations + workspace)
     return Memory(
         weights=weights // shards,

@@ -26,6 +26,8 @@ from snuglm.runtime.rates import nominal_rates
 OPERATORS_PER_BLOCK = 200
 # Bytes per second between cards with no link of their own.
 BUS_BANDWIDTH = 8e9
+# Bytes of activations per second, where freed memory goes back to the system and is faulted in again.
+PAGE_FAULT_RATE = 1e9
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Speed:
         casts = 2 * (execution.precision != recipe.weights_dtype)
         weights = spec.matmul_parameters * 4 * (count * (3 + casts) + 2 * (count - 1))
         seconds += (tokens * moved + weights) / rates.bandwidth
+        if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution):
+            seconds += tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp) / PAGE_FAULT_RATE
 
         launches = (
             count * blocks * OPERATORS_PER_BLOCK * rates.operator_seconds * (0.3 if execution.compile else 1)

@@ -91,7 +91,8 @@ def tune_allocator(keep_freed: bool) -> None:
     """
     with contextlib.suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, GIB if keep_freed else MIB)
+        # The largest blocks always go back: they fragment the most, and huge pages make them cheap.
+        mallopt(M_MMAP_THRESHOLD, 16 * MIB if keep_freed else MIB)
         mallopt(M_TRIM_THRESHOLD, 2 * GIB - 1 if keep_freed else 32 * MIB)
 
 

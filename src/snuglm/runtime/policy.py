@@ -92,18 +92,21 @@ def muon_stack_elements(hardware: Hardware) -> int:
 def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
     """Whether a CPU step holds on to the memory it frees.
 
-    That saves a small model a sixth of its time in page faults, and wastes a third of what a step allocates.
+    That saves a small model a sixth of its time in page faults, and wastes a third or more of what it takes.
     """
     tokens = execution.rows(recipe.batch_size) * recipe.context
     allocated = 4 * (spec.parameters + tokens * spec.layers * (8 * spec.width + 2 * spec.mlp))
     return execution.memory_limit is None and allocated <= 300 * MIB
 
 
-def allocator_slack(hardware: Hardware, keeps_freed: bool) -> float:
+def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
-    return 0.12 if not hardware.is_cpu else 0.35 if keeps_freed else 0.0
+    if not hardware.is_cpu:
+        return 0.12
+    # Accumulated gradients outlive the activations around them, and leave more holes.
+    return (0.75 if accumulates else 0.35) if keeps_freed else 0.05
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> int:
-    """A cold compile takes about a minute, and gains about a tenth on a CPU and a third on a GPU."""
+    """A cold compile takes about a minute, and is taken to gain a tenth on a CPU and a third on a GPU."""
     return 900 if hardware.is_cpu else 240
