@@ -157,7 +157,9 @@ def test_a_full_drive_keeps_what_it_has_and_names_the_cause(hub, tmp_path, event
     assert not list(tmp_path.rglob(f"*{PARTIAL}*"))
 
 
-@pytest.mark.parametrize("leftover", [blob_name("0" * 64), f".x.bin{PARTIAL}{os.getpid()}"])
+@pytest.mark.parametrize(
+    "leftover", [blob_name("0" * 64), f".x.bin{PARTIAL}{os.getpid()}"], ids=["blob", "partial"]
+)
 def test_what_a_cut_off_upload_left_does_not_fill_the_drive(hub, tmp_path, monkeypatch, leftover):
     def limited(self, target, source):
         if sum(map(len, read(tmp_path / "hub").values())) > 20_000:

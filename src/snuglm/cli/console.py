@@ -42,7 +42,12 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: 
         column.overflow = "fold"
     if title:
         out().print(f"\n{title}", style="bold")
-    out().print(table)
+    console = out()
+    with console.capture() as captured:
+        console.print(table)
+    # Without the padding, which would wrap in a narrower log viewer.
+    for line in captured.get().split("\n")[:-1]:
+        print(line.rstrip(" "))
 
 
 class Reporter:
