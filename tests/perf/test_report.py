@@ -23,7 +23,7 @@ def make_run(folder, steps=40, batch_size=8, stage="pretrain", text="to be", cha
     recipe, reasons = Recipe(batch_size, 128, steps), {"micro_batch": f"4: because {text}"}
     run.write_record(
         RunRecord(
-            "id", stage, spec, recipe, "data", None, steps, None, False, Execution(4), text, {}, reasons
+            "id", stage, spec, recipe, "data", None, steps, None, False, Execution(4), text, reasons=reasons
         )
     )
     run.write_samples([{"prompt": text, "text": f"\n  {text}"}])

@@ -223,11 +223,11 @@ def test_only_out_of_memory_is_retried_and_the_end_says_what_would_fit(
 def test_train_refuses_what_cannot_fit_and_auto_lowers_it(
     prose_folder, prose_data, tmp_path, in_this_process
 ):
-    flags = ["--batch-size", 512, "--micro-batch", 512, "--memory-limit", "350MiB"]
+    flags = ["--batch-size", 1024, "--micro-batch", 1024, "--memory-limit", "330MiB"]
     refused = snug(*command(prose_data, tmp_path / "train", *flags, steps=1))
     assert refused.code == 2 and "would fit with --micro-batch" in refused.err
     assert (
-        snug(*auto(prose_folder, tmp_path / "auto", *flags, steps=1)).json["execution"]["micro_batch"] < 512
+        snug(*auto(prose_folder, tmp_path / "auto", *flags, steps=1)).json["execution"]["micro_batch"] < 1024
     )
     assert snug(*auto(prose_folder, tmp_path / "none", "--memory-limit", "50MiB")).code == 2
 
