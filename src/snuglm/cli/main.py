@@ -12,7 +12,7 @@ import sys
 import traceback
 from importlib.metadata import version
 
-from snuglm.config.errors import SnugError, Stopped, UserError
+from snuglm.config.errors import SnugError, Stopped, UserError, first_line
 
 COMMANDS = {
     "auto": "Go from text to an exported model: prepare, train, evaluate, export.",
@@ -72,7 +72,7 @@ def run(arguments: list[str]) -> int:
         if isinstance(error, SnugError):
             print(f"error: {error}", file=sys.stderr)
             return error.exit_code
-        summary = "".join(str(error).strip().splitlines()[:1])
+        summary = first_line(error)
         print(f"error: {type(error).__name__}: {summary} (add --debug for the traceback)", file=sys.stderr)
         return 1
 

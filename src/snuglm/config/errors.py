@@ -28,6 +28,11 @@ class Stopped(BaseException):
         self.signal = signal
 
 
+def first_line(error: BaseException) -> str:
+    """Libraries' messages can run to pages."""
+    return "".join(str(error).strip().splitlines()[:1])
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional library, or say how to install it."""
     try:

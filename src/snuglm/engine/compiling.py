@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from snuglm.config.errors import first_line
 from snuglm.config.events import Notice, Report
 from snuglm.config.recipe import Recipe
 from snuglm.model.dropout import Dropout
@@ -35,7 +36,7 @@ def compile_block(
     except Exception as error:  # A missing or broken compiler shows up as almost anything.
         if is_out_of_memory(error):
             raise
-        cause = "".join(str(error).strip().splitlines()[:1])[:160] or type(error).__name__
+        cause = first_line(error)[:160] or type(error).__name__
         report(Notice(f"Could not compile, so running uncompiled: {cause}", warning=True))
         return None
     return compiled

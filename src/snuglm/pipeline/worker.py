@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from snuglm.config.errors import SnugError, UserError
+from snuglm.config.errors import SnugError, UserError, first_line
 from snuglm.config.events import Event, Report
 from snuglm.config.files import to_plain
 from snuglm.config.jobs import SftJob, TrainJob
@@ -72,11 +72,7 @@ def main() -> None:
         kind = (
             "user" if isinstance(error, UserError) else "known" if isinstance(error, SnugError) else "other"
         )
-        text = (
-            f"{type(error).__name__}: {''.join(str(error).splitlines()[:1])}"
-            if kind == "other"
-            else str(error)
-        )
+        text = f"{type(error).__name__}: {first_line(error)}" if kind == "other" else str(error)
         say(error=text, kind="memory" if is_out_of_memory(error) else kind)
         status = 1
     # At once: after a failure, tidying up would wait for the other workers.

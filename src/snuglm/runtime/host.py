@@ -22,7 +22,7 @@ CGROUP_FILES = (
         ("total_inactive_file", "total_active_file"),
     ),
 )
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def container_memory(

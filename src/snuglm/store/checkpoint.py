@@ -1,7 +1,5 @@
 """One checkpoint: an immutable folder of safetensors files and a manifest with their checksums."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from snuglm.config.files import Damaged, read_versioned, sha256_of, to_plain, write_versioned, written_aside
+from snuglm.config.files import (
+    Damaged,
+    read_versioned,
+    sha256_of,
+    sha256_of_json,
+    to_plain,
+    write_versioned,
+    written_aside,
+)
 from snuglm.config.units import MIB
 
 if TYPE_CHECKING:
@@ -35,7 +41,7 @@ class Checkpoint:
     def open(cls, folder: Path) -> "Checkpoint":
         """Read and check the manifest. The tensor files are checked by `verify`."""
         content = read_versioned(folder / MANIFEST, "checkpoint", VERSION)
-        if content.pop("checksum", None) != _checksum(content):
+        if content.pop("checksum", None) != sha256_of_json(content):
             raise Damaged(f"{folder / MANIFEST} does not match its checksum.")
         if any(Path(name).name != name for name in content["files"]):
             raise Damaged(f"{folder / MANIFEST} names a file outside its folder.")
@@ -65,7 +71,7 @@ class Checkpoint:
 
     @property
     def weights_fingerprint(self) -> str:
-        return _checksum(
+        return sha256_of_json(
             [entry["sha256"] for name, entry in self.files.items() if name.startswith("weights")]
         )
 
@@ -99,7 +105,9 @@ def write_checkpoint(
         for name, checksum in checksums.items():
             files[name]["sha256"] = checksum.result()
         content = to_plain({"step": step, "meta": meta, "files": files})
-        write_versioned(partial / MANIFEST, "checkpoint", VERSION, content | {"checksum": _checksum(content)})
+        write_versioned(
+            partial / MANIFEST, "checkpoint", VERSION, content | {"checksum": sha256_of_json(content)}
+        )
     return Checkpoint(folder, step, content["meta"], files)
 
 
@@ -114,7 +122,3 @@ def _in_files(tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[tuple[str, di
         held[name], held_kind, size = tensor.contiguous(), kind, size + tensor.nbytes
     if held:
         yield held_kind, held
-
-
-def _checksum(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

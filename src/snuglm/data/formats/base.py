@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from snuglm.config.errors import SnugError, UserError
+from snuglm.config.errors import SnugError, UserError, first_line
 
 RECORD_CHARS = 64_000_000
 JSON_DEPTH = 100
@@ -55,7 +55,7 @@ def unpacking(name: str, kind: str) -> Iterator[None]:
     except (SnugError, MemoryError):
         raise
     except Exception as error:
-        detail = "".join(str(error).strip().splitlines()[:1])[:120] or type(error).__name__
+        detail = first_line(error)[:120] or type(error).__name__
         raise Unreadable(
             f"{name} is not a whole {kind} file ({detail}). Copy or download it again, "
             "or leave it out with --exclude.",

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from snuglm.config.errors import UserError
+from snuglm.config.errors import UserError, first_line
 from snuglm.config.events import Notice, Progress, Report, silent
 from snuglm.config.execution import BYTES
 from snuglm.config.files import to_plain
@@ -121,7 +121,7 @@ def _refusal(hardware: Hardware, precision: str) -> str | None:
     except (RuntimeError, TypeError) as error:
         if precision in hardware.native:
             raise
-        return f"{hardware.name} cannot run {precision} ({''.join(str(error).splitlines()[:1])})."
+        return f"{hardware.name} cannot run {precision} ({first_line(error)})."
     return None
 
 

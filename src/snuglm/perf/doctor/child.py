@@ -12,6 +12,7 @@ import tempfile
 import threading
 from typing import IO, Any
 
+from snuglm.config.errors import first_line
 from snuglm.config.files import to_plain
 
 
@@ -99,9 +100,7 @@ def serve(module: str) -> None:
         try:
             answer = {"value": to_plain(getattr(importlib.import_module(module), function)(*arguments))}
         except Exception as error:
-            answer = {
-                "error": f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])[:300]}"
-            }
+            answer = {"error": f"{type(error).__name__}: {first_line(error)[:300]}"}
         answers.write(json.dumps(answer) + "\n")
         answers.flush()
 

@@ -1,6 +1,5 @@
 """The stored description of a snapshot, and the names of a part's files."""
 
-import hashlib
 import json
 import re
 from collections.abc import Collection
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from snuglm.config.files import Damaged, parse_versioned, to_plain
+from snuglm.config.files import Damaged, parse_versioned, sha256_of_json, to_plain
 
 VERSION = 1
 MANIFEST_NAME = re.compile(r"snapshot-(\d+)-(\d+)\.json")
@@ -60,13 +59,14 @@ def unsafe_path(paths: Collection[str]) -> str | None:
     return None
 
 
-def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
 def encode(snapshot: Snapshot) -> bytes:
     content = to_plain(snapshot)
-    record = {"format": "snuglm-hub-snapshot", "version": VERSION, **content, "sha256": _checksum(content)}
+    record = {
+        "format": "snuglm-hub-snapshot",
+        "version": VERSION,
+        **content,
+        "sha256": sha256_of_json(content),
+    }
     return json.dumps(record, indent=1).encode() + b"\n"
 
 
@@ -89,6 +89,6 @@ def decode(raw: bytes, place: str) -> Snapshot:
         raise Damaged(f"{place} has missing or malformed fields.")
     if (path := unsafe_path(files)) is not None:
         raise Damaged(f"{place} names {path!r}, which is outside its run or not a plain relative path.")
-    if checksum != _checksum(content):
+    if checksum != sha256_of_json(content):
         raise Damaged(f"{place} does not match its checksum.")
     return snapshot
