@@ -16,8 +16,9 @@ UNEVEN = ["--batch-size", 7, "--width", 40, "--mlp", 104, "--micro-batch", 3]
 
 def test_two_processes_equal_one(prose_data, tmp_path):
     recipes = {
-        "muon": ["--dropout", 0.1],
-        "adamw": ["--optimizer", "adamw", "--tie"],
+        "muon": ["--dropout", 0.1, "--negatives", 8],
+        "priors": ["--priors", "--heads", 2],
+        "adamw": ["--optimizer", "adamw", "--tie", "--negatives", 8],
         "lion": ["--optimizer", "lion"],
         "early": ["--in-backward", "--micro-batch", 7, "--tie", "--grad-checkpoint"],
     }

@@ -95,6 +95,10 @@ class SftJob:
             raise UserError("Give only one of --epochs, --steps and --minutes.")
         if self.recipe.context_warmup:
             raise UserError("--context-warmup is for pretraining; conversations are never cut. Drop it.")
+        if self.recipe.priors:
+            raise UserError("--priors is for a new model; tuning starts from --init. Drop it.")
+        if self.recipe.negatives:
+            raise UserError("--negatives is for pretraining; tuning scores every token. Drop it.")
         check_together(self.recipe, self.execution, self.execution.nproc)
 
 

@@ -37,6 +37,15 @@ class RecipeFlags:
         minimum=0,
         maximum=1,
     )
+    priors: bool | None = setting(
+        None, "Start a new model from the text's token counts and a circuit that copies from the context."
+    )
+    negatives: int | None = setting(
+        None,
+        "Until the last tenth of pretraining, score a step's targets and N sampled tokens; 0 scores all.",
+        metavar="N",
+        minimum=0,
+    )
     weight_decay: float | None = setting(None, "Decoupled weight decay of the matrices.", minimum=0)
     dropout: float | None = setting(
         None, "Dropout on the residual branches. Default: only when the text repeats.", minimum=0, maximum=0.9
@@ -77,6 +86,8 @@ class Recipe:
     weights_dtype: str = "fp32"
     seed: int = 0
     lora_rank: int = 0
+    priors: bool = False
+    negatives: int = 0
 
     @property
     def batch_tokens(self) -> int:

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +56,12 @@ class Split:
                 raise Damaged(f"{self._paths[shard]} is cut short. {_REMEDY}")
             done += len(part)
         return ids.astype(np.int64)
+
+    def stretches(self, tokens: int = 2**21, count: int = 16) -> Iterator[np.ndarray]:
+        """At most so many tokens, taken from evenly spaced places."""
+        bounds = [self.tokens * part // count for part in range(count + 1)]
+        for start, stop in itertools.pairwise(bounds):
+            yield self.read(start, min(stop - start + (stop < self.tokens), tokens // count))
 
 
 class Dataset:

@@ -16,7 +16,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.seeds import derive
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
-from snuglm.engine import parallel
+from snuglm.engine import parallel, shortlist
 from snuglm.engine.build import Stored, build_model
 from snuglm.engine.micro import Batch, cut
 from snuglm.engine.optimizers import build_optimizers
@@ -71,10 +71,14 @@ class Engine:
         self._forward = parallel.replicate(self.model) if replicated else self.model
         self._early = _EarlyUpdates(self.optimizers, self.scaler, group) if execution.in_backward else None
 
-    def load(self, examples: Sequence[Example], step: int) -> Batch:
+    def load(self, examples: Sequence[Example], step: int, negatives: int = 0) -> Batch:
         """Send a step's batch to the device. It does not wait, so it can overlap the step before."""
         noise_seed = derive(self.recipe.seed, "noise", step) if self.recipe.dropout else None
-        return cut(examples, self._capacity, self.group, self.device, noise_seed)
+        listed = None
+        if negatives:
+            seed = derive(self.recipe.seed, "negatives", step)
+            listed = shortlist.draw(examples, self.model.spec.vocab_size, negatives, seed)
+        return cut(examples, self._capacity, self.group, self.device, noise_seed, listed)
 
     def step(self, batch: Batch, step: int, rate: float = 1.0) -> Outcome:
         """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
@@ -87,7 +91,7 @@ class Engine:
         for part in batch.parts:
             with parallel.syncing(self._forward, last=part is batch.parts[-1]):
                 with self.phase("forward"):
-                    loss = self._forward(part.tokens, part.targets, part.where, part.lengths, part.noise)
+                    loss = self._forward(**vars(part))
                 with self.phase("backward"):
                     (loss * weight).backward()
             total += loss.detach()
@@ -115,7 +119,7 @@ class Engine:
     def loss(self, examples: Sequence[Example]) -> float:
         """The summed loss of the examples' targets, in passes no larger than training's."""
         total = torch.zeros((), device=self.device)
-        for part in cut(examples, self._capacity, self.group, self.device, None).parts:
+        for part in cut(examples, self._capacity, self.group, self.device).parts:
             total += self.model(part.tokens, part.targets, part.where, part.lengths)
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]

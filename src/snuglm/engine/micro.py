@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snuglm.data.batches import Example
+from snuglm.engine.shortlist import Shortlist
 from snuglm.runtime.device import send
 from snuglm.runtime.group import Group
 
@@ -24,6 +25,7 @@ class MicroBatch:
     where: Tensor | None
     lengths: list[int] | None
     noise: Tensor | None
+    shortlist: tuple[Tensor, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class Batch:
 
 
 def cut(
-    examples: Sequence[Example], capacity: int, group: Group, device: torch.device, noise_seed: int | None
+    examples: Sequence[Example],
+    capacity: int,
+    group: Group,
+    device: torch.device,
+    noise_seed: int | None = None,
+    shortlist: Shortlist | None = None,
 ) -> Batch:
     """Deal the examples out to the processes, and fill each pass with up to `capacity` tokens."""
     sizes = [len(example.tokens) - 1 for example in examples]
@@ -47,13 +54,13 @@ def cut(
         drawn = np.random.default_rng(noise_seed).integers(2**31, size=sum(sizes))
         noise = list(np.split(drawn, np.cumsum(sizes)[:-1]))
     parts = [
-        _tensors([examples[index] for index in chosen], [noise[index] for index in chosen], device)
+        _tensors([examples[index] for index in chosen], [noise[index] for index in chosen], shortlist, device)
         for chosen in shares[group.rank]
     ]
     # Every process must take part in every collective, so one with less work adds passes with no target.
     while len(parts) < max(map(len, shares)):
         idle = Example(examples[0].tokens, np.zeros(sizes[0] + 1, bool))
-        parts.append(_tensors([idle], noise[:1], device))
+        parts.append(_tensors([idle], noise[:1], shortlist, device))
     return Batch(parts, sum(example.targets for example in examples), sum(sizes))
 
 
@@ -71,7 +78,9 @@ def _fill(indices: Sequence[int], sizes: Sequence[int], capacity: int) -> list[l
     return passes
 
 
-def _tensors(examples: Sequence[Example], noise: Sequence[Noise], device: torch.device) -> MicroBatch:
+def _tensors(
+    examples: Sequence[Example], noise: Sequence[Noise], shortlist: Shortlist | None, device: torch.device
+) -> MicroBatch:
     def sent(array: np.ndarray) -> Tensor:
         return send(torch.from_numpy(array.astype(np.int64, copy=False)), device)
 
@@ -84,6 +93,10 @@ def _tensors(examples: Sequence[Example], noise: Sequence[Noise], device: torch.
         marks = [np.ones(len(e.tokens), bool) if e.trained is None else e.trained for e in examples]
         where = np.flatnonzero(np.concatenate([each[1:] for each in marks]))
         targets = targets[where]
+    listed = None
+    if shortlist:
+        targets = np.searchsorted(shortlist.ids, targets)
+        listed = sent(shortlist.ids), send(torch.from_numpy(shortlist.log_weights), device)
     drawn = [each for each in noise if each is not None]
     return MicroBatch(
         tokens=sent(tokens.reshape(len(examples) if in_rows else 1, -1)),
@@ -91,4 +104,5 @@ def _tensors(examples: Sequence[Example], noise: Sequence[Noise], device: torch.
         where=None if where is None else sent(where),
         lengths=None if in_rows else lengths,
         noise=sent(np.concatenate(drawn)) if drawn else None,
+        shortlist=listed,
     )

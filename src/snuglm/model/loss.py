@@ -12,7 +12,14 @@ class _ChunkedLoss(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, rows: int, learn: bool
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        offsets: Tensor | None,
+        dtype: torch.dtype,
+        rows: int,
+        learn: bool,
     ) -> Tensor:
         weight, inputs = head.to(dtype), hidden.to(dtype)
         grad_hidden = torch.empty_like(inputs) if learn else None
@@ -23,6 +30,8 @@ class _ChunkedLoss(Function):
         for start in range(0, len(inputs), rows):
             chunk, wanted = inputs[start : start + rows], targets[start : start + rows, None]
             scores = torch.mm(chunk, weight.T, out=buffer[: len(chunk)]).float()
+            if offsets is not None:
+                scores.add_(offsets)
             (torch.softmax if learn else torch.log_softmax)(scores, dim=-1, out=scores)
             torch.gather(scores, 1, wanted, out=picked[start : start + rows])
             if grad_hidden is None:
@@ -44,9 +53,16 @@ class _ChunkedLoss(Function):
         (grad_hidden, grad_head), ctx.grads = ctx.grads, None
         if grad_head is not None:
             grad_head = grad_head.mul_(grad).to(ctx.head_dtype)
-        return grad_hidden.float().mul_(grad), grad_head, None, None, None, None
+        return grad_hidden.float().mul_(grad), grad_head, None, None, None, None, None
 
 
-def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
-    """`hidden` is fp32 (targets, width). With no targets the loss and its gradients are zero."""
-    return _ChunkedLoss.apply(hidden, head, targets, dtype, rows, torch.is_grad_enabled())
+def summed_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    dtype: torch.dtype,
+    rows: int,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """`hidden` is fp32 (targets, width), and `offsets` are added to the logits. No targets give zeros."""
+    return _ChunkedLoss.apply(hidden, head, targets, offsets, dtype, rows, torch.is_grad_enabled())

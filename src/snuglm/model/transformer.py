@@ -148,16 +148,20 @@ class Transformer(nn.Module):
         where: Tensor | None = None,
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
+        shortlist: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """The logits of (rows, positions) tokens, or with `targets` their summed loss.
 
         `where` lists the flat positions that `targets` belong to, if not all. `lengths` says that the one
-        row holds several examples. `noise`, a random number per token, turns dropout on.
+        row holds several examples. `noise`, a random number per token, turns dropout on. With a
+        `shortlist` of ids and their log weights, only those are scored, and `targets` are places in it.
         """
         hidden = self.hidden(tokens, lengths=lengths, noise=noise, where=where)
         if targets is None:
             return self.logits(hidden).unflatten(0, tokens.shape)
-        return summed_loss(hidden, self.head.weight, targets.flatten(), self.dtype, self.kernels.loss_rows)
+        ids, offsets = shortlist or (None, None)
+        head = self.head.weight if ids is None else self.head.weight.index_select(0, ids)
+        return summed_loss(hidden, head, targets.flatten(), self.dtype, self.kernels.loss_rows, offsets)
 
     def hidden(
         self,

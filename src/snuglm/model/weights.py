@@ -15,7 +15,7 @@ from snuglm.model.transformer import Transformer
 WeightSource = Callable[[str], Tensor]
 
 SMALL_STD = 0.02
-MARKER_NORM = 2.0
+MARKERS, MARKER_NORM = slice(-2, None), 2.0
 
 
 def is_adapter(name: str) -> bool:
@@ -79,5 +79,5 @@ def first_weight(
     if name == (EMBEDDING if spec.tie else HEAD):
         # The last two tokens mark chat turns and are never pretrained. Left near zero, their rows would end
         # up as those of all unseen tokens, and LoRA, which cannot change them, could never learn to stop.
-        weight[-2:] *= MARKER_NORM / weight[-2:].norm(dim=1, keepdim=True)
+        weight[MARKERS] *= MARKER_NORM / weight[MARKERS].norm(dim=1, keepdim=True)
     return weight

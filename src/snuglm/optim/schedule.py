@@ -1,10 +1,11 @@
-"""What changes over a run: the rate, and the length of the sequences."""
+"""What changes over a run: the rate, the length of the sequences, and how many tokens are scored."""
 
 from snuglm.config.recipe import Recipe
 
 SHORTEST_SEQUENCE = 32
 # Up to this share of the context's warm-up, each sequence is replaced by so many shorter ones.
 PIECES = ((0.5, 8), (0.8, 4), (1.0, 2))
+SAMPLED_SHARE = 0.9
 
 
 def rate(recipe: Recipe, step: int, progress: float) -> float:
@@ -20,3 +21,8 @@ def pieces(recipe: Recipe, progress: float) -> int:
     while count > 1 and (recipe.context % count or recipe.context // count < SHORTEST_SEQUENCE):
         count //= 2
     return count
+
+
+def negatives(recipe: Recipe, step: int, progress: float) -> int:
+    """0 scores the whole vocabulary: at the end, and in the first step, to meet the peak of memory early."""
+    return recipe.negatives if step > 1 and progress < SAMPLED_SHARE else 0

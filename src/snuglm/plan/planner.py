@@ -15,7 +15,7 @@ from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
 from snuglm.config.units import format_count
 from snuglm.optim.schedule import pieces
-from snuglm.plan import batching, sizing
+from snuglm.plan import batching, shortcuts, sizing
 from snuglm.plan.advice import execution_reasons, freed, shortfall
 from snuglm.plan.fitting import SAVERS, Fitter, Machine, Plan
 from snuglm.plan.sizing import Start
@@ -50,18 +50,24 @@ class Planner:
         def drafted(speed: Speed) -> tuple[Fitter, Recipe]:
             if start or shape.sets_size:
                 spec = shape.resolve(vocab_size, start.spec if start else None)
-                return self._drafted(spec, speed, data_tokens)
+                return self._drafted(spec, speed, data_tokens, continued=start is not None)
             return self._sized(shape, vocab_size, speed, data_tokens)
 
         def rates(recipe: Recipe, steps: int) -> dict[str, Any]:
             epochs = steps * recipe.batch_tokens / (data_tokens or math.inf)
-            return sizing.pretraining_rates(fitter.spec, recipe, steps, epochs, start)
+            priors = shortcuts.priors(fitter.spec, recipe, self.recipe.priors, continued=start is not None)
+            numbers = sizing.pretraining_rates(
+                fitter.spec, replace(recipe, priors=priors), steps, epochs, start
+            )
+            return numbers | {"priors": priors}
 
         fitter, draft = drafted(self._nominal)
         speed = self._measured(fitter, draft)
         if draft.minutes:
             fitter, draft = drafted(speed)
         plan = self._finished(fitter, draft, rates, speed)
+        if plan.recipe.priors:
+            plan = replace(plan, spec=replace(plan.spec, rope_theta=shortcuts.PRIORS_ROPE_THETA))
         shortened = (
             self.recipe.context_warmup is None and not start and self._gains_from_short_sequences(plan)
         )
@@ -75,6 +81,10 @@ class Planner:
             reasons["size"] = f"the best guess for {seen}"
         if self.recipe.batch_size is None:
             reasons["batch_size"] = f"{plan.recipe.batch_size}, for about {plan.steps:,} steps"
+        if self.recipe.priors is None and plan.recipe.priors:
+            reasons["priors"] = "on: the model starts from token counts, and able to copy from its context"
+        if self.recipe.negatives is None and plan.recipe.negatives:
+            reasons["negatives"] = f"{plan.recipe.negatives:,}, since scoring every token is much of the work"
         if shortened:
             reasons["context_warmup"] = f"{sizing.CONTEXT_WARMUP}: short sequences first suit a small batch"
         if self.recipe.dropout is None and plan.recipe.dropout:
@@ -82,13 +92,16 @@ class Planner:
         return replace(plan, reasons=reasons | plan.reasons)
 
     def _gains_from_short_sequences(self, plan: Plan) -> bool:
-        """Not where steps and batch were both spelled out, nor where each length would compile anew."""
+        """Not where steps and batch were both spelled out, nor where each length would compile anew.
+
+        Nor with priors: in a short sequence there is little to copy, and the circuit withers.
+        """
         spelled_out = self.recipe.steps and self.recipe.batch_size
         small = (
             plan.recipe.batch_size <= sizing.SMALL_BATCH
             and pieces(replace(plan.recipe, context_warmup=1), 0) > 1
         )
-        return small and not spelled_out and not plan.execution.compile
+        return small and not (spelled_out or plan.execution.compile or plan.recipe.priors)
 
     def tuning(self, start: Start, examples: int, longest: int, epochs: float | None, lora_rank: int) -> Plan:
         """The recipe's context is the longest conversation, which is what must fit."""
@@ -161,7 +174,9 @@ class Planner:
             return self._nominal
         return measure(plan.spec, plan.recipe, plan.execution, hardware, seconds)
 
-    def _drafted(self, spec: ModelSpec, speed: Speed, data_tokens: int | None) -> tuple[Fitter, Recipe]:
+    def _drafted(
+        self, spec: ModelSpec, speed: Speed, data_tokens: int | None, continued: bool = False
+    ) -> tuple[Fitter, Recipe]:
         """The recipe without its rates: how long, and in what batches."""
         given = self._given()
         draft = replace(
@@ -171,6 +186,8 @@ class Planner:
         if "batch_size" not in given:
             rows = batching.sequences_per_step(fitter, draft, self._seconds, data_tokens)
             draft = replace(draft, batch_size=rows)
+        if "negatives" not in given and not continued:
+            draft = replace(draft, negatives=shortcuts.negatives(spec, draft))
         if draft.steps:
             fitter = self._fitter(spec, speed, draft.steps * sum(batching.costs(fitter, draft)))
         return fitter, draft

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from snuglm.config.recipe import Recipe
-from snuglm.config.shape import Shape, default_context
+from snuglm.config.shape import Shape, default_context, round_up
 from snuglm.config.spec import ModelSpec
 
 WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 # nanochat's published run at 12 layers and width 768.
 REFERENCE_PARAMETERS, TOKENS_PER_PARAMETER, REFERENCE_BATCH = 110e6, 12, 2**19
 REFERENCE_TOKENS = REFERENCE_PARAMETERS * TOKENS_PER_PARAMETER
-STEPS_OF_A_SHORT_RUN = 2400
+STEPS_OF_A_MIDDLING_RUN = 2400
 CONTEXT_WARMUP, SMALL_BATCH = 0.85, 32
 # Up to here, repeated text is as good as new.
 FRESH_EPOCHS = 2
@@ -34,9 +34,11 @@ def candidates(shape: Shape, vocab_size: int, data_tokens: int | None) -> Iterat
     """Ever larger models that honour the flags given."""
     whole = 2 * shape.heads if shape.heads else (shape.head_dim or 16) * (shape.kv_heads or 1)
     for width in sorted({max(1, round(width / whole)) * whole for width in WIDTHS}):
-        layers = max(2, round(width / 64 + 1 - min(1, width / 512)))
+        layers = max(2, width // 64)
+        # A narrow model gains more from its tables and its attention than from its MLP.
+        mlp = shape.mlp or round_up(width * min(8 / 3, max(1.5, width / 192)), 64)
         context = shape.context or max(2, min(default_context(width), (data_tokens or 2**30) // 8))
-        yield replace(shape, layers=layers, width=width, context=context).resolve(vocab_size)
+        yield replace(shape, layers=layers, width=width, mlp=mlp, context=context).resolve(vocab_size)
 
 
 def tokens_wanted(spec: ModelSpec) -> float:
@@ -53,9 +55,10 @@ def suits(spec: ModelSpec, tokens: float, data_tokens: int | None) -> bool:
 
 
 def batch_tokens(total_tokens: float) -> float:
-    """Short runs want a fixed number of steps; long ones a batch that grows slowly (Bergsma et al. 2025)."""
+    """Short and long runs want a batch that grows slowly (Bergsma et al. 2025); a line joins the two."""
+    short_run = 1400 * (total_tokens / 1e6) ** 0.383
     long_run = REFERENCE_BATCH * (total_tokens / REFERENCE_TOKENS) ** 0.383
-    return max(1024, min(total_tokens / STEPS_OF_A_SHORT_RUN, long_run))
+    return max(1024, short_run, min(total_tokens / STEPS_OF_A_MIDDLING_RUN, long_run))
 
 
 def pretraining_rates(
@@ -81,6 +84,8 @@ def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> 
     if recipe.optimizer == "muon":
         lr = min(0.008, 0.004 * narrow**0.5)
         embedding_lr = 0.3 * min(1.0, recipe.batch_tokens / REFERENCE_BATCH) ** 0.11
+        if recipe.priors:  # The tables start out knowing something, which a high rate would wipe out.
+            lr, embedding_lr = lr / 2, embedding_lr / 5
         rates |= {"lr": lr, "embedding_lr": embedding_lr if recipe.unit_embedding(spec) else lr}
         return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": 0.2 * repeated}
     lr = min(3e-3, 1e-3 * narrow**0.75) / (5 if recipe.optimizer == "lion" else 1)

@@ -17,6 +17,7 @@ from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.optim import orthogonal
 from snuglm.plan.memory import stored_bytes
+from snuglm.plan.shortcuts import scored_tokens
 from snuglm.runtime.device import release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
@@ -45,14 +46,15 @@ class Speed:
         blocks = spec.layers + execution.recompute_layers / 3
         share = 2 / 3 if recipe.lora_rank else 1
         dense = 6 * (blocks - (1 - share) * spec.layers) * spec.block_parameters
-        dense += 6 * share * spec.vocab_size * spec.width
+        scored = scored_tokens(spec, recipe)
+        dense += 6 * share * scored * spec.width
         attention = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) * blocks / spec.layers
         flops = rates.products(execution.precision, spec.width, tokens // count)
         seconds = tokens * (dense + attention * rates.attention_cost) / flops
 
         heads = (spec.heads + spec.kv_heads) * spec.head_dim
         moved = blocks * (160 * spec.width + 100 * heads + 18 * product * spec.mlp)
-        moved = moved * (0.4 if execution.compile else 1) + 28 * spec.vocab_size
+        moved = moved * (0.4 if execution.compile else 1) + 28 * scored
         casts = 2 * (execution.precision != recipe.weights_dtype)
         weights = spec.matmul_parameters * 4 * (count * (3 + casts) + 2 * (count - 1))
         seconds += (tokens * moved + weights) / rates.bandwidth
@@ -98,7 +100,7 @@ def measure(
     small = _stand_in(spec, widest, context)
     # Any limit makes the stand-in return freed memory, as the model itself will.
     limit = None if keeps_freed_memory(spec, recipe, execution) else hardware.total_memory
-    recipe = dataclasses.replace(recipe, batch_size=rows, context=context)
+    recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0)
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
     execution = dataclasses.replace(execution, memory_limit=limit)

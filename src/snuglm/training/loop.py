@@ -16,7 +16,7 @@ from snuglm.config.events import Notice, Report
 from snuglm.data.batches import BatchSource
 from snuglm.engine.engine import Engine
 from snuglm.engine.micro import Batch
-from snuglm.optim.schedule import pieces, rate
+from snuglm.optim.schedule import negatives, pieces, rate
 from snuglm.runtime.meter import StepMeter
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
@@ -102,7 +102,8 @@ class Loop:
     def _load(self, step: int) -> Batch:
         recipe = self.record.recipe
         progress = (step - 1) / recipe.steps if recipe.steps else self.position.progress
-        return self.engine.load(self.source.batch(step, pieces(recipe, progress)), step)
+        examples = self.source.batch(step, pieces(recipe, progress))
+        return self.engine.load(examples, step, negatives(recipe, step, progress))
 
     def _agree(self) -> tuple[bool, bool, bool]:
         """Whether to validate, save and pause. The leader's clock decides, and a signal to any process."""

@@ -12,6 +12,7 @@ from snuglm.config.files import to_plain
 from snuglm.config.jobs import SftJob, TrainJob
 from snuglm.engine.build import Stored
 from snuglm.engine.engine import Engine
+from snuglm.model.priors import Priors
 from snuglm.model.weights import is_adapter
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict, stored_bytes
@@ -102,6 +103,8 @@ def _train(
             f"Process {group.rank} has other data than process 0. Copy the same data to every machine."
         )
     stored = _stored(stage, opened) if position.step or record.origin else None
+    if record.recipe.priors and not stored and isinstance(stage, Pretraining):
+        stored = Priors(record.spec, record.recipe.seed, stage.dataset.train.stretches)
     if record.execution.compile and hardware.can_compile:
         report(Notice("Compiling, which takes about a minute the first time."))
     engine = Engine(

@@ -1,0 +1,51 @@
+"""What counting tells of a text: how common each token is, and which tokens follow it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A token seen n times is taken to be followed, this many times the root of n more, by any token at all.
+SMOOTHING = 15
+# The fit weighs a pair by its two tokens' frequencies to this power, so rare ones do not use up the rank.
+WEIGHTING = 0.375
+
+
+@dataclass(frozen=True)
+class Bigrams:
+    """Token j follows token i with odds of about `frequencies[j] * exp(before[i] @ after[j])`."""
+
+    frequencies: Tensor
+    before: Tensor
+    after: Tensor
+
+
+def fit_bigrams(stretches: Iterable[np.ndarray], vocab_size: int, rank: int, seed: int) -> Bigrams:
+    firsts, seconds, counts = _pairs(stretches, vocab_size)
+    seen = torch.bincount(seconds, counts, minlength=vocab_size) + 0.5
+    frequencies = seen / seen.sum()
+    weights = frequencies**WEIGHTING
+    # Zero for a pair that never occurs, which keeps the matrix sparse.
+    lifts = torch.log1p(counts / (SMOOTHING * seen[firsts].sqrt() * frequencies[seconds]))
+    with torch.random.fork_rng(devices=[]), torch.sparse.check_sparse_tensor_invariants(enable=False):
+        torch.default_generator.manual_seed(seed)
+        matrix = torch.sparse_coo_tensor(
+            torch.stack((firsts, seconds)),
+            lifts * weights[firsts] * weights[seconds],
+            (vocab_size, vocab_size),
+            is_coalesced=True,
+        )
+        left, values, right = torch.svd_lowrank(matrix, min(vocab_size, rank + 8))
+    before, after = ((side * values.sqrt())[:, :rank] / weights[:, None] for side in (left, right))
+    return Bigrams(frequencies, before - frequencies @ before, after - frequencies @ after)
+
+
+def _pairs(stretches: Iterable[np.ndarray], vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each distinct pair in order, and its count. Counting a stretch at a time bounds the memory."""
+    found = [np.unique(ids[:-1] * vocab_size + ids[1:], return_counts=True) for ids in stretches]
+    keys, counts = map(np.concatenate, zip(*found, strict=True))
+    keys, places = np.unique(keys, return_inverse=True)
+    firsts, seconds = map(torch.from_numpy, np.divmod(keys, vocab_size))
+    return firsts, seconds, torch.from_numpy(np.bincount(places, counts)).float()

@@ -1,0 +1,63 @@
+"""First weights that already predict from token counts and copy from the context.
+
+They are only a starting point: the architecture is unchanged, and every weight is trained.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from torch import Tensor
+
+from snuglm.config.seeds import derive
+from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
+from snuglm.model.copying import Channels, wire_attention, wire_tables
+from snuglm.model.counts import fit_bigrams
+from snuglm.model.weights import MARKERS, first_weight
+
+# Of an embedding's length, the share in the channel that stands in for the biases this architecture lacks.
+CONSTANT_SHARE = 0.35
+# Tells apart tokens that the counts do not.
+NOISE = 0.1
+
+
+class Priors:
+    """Gives each parameter's starting value once, by name. Only the two tables read the text."""
+
+    def __init__(self, spec: ModelSpec, seed: int, text: Callable[[], Iterable[np.ndarray]]) -> None:
+        self.spec, self.seed, self.text = spec, seed, text
+        self._shapes = spec.shapes()
+        self._tables: dict[str, Tensor] = {}
+
+    def __call__(self, name: str) -> Tensor:
+        if name in (EMBEDDING, HEAD):
+            self._tables = self._tables or self._counted_tables()
+            return self._tables.pop(name)
+        weight = self._random(name)
+        if ".self_attn." in name:
+            _, _, layer, _, part, _ = name.split(".")
+            wire_attention(self.spec, int(layer), part, weight)
+        return weight
+
+    def _random(self, name: str) -> Tensor:
+        return first_weight(name, self._shapes[name], self.spec, self.seed, unit_embedding=True)
+
+    def _counted_tables(self) -> dict[str, Tensor]:
+        spec, channels = self.spec, Channels.of(self.spec)
+        embedding, head = self._random(EMBEDDING), self._random(HEAD)
+        markers = head[MARKERS].clone()
+        inputs, outputs = embedding[:, channels.bigram], head[:, channels.bigram]
+        bigrams = fit_bigrams(self.text(), spec.vocab_size, inputs.shape[1], derive(self.seed, "bigrams"))
+        rank = bigrams.before.shape[1]
+
+        sizes = bigrams.before.square().mean(1, keepdim=True).sqrt()
+        usual = max(1e-6, float(bigrams.frequencies @ sizes))
+        inputs.mul_(NOISE)[:, :rank] += bigrams.before / sizes.clamp(min=0.2 * usual)
+        outputs[:, :rank] = bigrams.after * usual
+        wire_tables(spec, embedding, head)
+        head[MARKERS] = markers
+
+        constant, logits = CONSTANT_SHARE * math.sqrt(spec.width), bigrams.frequencies.log()
+        embedding[:, channels.constant] = constant
+        head[:, channels.constant] = (logits - logits.mean()) / constant
+        return {EMBEDDING: embedding, HEAD: head}

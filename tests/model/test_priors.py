@@ -1,0 +1,73 @@
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snuglm.config.shape import Shape
+from snuglm.config.spec import HEAD
+from snuglm.model.priors import Priors
+from snuglm.model.weights import load_model
+from snuglm.plan.shortcuts import PRIORS_ROPE_THETA
+from snuglm.runtime import policy
+from snuglm.runtime.detect import detect
+
+VOCABULARY = 300
+
+
+def untrained(text, vocabulary=VOCABULARY, seed=0, **shape):
+    spec = Shape(**{"layers": 2, "width": 96, "context": 256} | shape).resolve(vocabulary)
+    spec = dataclasses.replace(spec, rope_theta=PRIORS_ROPE_THETA)
+    kernels = policy.kernels(detect("cpu"), "fp32", vocabulary)
+    return load_model(spec, Priors(spec, seed, lambda: [text]), kernels, torch.float32, torch.device("cpu"))
+
+
+def losses(model, ids):
+    tokens = torch.from_numpy(ids)
+    return F.cross_entropy(model(tokens[None, :-1])[0], tokens[1:], reduction="none")
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"width": 64}, {"width": 256, "layers": 4, "kv_heads": 2}, {"window_pattern": "S"}]
+)
+def test_an_untrained_model_expects_a_passage_to_repeat(shape):
+    draw = np.random.default_rng(0)
+    model = untrained(draw.integers(VOCABULARY, size=200_000), **shape)
+    passage = draw.permutation(VOCABULARY)[:100]
+    found = losses(model, np.tile(passage, 2))
+    assert found[:99].mean() == pytest.approx(math.log(VOCABULARY), abs=0.5)
+    assert found[100:].mean() < found[:99].mean() - 0.8
+
+
+def test_an_untrained_model_knows_what_follows_what():
+    draw = np.random.default_rng(0)
+    followers, text = draw.integers(40, size=(40, 2)), [0]
+    for choice in draw.integers(2, size=50_000):
+        text.append(followers[text[-1], choice])
+    text = np.array(text)
+    shares = np.unique(text, return_counts=True)[1] / len(text)
+    assert losses(untrained(text[:-200]), text[-200:]).mean() < -0.5 * shares @ np.log(shares)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.integers(3, 400),
+    st.integers(2, 300),
+    st.integers(1, 400),
+    st.sampled_from([(32, 16), (40, 20), (48, 48), (128, 32), (192, 64)]),
+)
+def test_any_text_and_shape_give_finite_weights(vocabulary, length, distinct, sizes):
+    text = np.random.default_rng(length).integers(min(distinct, vocabulary), size=length)
+    model = untrained(text, vocabulary, width=sizes[0], head_dim=sizes[1])
+    assert all(weight.isfinite().all() and weight.abs().max() < 100 for weight in model.parameters())
+
+
+def test_the_seed_alone_decides_and_the_global_generator_is_left_alone():
+    text, before = np.random.default_rng(0).integers(VOCABULARY, size=5000), torch.get_rng_state()
+    first, again, other = (untrained(text, seed=seed).state_dict()[HEAD] for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(before, torch.get_rng_state())

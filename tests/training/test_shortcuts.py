@@ -1,0 +1,94 @@
+"""Priors and the sampled softmax, through whole runs."""
+
+import json
+
+import pytest
+import torch
+from runs import assert_identical, command, metrics
+from support import snug
+from transformers import AutoModelForCausalLM
+
+import snuglm
+from snuglm.config.execution import ExecutionFlags
+from snuglm.config.recipe import RecipeFlags
+from snuglm.config.shape import Shape
+from snuglm.engine.engine import Engine
+from snuglm.plan.fitting import Machine
+from snuglm.plan.planner import Planner
+from snuglm.plan.sizing import Start
+from snuglm.runtime.cards import named
+from snuglm.store.run import RunFolder
+
+BOTH = ["--priors", "--negatives", 8]
+
+
+def test_the_softmax_is_whole_first_and_last_and_the_run_resumes_exactly(prose_data, tmp_path, monkeypatch):
+    sampled, step = [], Engine.step
+
+    def noting(engine, batch, *arguments):
+        sampled.append(batch.parts[0].shortlist is not None)
+        return step(engine, batch, *arguments)
+
+    monkeypatch.setattr(Engine, "step", noting)
+    assert snug(*command(prose_data, tmp_path / "whole", *BOTH, steps=20)).code == 0
+    assert sampled == [False] + [True] * 17 + [False] * 2
+    for pause in (1, 7, 18, 20):
+        assert (
+            snug(*command(prose_data, tmp_path / "parts", *BOTH, "--until-step", pause, steps=20)).code == 0
+        )
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_priors_start_ahead_end_ahead_and_export_as_a_stock_model(prose_data, tmp_path):
+    plain, primed = (
+        snug(*command(prose_data, tmp_path / name, *flags, steps=30)).json
+        for name, flags in (("plain", []), ("primed", BOTH))
+    )
+    assert metrics(tmp_path / "primed")[0]["loss"] < 0.7 * metrics(tmp_path / "plain")[0]["loss"]
+    assert primed["val_loss"] < plain["val_loss"]
+    assert snug("export", tmp_path / "primed", "--out", tmp_path / "export").code == 0
+    tokens = torch.arange(32)[None] % 11 + 60
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "export")(tokens).logits
+    torch.testing.assert_close(
+        snuglm.load(tmp_path / "primed").logits(tokens[0].tolist()), theirs[0], atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "need"),
+    [(["--tie"], "--no-tie"), (["--optimizer", "lion"], "muon"), (["--heads", 8], "--head-dim")],
+)
+def test_priors_that_cannot_be_had_are_refused(prose_data, tmp_path, flags, need):
+    result = snug(*command(prose_data, tmp_path / "run", "--priors", *flags))
+    assert result.code == 2 and need in result.err and not (tmp_path / "run/run.json").exists()
+
+
+@pytest.mark.parametrize("flags", [["--priors"], ["--negatives", 8]])
+def test_tuning_refuses_them(tmp_path, flags):
+    result = snug("sft", "--init", tmp_path, "--data", tmp_path, "--out", tmp_path / "run", *flags)
+    assert result.code == 2 and flags[0] in result.err
+
+
+def test_a_record_without_them_means_neither(prose_data, tmp_path):
+    assert snug(*command(prose_data, tmp_path, "--until-step", 2)).code == 0
+    stored = json.loads((tmp_path / "run.json").read_text())
+    del stored["recipe"]["priors"], stored["recipe"]["negatives"]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    assert snug(*command(prose_data, tmp_path)).json["status"] == "done"
+    recipe = RunFolder(tmp_path).record().recipe
+    assert (recipe.priors, recipe.negatives) == (False, 0)
+
+
+def test_they_are_chosen_for_small_new_models_and_real_runs():
+    def chosen(shape, start=None, **recipe):
+        planner = Planner(RecipeFlags(batch_size=8, **recipe), ExecutionFlags(), Machine(named("T4", 1)))
+        found = planner.pretraining(shape, 4096, start=start).recipe
+        assert not (found.priors and found.context_warmup)
+        return found.priors, found.negatives
+
+    small = Shape(layers=2, width=128)
+    assert chosen(small, minutes=2) == chosen(small, steps=1000) == (True, 512)
+    assert chosen(small, steps=50) == chosen(small, minutes=2, priors=False, negatives=0) == (False, 0)
+    assert chosen(small, minutes=2, optimizer="adamw") == (False, 512)
+    assert chosen(Shape(depth=12), minutes=60) == (False, 0)
+    assert chosen(Shape(), Start(small.resolve(4096), True, 1.0), minutes=2) == (False, 0)
