@@ -45,7 +45,7 @@ def tokens_wanted(spec: ModelSpec) -> float:
     """With fewer tokens than this, a smaller model would end up better."""
     size = spec.matmul_parameters
     # Sizes are about twice apart in cost, so the middle of each one's range is some 1.4 times this.
-    return size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.19
+    return size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.26
 
 
 def suits(spec: ModelSpec, tokens: float, data_tokens: int | None) -> bool:
