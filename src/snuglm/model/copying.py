@@ -36,7 +36,8 @@ class Channels:
     def of(cls, spec: ModelSpec) -> "Channels":
         size = code_size(spec)
         first = spec.width - 3 * size
-        return cls(slice(1, first), *(slice(first + at * size, first + (at + 1) * size) for at in range(3)))
+        token, previous, copied = (slice(start, start + size) for start in range(first, spec.width, size))
+        return cls(slice(1, first), token, previous, copied)
 
 
 def code_size(spec: ModelSpec) -> int:
