@@ -45,9 +45,9 @@ def fused_adamw(hardware: Hardware) -> bool:
 
 
 def loss_rows(hardware: Hardware, vocab_size: int) -> int:
-    """Rows of logits per chunk: few enough for a CPU's cache, and enough to keep a GPU busy."""
+    """Rows of logits per chunk: enough for the products to run at full speed, in little memory."""
     if hardware.is_cpu:
-        return max(256, min(1024, 2**20 // vocab_size))
+        return max(256, min(1024, 2**23 // vocab_size))
     return max(256, 2**25 // vocab_size // 128 * 128)
 
 
