@@ -10,25 +10,26 @@ import json
 import math
 import statistics
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import transformers
 
 from snuglm.config.shape import Shape
-from snuglm.data.batches import TextBatches
+from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import Example, TextBatches
 from snuglm.data.shards import Dataset
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate
+from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.meter import StepMeter
 
 
-def build(options: argparse.Namespace, vocab_size: int) -> torch.nn.Module:
-    shape = Shape(preset=options.preset, layers=options.layers, width=options.width, context=options.context)
-    spec = shape.resolve(vocab_size)
+def build(spec: ModelSpec) -> torch.nn.Module:
     config = transformers.Qwen3Config(
-        vocab_size=vocab_size,
+        vocab_size=spec.vocab_size,
         hidden_size=spec.width,
         intermediate_size=spec.mlp,
         num_hidden_layers=spec.layers,
@@ -56,51 +57,59 @@ def bits_per_byte(model: torch.nn.Module, batches: TextBatches, device: torch.de
     return nats / math.log(2) / size
 
 
+class Baseline:
+    def __init__(self, spec: ModelSpec, hardware: Hardware, compiled: bool = False) -> None:
+        self.device, self.precision = activate(hardware), policy.precision(hardware)[0]
+        self.model = build(spec).to(self.device)
+        self.forward = torch.compile(self.model) if compiled else self.model
+        parameters = self.model.parameters()
+        self.optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        self.meter = StepMeter(self.device)
+
+    def step(self, examples: Sequence[Example], lr: float) -> float:
+        """Returns the step's seconds."""
+        self.optimizer.param_groups[0]["lr"] = lr
+        tokens = torch.from_numpy(np.stack([example.tokens for example in examples])).to(self.device)
+        inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+        with self.meter.step() as reading:
+            with torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
+                loss = self.forward(inputs, labels=inputs, shift_labels=targets).loss
+            self.scaler.scale(loss).backward()
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            self.scaler.step(self.optimizer), self.scaler.update(), self.optimizer.zero_grad()
+        return reading.step_ms / 1000
+
+
 def main(options: argparse.Namespace) -> dict:
-    hardware, dataset = detect(options.device), Dataset.open(options.data)
-    device, precision = activate(hardware), policy.precision(hardware)[0]
-    model = build(options, dataset.vocab_size).to(device)
-    forward = torch.compile(model) if options.compile else model
-    optimizer = torch.optim.AdamW(model.parameters(), options.lr, (0.9, 0.95), weight_decay=0.1, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+    dataset = Dataset.open(options.data)
+    shape = Shape(layers=options.layers, width=options.width, context=options.context)
+    peer = Baseline(shape.resolve(dataset.vocab_size), detect(options.device), options.compile)
     batches = TextBatches(dataset, options.batch_size, options.context, 0)
-    meter, seconds, progress = StepMeter(device), [], 0.0
+    seconds, progress = [], 0.0
     while progress < 1:
         step = len(seconds) + 1
-        optimizer.param_groups[0]["lr"] = options.lr * min(1, step / 50) * min(1, (1 - progress) / 0.65)
-        with meter.step() as reading:
-            tokens = torch.from_numpy(np.stack([example.tokens for example in batches.batch(step)])).to(
-                device
-            )
-            inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
-            with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
-                loss = forward(inputs, labels=inputs, shift_labels=targets).loss
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
-        seconds.append(reading.step_ms / 1000)
+        lr = options.lr * min(1, step / 50) * min(1, (1 - progress) / 0.65)
+        seconds.append(peer.step(batches.batch(step), lr))
         if step == 1:
             began = time.perf_counter()
-        progress = step / options.steps if options.steps else (time.perf_counter() - began) / options.seconds
+        progress = (time.perf_counter() - began) / options.seconds
     return {
         "step": len(seconds),
-        "parameters": model.num_parameters(),
+        "parameters": peer.model.num_parameters(),
         "tokens_per_second": options.batch_size * options.context / statistics.median(seconds[1:]),
-        "peak_memory_bytes": meter.peak_memory_bytes,
-        "val_bpb": None if options.steps else bits_per_byte(model, batches, device),
+        "peak_memory_bytes": peer.meter.peak_memory_bytes,
+        "val_bpb": bits_per_byte(peer.model, batches, peer.device),
     }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
-    length = parser.add_mutually_exclusive_group(required=True)
-    length.add_argument("--seconds", type=float)
-    length.add_argument("--steps", type=int, help="Only time the step.")
-    parser.add_argument("--preset")
-    parser.add_argument("--layers", type=int)
-    parser.add_argument("--width", type=int)
+    parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--lr", type=float, default=2e-3)

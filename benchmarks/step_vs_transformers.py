@@ -1,37 +1,47 @@
 """The same model, batch and optimizer (AdamW) in snuglm and in transformers, on any device.
 
-    python benchmarks/step_vs_transformers.py [--presets 5m 15m 30m 135m] [--compile] [--rounds 2]
+    python benchmarks/step_vs_transformers.py [--presets 5m 15m 30m 135m] [--compile] [--seconds 40]
 
-The two take turns in fresh processes, and the better round of each counts. Activation memory is what the
+Each side is a process of its own. They and the matmul ceiling take turns step by step, so that a machine's
+changes of speed hit all alike, and each figure is the median over the turns. Activation memory is what the
 forward pass leaves allocated for backward, as PyTorch's profiler counts it on the CPU.
 """
 
 import argparse
+import contextlib
+import json
+import os
+import subprocess
 import sys
-import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 
 import torch
 from baseline import build
-from running import GIB, measured, snug, verdict
+from running import GIB, verdict
+from stepper import VOCABULARY
 
 from snuglm.config.shape import Shape
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime import policy
+from snuglm.runtime.ceiling import fastest_matmul, matmul_rates
 from snuglm.runtime.detect import detect
+from snuglm.runtime.device import DTYPES, activate
 
-VOCABULARY = 8192
 SPEED_TARGETS = {"5m": 1.35, "15m": 1.35, "30m": 1.35, "135m": 1.15}
+FEWEST_TURNS = 3
 
 
-def activation_share(preset: str, context: int) -> float:
-    spec, tokens = Shape(preset=preset).resolve(VOCABULARY), torch.zeros(1, context, dtype=torch.long)
+def activation_share(preset: str) -> float:
+    spec = Shape(preset=preset).resolve(VOCABULARY)
+    tokens = torch.zeros(1, spec.context, dtype=torch.long)
     ours = empty_model(spec, policy.kernels(detect("cpu"), "fp32", VOCABULARY), torch.float32)
     materialise(ours, torch.device("cpu"))
     for parameter in ours.parameters():
         parameter.detach().fill_(0.01)
-    theirs = build(argparse.Namespace(preset=preset, layers=None, width=None, context=context), VOCABULARY)
-    held = []
+    theirs, held = build(spec), []
     for forward in (lambda: ours(tokens, tokens), lambda: theirs(tokens, labels=tokens).loss):
         with torch.profiler.profile(profile_memory=True) as profiled:
             loss = forward()
@@ -41,65 +51,83 @@ def activation_share(preset: str, context: int) -> float:
     return (held[0] - 4 * VOCABULARY * spec.width) / held[1]
 
 
-def compare(preset: str, data: str, options: argparse.Namespace, ceiling: float) -> None:
+@contextlib.contextmanager
+def stepper(name: str, flags: list[str]) -> Iterator[Callable[[], list[float]]]:
+    """A function that takes one warmed-up step, and returns its seconds and the peak memory so far."""
+    command = [sys.executable, Path(__file__).with_name("stepper.py"), name.split(",")[0], *flags]
+    # snuglm asks PyTorch for huge pages, and transformers as it is installed does not.
+    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": "0" if name == "transformers" else "1"}
+    with subprocess.Popen(
+        command, 1, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+    ) as child:
+
+        def step() -> list[float]:
+            child.stdin.write("\n")
+            return json.loads(child.stdout.readline() or sys.exit(f"{name} failed."))
+
+        step()
+        yield step
+
+
+def compare(preset: str, compiled: bool, options: argparse.Namespace, ceiling: Callable[[], float]) -> float:
+    """Prints each side's figures, and returns snuglm's speed against transformers'."""
     spec = Shape(preset=preset).resolve(VOCABULARY)
-    shared = [
+    rows = max(1, options.tokens // spec.context)
+    flags = [
         "--preset",
         preset,
-        "--context",
-        spec.context,
-        "--steps",
-        options.steps,
+        "--batch-size",
+        str(rows),
         "--device",
         options.device,
+        *["--compile"] * compiled,
     ]
-    shared += ["--batch-size", max(1, options.tokens // spec.context)]
-    baseline = [sys.executable, Path(__file__).with_name("baseline.py"), data, *shared]
-
-    def ours(*flags: str) -> dict:
-        with tempfile.TemporaryDirectory() as out:
-            return snug("train", "--data", data, "--out", out, "--optimizer", "adamw", *shared, *flags)
-
-    sides = {"transformers": lambda: measured(*baseline), "snuglm": lambda: ours("--no-compile")}
-    if options.compile:
-        sides["transformers, compiled"] = lambda: measured(*baseline, "--compile")
-        sides["snuglm, compiled"] = lambda: ours("--compile")
-    rounds = [{name: run() for name, run in sides.items()} for _ in range(options.rounds)]
-    best = {
-        name: max((each[name] for each in rounds), key=lambda r: r["tokens_per_second"]) for name in sides
-    }
-    ratios = {
-        name: run["tokens_per_second"] / best["transformers"]["tokens_per_second"]
-        for name, run in best.items()
-    }
-    for name, run in best.items():
-        share = run["tokens_per_second"] * spec.flops_per_token(spec.context) / ceiling
+    names = ["transformers", "snuglm"]
+    if detect(options.device).is_cpu and not compiled:
+        names.insert(1, "transformers, huge pages")
+    with contextlib.ExitStack() as stack:
+        sides = {name: stack.enter_context(stepper(name, flags)) for name in names}
+        turns, end = [], time.perf_counter() + options.seconds
+        while len(turns) < FEWEST_TURNS or time.perf_counter() < end:
+            turns.append({name: (*step(), ceiling()) for name, step in sides.items()})
+    tokens, ratios = rows * spec.context, {}
+    flops = median(rate for turn in turns for _, _, rate in turn.values())
+    mode = "compiled" if compiled else "eager"
+    print(f"{preset}, {mode}: {len(turns)} turns, ceiling {flops / 1e9:,.0f} GFLOP/s")
+    for name in names:
+        ratios[name] = median(turn["transformers"][0] / turn[name][0] for turn in turns)
+        speed = tokens / median(turn[name][0] for turn in turns)
         print(
-            f"{preset:5}{name:23}{run['tokens_per_second']:10,.0f} tokens/s  {ratios[name]:.2f} times  "
-            f"{share:4.0%} of the ceiling  {run['peak_memory_bytes'] / GIB:.2f} GiB"
+            f"  {name:25}{speed:10,.0f} tokens/s  {ratios[name]:.2f} times  "
+            f"{speed * spec.flops_per_token(spec.context) / flops:4.0%} of the ceiling  "
+            f"{turns[-1][name][1] / GIB:.2f} GiB"
         )
-    activations, target = activation_share(preset, spec.context), SPEED_TARGETS.get(preset, 1.0)
-    fastest = max(ratio for name, ratio in ratios.items() if "snuglm" in name)
-    print(f"     {target} times as fast: {verdict(fastest >= target)}", end="; ")
-    print(f"{activations:.0%} of the activation memory: {verdict(activations <= 0.6)}", flush=True)
+    return ratios["snuglm"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--presets", nargs="+", default=list(SPEED_TARGETS))
-    parser.add_argument("--tokens", type=int, default=2048, help="Per step; a GPU wants 16384 or more.")
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--tokens", type=int, help="Per step. Default: 2048 on a CPU, 8192 on a GPU.")
+    parser.add_argument("--seconds", type=float, default=40, help="For each comparison.")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="Also compare the two compiled.")
     options = parser.parse_args()
-    precision = policy.precision(detect(options.device))[0]
-    product = snug("bench", "matmul", "--device", options.device, "--precision", precision)["results"][0]
-    print(f"Ceiling: {product['flops_per_second'] / 1e9:,.0f} GFLOP/s in {precision}")
-    with tempfile.TemporaryDirectory() as data:
-        snug("prepare", "--out", data, "--vocab-size", VOCABULARY)
-        for preset in options.presets:
-            compare(preset, data, options, product["flops_per_second"])
+    hardware = detect(options.device)
+    options.tokens = options.tokens or (2048 if hardware.is_cpu else 8192)
+    device, dtype = activate(hardware), DTYPES[policy.precision(hardware)[0]]
+    size = fastest_matmul(device, dtype, hardware.memory // 8, 2)[0]
+
+    def ceiling() -> float:
+        return median(matmul_rates(device, dtype, size, 0.2))
+
+    for preset in options.presets:
+        target = SPEED_TARGETS.get(preset, 1.0)
+        print(f"  {target} times as fast: {verdict(compare(preset, False, options, ceiling) >= target)}")
+        activations = activation_share(preset)
+        print(f"  {activations:.0%} of the activation memory: {verdict(activations <= 0.6)}", flush=True)
+        if options.compile:
+            print(f"  Ahead: {verdict(compare(preset, True, options, ceiling) >= 1)}", flush=True)
 
 
 if __name__ == "__main__":
