@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint tools
+.PHONY: demo test lint tools benchmark
 
 demo: .venv/.installed
 	$(BIN)/snug auto --minutes 3 --out runs/demo
@@ -14,6 +14,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# snuglm against transformers, on the best device there is. About 40 minutes.
+benchmark: .venv/.installed-dev
+	$(BIN)/python benchmarks/time_to_quality.py
+	$(BIN)/python benchmarks/step_vs_transformers.py --compile
 
 # llama.cpp, which the GGUF tests compare against. Without it they are skipped.
 tools: .tools/llama/bin

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from baseline import bits_per_byte
-from running import measured, snug, verdict
+from running import measured, metrics, snug, verdict
 from transformers import AutoModelForCausalLM
 
 from snuglm.config.jobs import Workload
@@ -38,11 +38,13 @@ def ours(name: str, data: Path, minutes: float, *flags: object) -> tuple[float, 
     with tempfile.TemporaryDirectory() as scratch:
         run, export = Path(scratch, "run"), Path(scratch, "export")
         result = snug("train", "--data", data, "--out", run, "--minutes", minutes, *flags)
+        steps = metrics(run)
         snug("export", run, "--out", export)
         spec = ModelSpec.from_plain(json.loads((run / "run.json").read_text())["spec"])
         device, held_out = activate(detect("auto")), TextBatches(Dataset.open(data), 1, spec.context, 0)
         score = bits_per_byte(AutoModelForCausalLM.from_pretrained(export).to(device), held_out, device)
     show(name, score, result["seconds"], spec.layers, spec.width, result)
+    show_waiting(steps, result["seconds"])
     return score, spec
 
 
@@ -77,6 +79,14 @@ def show(name: str, score: float, seconds: float, layers: int, width: int, run: 
         f"{run['peak_memory_bytes'] / 2**20:.0f} MiB",
         flush=True,
     )
+
+
+def show_waiting(steps: list[dict], seconds: float) -> None:
+    """Whatever follows the first step and is no step counts as overhead, to the process's exit."""
+    first = steps[0]["elapsed_seconds"]
+    overhead = (seconds - first - sum(step["step_ms"] for step in steps[1:]) / 1000) / seconds
+    print(f"{'':13}first step within 8 s: {first:.1f} s, {verdict(first <= 8)}", end="; ")
+    print(f"overhead under 5%: {overhead:.1%}, {verdict(overhead < 0.05)}", flush=True)
 
 
 def main() -> None:
