@@ -16,7 +16,7 @@ from snuglm.config.units import GIB
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict
 from snuglm.plan.planner import Planner
-from snuglm.plan.sizing import Start
+from snuglm.plan.sizing import Start, regularisation
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 
@@ -159,3 +159,13 @@ def test_after_running_out_the_micro_batch_goes_first_then_recomputation_then_sh
     assert ladder[4:] == [
         dataclasses.replace(ladder[3], recompute_layers=12, shard=shard) for shard in (False, True)
     ]
+
+
+def test_regularisation_grows_with_repeats_and_with_room_to_memorise():
+    small, large = (Shape(layers=3, width=width).resolve(1024) for width in (64, 256))
+
+    def restraint(spec, epochs):
+        return regularisation(spec, 400_000 * epochs, epochs)
+
+    assert restraint(large, 0.5) == restraint(large, 2) == 0
+    assert 0 < restraint(small, 4) < restraint(small, 8) < restraint(large, 8) < restraint(large, 1000) <= 0.3

@@ -61,6 +61,12 @@ def batch_tokens(total_tokens: float) -> float:
     return max(1024, short_run, min(total_tokens / STEPS_OF_A_MIDDLING_RUN, long_run))
 
 
+def regularisation(spec: ModelSpec, tokens: float, epochs: float) -> float:
+    """Dropout and weight decay: more for each repeat, and for a model with room to memorise the text."""
+    room = spec.layers * spec.block_parameters * epochs / tokens
+    return min(0.3, max(0.0, epochs - FRESH_EPOCHS) / 70 * max(1.0, room) ** 0.5)
+
+
 def pretraining_rates(
     spec: ModelSpec, recipe: Recipe, steps: int, epochs: float, start: Start | None
 ) -> dict[str, Any]:
@@ -79,15 +85,15 @@ def pretraining_rates(
 
 def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> dict[str, Any]:
     narrow = 768 / spec.width
-    repeated = min(1.0, max(0.0, epochs - FRESH_EPOCHS) / 14)
-    rates: dict[str, Any] = {"dropout": round(0.2 * repeated, 2), "muon_lr": 0.02 * narrow**0.1}
+    restraint = regularisation(spec, steps * recipe.batch_tokens, epochs)
+    rates: dict[str, Any] = {"dropout": round(restraint, 2), "muon_lr": 0.02 * narrow**0.1}
     if recipe.optimizer == "muon":
         lr = min(0.008, 0.004 * narrow**0.5)
         embedding_lr = 0.3 * min(1.0, recipe.batch_tokens / REFERENCE_BATCH) ** 0.11
         if recipe.priors:  # The tables start out knowing something, which a high rate would wipe out.
             lr, embedding_lr = lr / 2, embedding_lr / 5
         rates |= {"lr": lr, "embedding_lr": embedding_lr if recipe.unit_embedding(spec) else lr}
-        return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": 0.2 * repeated}
+        return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": restraint}
     lr = min(3e-3, 1e-3 * narrow**0.75) / (5 if recipe.optimizer == "lion" else 1)
     decay = 0.5 if recipe.optimizer == "lion" else 0.1
     warmup = min(1000, steps // 20)
