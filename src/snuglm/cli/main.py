@@ -3,6 +3,7 @@
 A result may have an `exit_code` property. Command modules import torch only inside `run`, so help is instant.
 """
 
+import gc
 import importlib
 import io
 import json
@@ -46,6 +47,7 @@ def main() -> None:
         # At once: a normal exit would wait for compiler and upload threads.
         sys.stdout.flush()
         os._exit(status)
+    gc.freeze()  # Spares the exit several collections over all of PyTorch's objects.
     sys.exit(status)
 
 

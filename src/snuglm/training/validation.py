@@ -11,8 +11,8 @@ from snuglm.data.tokenizer import Tokenizer
 from snuglm.engine.engine import Engine
 from snuglm.store.record import RunRecord
 
-# Of the tokens that the run trains on. A token costs a third as much to score as to train on.
-PERIODIC_SHARE, FINAL_SHARE = 0.004, 0.04
+# Of the tokens that the run trains on. Scoring a token costs a third to a half of training on it.
+PERIODIC_SHARE, FINAL_SHARE = 0.002, 0.04
 # However short the run, the last score rests on this much arithmetic, or this many tokens.
 FINAL_FLOPS, ENOUGH_TOKENS, MOST_TOKENS = 2e11, 2**16, 2**24
 PASSES_BETWEEN_CHECKS = 4
