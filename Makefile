@@ -15,7 +15,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# snuglm against transformers, on the best device there is. About 40 minutes.
+# snuglm against transformers, on the best device there is. About 45 minutes.
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/time_to_quality.py
 	$(BIN)/python benchmarks/step_vs_transformers.py --compile
