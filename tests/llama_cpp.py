@@ -42,4 +42,10 @@ def llama_logits(model, text):
 def llama_reply(model, message):
     """Through the chat template in the file. A reply that stops ends in `[end of text]`."""
     flags = ("--jinja", "-cnv", "-st", "--temp", 0, "-n", 40, "-c", 256, "-t", 1, "--no-display-prompt")
-    return llama("completion", model, "-p", message, *flags).strip()
+    # On a busy machine llama.cpp often exits before all its output is written. Decoding is greedy, so every
+    # try prints the start of the same reply.
+    for _ in range(40):
+        reply = llama("completion", model, "-p", message, *flags).strip()
+        if reply.endswith("[end of text]"):
+            break
+    return reply
