@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from snuglm.optim.base import Slot, Update
 from snuglm.optim.lion import Lion
 from snuglm.optim.muon import Muon
 from snuglm.optim.orthogonal import CLASSIC, orthogonalise
-from snuglm.optim.rounding import round_stochastically
+from snuglm.optim.rounding import SLICE, noise, round_stochastically_
 from snuglm.optim.scaler import FIRST_SCALE, STEPS_BEFORE_GROWTH, LossScaler
 from snuglm.optim.schedule import rate
 
@@ -109,10 +111,25 @@ def test_a_step_that_is_not_kept_changes_nothing(make, dtype):
     assert all(map(torch.equal, held, before))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("make", [AdamW, Lion, Muon, functools.partial(AdamW, fused=False)])
+def test_the_buckets_of_a_gpu_change_nothing(make, dtype):
+    ends = []
+    for elements in (0, 4096, 2 * SLICE):
+        parameters = weights(dtype)
+        if make is not Muon:  # One that is cut into slices.
+            parameters.insert(2, torch.ones(SLICE // 32 + 8, 32, dtype=dtype, requires_grad=True))
+        optimizer = make(slots(parameters), bucket_elements=elements)
+        for step in (1, 2):
+            give_gradients(parameters, step)
+            optimizer.step(Update.plain(step))
+        ends.append([parameters, optimizer.state_dict()])
+    torch.testing.assert_close(ends[1:], ends[:1] * 2, atol=0, rtol=0)
+
+
 def test_stochastic_rounding_keeps_the_mean_and_repeats():
-    rounded = [torch.empty(200_000, dtype=torch.bfloat16) for _ in range(3)]
-    for out, key in zip(rounded, (1, 1, 2), strict=True):
-        round_stochastically(torch.full((200_000,), -1.001), out, key)
+    noises = [noise(key, 200_000, torch.device("cpu")) for key in (1, 1, 2)]
+    rounded = [round_stochastically_(torch.full((200_000,), -1.001), each).bfloat16() for each in noises]
     assert rounded[0].double().mean().item() == pytest.approx(-1.001, abs=3e-5)
     assert rounded[0].unique().tolist() == [-1.0078125, -1.0]
     assert torch.equal(rounded[0], rounded[1]) and not torch.equal(rounded[0], rounded[2])

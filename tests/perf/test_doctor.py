@@ -6,10 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import snug
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from snuglm.cli.doctor import show
 from snuglm.config.perf_jobs import DoctorJob
-from snuglm.perf.doctor import examine, proofs
+from snuglm.model import transformer
+from snuglm.model.attention import attend
+from snuglm.perf.doctor import examine, gradients, proofs
 from snuglm.runtime import inventory
 from snuglm.runtime.system import System
 
@@ -23,7 +26,7 @@ CPU["native_precisions"] = ["fp32"]
 GPU = CPU | {"device": "cuda", "name": "T4", "target": "sm_75", "native_precisions": ["fp32", "fp16"]}
 def list_devices(only_cpu=False): return [CPU] if only_cpu else [GPU, CPU]
 def mlp(*arguments): os.write(1, b"a driver's chatter\\n"); return True, "fine"
-transformer = matmul = attention = mlp
+transformer = matmul = attention = gradients = mlp
 """
 
 
@@ -52,6 +55,9 @@ def test_the_cpu_is_proved(monkeypatch):
     assert "20 steps, tensors on cpu" in checks["mlp"]["detail"]
     for name in (f"{kind} {each}" for kind in ("matmul", "attention") for each in ("fp32", "bf16", "fp16")):
         assert "forward and backward within" in checks[name]["detail"]
+    assert all(
+        "gradients within" in checks[f"gradients {each}"]["detail"] for each in ("fp32", "bf16", "fp16")
+    )
 
 
 def test_an_absent_device_fails_and_nothing_else_is_proved_instead(examined):
@@ -131,6 +137,33 @@ def test_attention_that_is_wrong_only_in_backward_is_caught(monkeypatch):
     assert not proofs.attention("cpu", "fp32")[0]
 
 
+class Lossy(TorchDispatchMode):
+    """A device on which an operator writes nothing into a view that starts inside its tensor."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.copy_.default and args[0].storage_offset():
+            target = args[0]
+            if target.dtype == self.dtype and target.shape[-1:] == (gradients.SPEC.width,):
+                return target.zero_()
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_a_loss_whose_later_chunks_get_no_gradient_is_caught(precision, dtype):
+    with Lossy(dtype):
+        holds, detail = proofs.gradients("cpu", precision)
+    assert not holds and "wrong numbers for model." in detail
+
+
+def test_packed_examples_that_see_each_other_are_caught(monkeypatch):
+    monkeypatch.setattr(transformer, "attend_packed", lambda q, k, v, _, *rest: attend(q, k, v, *rest))
+    assert not proofs.gradients("cpu", "fp32")[0]
+
+
 def test_a_device_that_does_not_learn_is_caught(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "sub_", lambda tensor, other, alpha: tensor)
     assert not proofs.mlp("cpu")[0]
@@ -142,6 +175,7 @@ def test_a_device_that_does_not_learn_is_caught(monkeypatch):
 )
 def test_a_t4_has_no_native_bf16_and_rocm_needs_no_cuda_version(monkeypatch, hip, target, native):
     card = SimpleNamespace(name="card", total_memory=2**34, major=7, minor=5, gcnArchName="gfx1151:xnack-")
+    card.is_integrated = bool(hip)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.version, "cuda", None if hip else "12.8")
     monkeypatch.setattr(inventory, "available_devices", lambda: ["cuda"])

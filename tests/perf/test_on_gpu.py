@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from engines import engine, examples, state, steps
 from support import snug
 
 from snuglm import StepMeter
@@ -15,6 +16,33 @@ def test_doctor_proves_the_gpu():
     result = snug("doctor", "--device", DEVICE, "--json").json
     assert result["ok"]
     assert any(f"tensors on {DEVICE}" in check["detail"] for check in result["checks"])
+
+
+@pytest.mark.parametrize("weights_dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "lion"])
+def test_the_update_in_buckets_follows_the_cpus(optimizer, weights_dtype):
+    moves = []
+    for device in (DEVICE, "cpu"):
+        trained = engine(device=device, optimizer=optimizer, weights_dtype=weights_dtype, weight_decay=0.1)
+        before = state(trained)
+        steps(trained, [examples(seed) for seed in range(3)])
+        after = state(trained)
+        moves.append(
+            torch.cat([(after[name] - before[name]).flatten().float() for name in trained.parameters])
+        )
+    assert (moves[0] - moves[1]).norm() < 0.2 * moves[1].norm()
+
+
+def test_decoding_agrees_with_the_cpu(prose_data, tmp_path):
+    run = tmp_path / "run"
+    assert (
+        snug(
+            "train", "--data", prose_data, "--out", run, "--preset", "tiny", "--steps", 60, "--nproc", 1
+        ).code
+        == 0
+    )
+    greedy = ["generate", run, "--prompt", "The miller", "--temperature", 0, "--max-tokens", 4, "--json"]
+    assert snug(*greedy, "--device", DEVICE).json["text"] == snug(*greedy, "--device", "cpu").json["text"]
 
 
 def test_the_mlp_agrees_with_the_cpu():

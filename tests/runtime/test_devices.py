@@ -1,6 +1,7 @@
 """Decisions about devices that are not here."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch
 from snuglm.config.errors import UserError
 from snuglm.config.units import GIB
 from snuglm.runtime import policy
-from snuglm.runtime.cards import AMD, APPLE, NVIDIA, named
+from snuglm.runtime.cards import AMD, APPLE, INTEL, NVIDIA, named
+from snuglm.runtime.device import activate
+from snuglm.runtime.gpus import Gpu, rank_gpus
 from snuglm.runtime.hardware import Hardware, usable_memory
 from snuglm.runtime.host import container_memory
 from snuglm.runtime.oom import is_out_of_memory
@@ -54,10 +57,67 @@ def test_quadratic_attention_is_budgeted_where_it_cannot_be_avoided():
     quadratic = [("M3", "bf16"), ("T4", "bf16"), ("RX 6800 XT", "fp16")]
     assert all(policy.quadratic_attention(named(card), precision) for card, precision in quadratic)
     assert not policy.quadratic_attention(named("T4"), "fp16")
+    assert not policy.quadratic_attention(dataclasses.replace(named("RTX 3060"), flash=False), "bf16")
+
+
+def test_nccl_is_asked_for_only_where_it_exists():
+    assert "nccl" in policy.collective_backend(named("T4", 2))
+    assert policy.collective_backend(dataclasses.replace(named("T4", 2), collectives=False)) == "gloo"
+    with pytest.raises(UserError, match="--nproc 1"):
+        policy.collective_backend(dataclasses.replace(named("Arc A770", 2), collectives=False))
+
+
+def cuda_gpu(name, gib, target="", integrated=0):
+    facts = SimpleNamespace(name=name, total_memory=gib * GIB, gcnArchName=target, is_integrated=integrated)
+    return Gpu.of("cuda", facts)
+
+
+def intel_gpu(name, gib):
+    """As PyTorch 2.11 describes it."""
+    return Gpu.of("xpu", SimpleNamespace(name=name, total_memory=gib * GIB))
+
+
+RYZEN, RADEON = cuda_gpu("AMD Radeon Graphics", 32, "gfx1036"), cuda_gpu("RX 7600", 8, "gfx1102")
+T4, RTX_3090 = cuda_gpu("Tesla T4", 15), cuda_gpu("RTX 3090", 24)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "collectives", "order", "used"),
+    [
+        ([RYZEN, RADEON], True, (1, 0), 1),
+        ([RADEON, RYZEN, RADEON], True, (0, 2, 1), 2),
+        ([RYZEN], True, (0,), 1),
+        ([T4, RTX_3090], True, (1, 0), 1),
+        ([RTX_3090, T4, T4], True, (1, 2, 0), 2),
+        ([T4, T4, RTX_3090], False, (2, 0, 1), 1),
+        (
+            [intel_gpu("Intel(R) Arc(TM) Graphics", 28), intel_gpu("Intel(R) Arc(TM) A750 Graphics", 8)],
+            True,
+            (1, 0),
+            1,
+        ),
+        (
+            [intel_gpu("Intel(R) Arc(TM) 140V GPU", 16), intel_gpu("Intel(R) Arc(TM) B580 Graphics", 12)],
+            True,
+            (1, 0),
+            1,
+        ),
+    ],
+)
+def test_the_largest_group_of_like_cards_is_used(gpus, collectives, order, used):
+    assert rank_gpus(gpus, collectives) == (order, used)
+
+
+def test_a_process_takes_its_ranked_card_and_avoids_cudnn_attention(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention._cur_sdpa_kernel_backends()):  # Restores them.
+        device = activate(dataclasses.replace(named("H100"), indices=(1, 0), tf32=False))
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert device == torch.device("cuda", 1)
 
 
 def test_every_card_is_found_by_the_name_its_driver_gives():
-    assert all(named(card).name == card for card in (*NVIDIA, *AMD, *APPLE))
+    assert all(named(card).name == card for card in (*NVIDIA, *AMD, *INTEL, *APPLE))
     present = dataclasses.replace(named("H100"), name="NVIDIA H100 80GB HBM3", rated_flops=())
     assert nominal_rates(present) == nominal_rates(named("H100"))
     with pytest.raises(UserError, match=r"Choose from.*T4"):

@@ -5,7 +5,7 @@ from typing import Any
 from snuglm.config.events import Report
 from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.pipeline.launch import launch, under_torchrun
-from snuglm.runtime.count import gpu_count
+from snuglm.runtime.gpus import gpu_count
 from snuglm.training.result import Conditions
 
 

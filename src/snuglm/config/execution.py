@@ -110,3 +110,6 @@ class Kernels:
     grouped_attention: bool = True
     grouped_masked_attention: bool = True
     loss_rows: int = 512
+    packed_attention: str | None = None  # "flash" or "efficient"; without one, a call for each example.
+    # A Mac keeps a graph and its buffers for every shape that it meets, so sizes are rounded to a few.
+    few_shapes: bool = False

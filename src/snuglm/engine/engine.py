@@ -18,7 +18,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
 from snuglm.engine import parallel, shortlist
 from snuglm.engine.build import Stored, build_model
-from snuglm.engine.micro import Batch, cut
+from snuglm.engine.micro import Batch, Room, cut
 from snuglm.engine.optimizers import build_optimizers
 from snuglm.optim.base import Optimizer, Update, local
 from snuglm.optim.scaler import LossScaler
@@ -78,7 +78,7 @@ class Engine:
         if negatives:
             seed = derive(self.recipe.seed, "negatives", step)
             listed = shortlist.draw(examples, self.model.spec.vocab_size, negatives, seed)
-        return cut(examples, self._capacity, self.group, self.device, noise_seed, listed)
+        return cut(examples, self._room, self.group, self.device, noise_seed, listed)
 
     def step(self, batch: Batch, step: int, rate: float = 1.0) -> Outcome:
         """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
@@ -119,8 +119,8 @@ class Engine:
     def loss(self, examples: Sequence[Example]) -> float:
         """The summed loss of the examples' targets, in passes no larger than training's."""
         total = torch.zeros((), device=self.device)
-        for part in cut(examples, self._capacity, self.group, self.device).parts:
-            total += self.model(part.tokens, part.targets, part.where, part.lengths)
+        for part in cut(examples, self._room, self.group, self.device).parts:
+            total += self.model(**vars(part))
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]
         return float(self.group.sum(total))
@@ -154,8 +154,9 @@ class Engine:
             yield SCALER + key, own, own.shape
 
     @property
-    def _capacity(self) -> int:
-        return self.execution.micro_batch * self.recipe.context
+    def _room(self) -> Room:
+        execution, few_shapes = self.execution, self.model.kernels.few_shapes
+        return Room(execution.micro_batch, self.recipe.context, few_shapes, one_pass=execution.in_backward)
 
 
 def _norm(grads: list[Tensor], shards: Group) -> Tensor:

@@ -30,21 +30,28 @@ def build_optimizers(
             rest[name] = Slot(parameter, recipe.embedding_lr)
         else:
             rest[name] = Slot(parameter, recipe.lr, recipe.weight_decay * is_matrix)
+    trained = sum(parameter.numel() for parameter in parameters.values())
+    bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if recipe.optimizer == "lion":
-        return [Lion(rest, recipe.seed)]
+        return [Lion(rest, recipe.seed, bucket_elements=bucket)]
     # A small batch needs a longer memory of the squares. Beside Muon, AdamW has mostly the two tables, whose
     # rows are hit rarely and do better with little momentum.
     small = recipe.batch_tokens <= SMALL_BATCH_TOKENS
     betas = ((0.7 if small else 0.8) if hidden else 0.9, 0.99 if small else 0.95)
-    adamw = AdamW(rest, recipe.seed, betas, fused=policy.fused_adamw(hardware))
-    if not hidden:
-        return [adamw]
-    muon = Muon(
-        hidden,
-        recipe.seed,
-        dtype=DTYPES[execution.muon_precision],
-        stack_elements=0 if execution.in_backward else policy.muon_stack_elements(hardware),
-        processes=execution.nproc,
-        sharded=execution.shard,
-    )
-    return [muon, adamw]
+    optimizers: list[Optimizer] = []
+    if hidden:
+        muon = Muon(
+            hidden,
+            recipe.seed,
+            dtype=DTYPES[execution.muon_precision],
+            stack_elements=policy.muon_stack_elements(hardware, trained, execution.in_backward),
+            bucket_elements=bucket,
+            processes=execution.nproc,
+            sharded=execution.shard,
+        )
+        optimizers.append(muon)
+    if rest:
+        optimizers.append(
+            AdamW(rest, recipe.seed, betas, fused=policy.fused_adamw(hardware), bucket_elements=bucket)
+        )
+    return optimizers

@@ -9,6 +9,7 @@ from torch import Tensor
 from snuglm.data.tokenizer import Tokenizer
 from snuglm.infer.loaded import Loaded
 from snuglm.model.attention import KVCache
+from snuglm.model.shapes import size_below
 
 # A long prompt is read in pieces, so that its activations stay small.
 PREFILL_TOKENS = 512
@@ -34,8 +35,9 @@ class Decoder:
             logits = self.one_token(tokens[-1], self.cache)
             self.held.append(tokens[-1])
             return logits
-        for start in range(shared, len(tokens), PREFILL_TOKENS):
-            piece = tokens[start : start + PREFILL_TOKENS]
+        while piece := tokens[len(self.held) : len(self.held) + PREFILL_TOKENS]:
+            if self.network.kernels.few_shapes:
+                piece = piece[: size_below(len(piece))]
             hidden = self.network.hidden(torch.tensor([piece], device=self.device), cache=self.cache)
             self.held += piece
         return self.network.logits(hidden[-1:])[0]

@@ -1,11 +1,17 @@
 """Causal attention through PyTorch's fused kernels, over rows, packed examples or a cache."""
 
+import itertools
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
+from snuglm.model.shapes import size_above
+
+CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
 
 
 class KVCache:
@@ -13,8 +19,10 @@ class KVCache:
 
     def __init__(self, spec: ModelSpec, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         shape = (1, spec.kv_heads, capacity, spec.head_dim)
-        self.keys = [torch.empty(shape, dtype=dtype, device=device) for _ in range(spec.layers)]
-        self.values = [torch.empty(shape, dtype=dtype, device=device) for _ in range(spec.layers)]
+        # A CPU pays only for the pages that are used. Elsewhere unused places may be read, behind a mask.
+        allocate = torch.empty if device.type == "cpu" else torch.zeros
+        self.keys = [allocate(shape, dtype=dtype, device=device) for _ in range(spec.layers)]
+        self.values = [allocate(shape, dtype=dtype, device=device) for _ in range(spec.layers)]
         self.capacity = capacity
         self.length = 0
 
@@ -26,10 +34,34 @@ class KVCache:
         self.values[layer][:, :, self.length : stop] = values
         return self.keys[layer][:, :, first:stop], self.values[layer][:, :, first:stop]
 
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
+        """Store the new positions, and attend from them."""
+        seen = self.extend(layer, k, v, window)
+        if not kernels.few_shapes:
+            return attend(q, *seen, window, kernels)
+        reach = min(self.capacity, size_above(self.length + q.shape[2]))
+        mask = _mask(q.shape[2], reach, self.length, window, q.device)
+        return _fused(q, self.keys[layer][:, :, :reach], self.values[layer][:, :, :reach], mask, kernels)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Examples laid end to end in one row: no padding, and none sees another."""
+
+    lengths: list[int]
+    bounds: Tensor | None  # Where each begins and the last ends, on the device, if a kernel needs it.
+
+    @classmethod
+    def of(cls, lengths: list[int], kernels: Kernels, device: torch.device) -> "Packing":
+        if not kernels.packed_attention:
+            return cls(lengths, None)
+        bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        return cls(lengths, bounds.to(device, non_blocking=True))
+
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, kernels: Kernels) -> Tensor:
     """All are (rows, heads, positions, head size); the queries are the last positions of the keys."""
-    rows, heads, count, size = queries.shape
+    rows, _, count, size = queries.shape
     kv_heads, seen = keys.shape[1:3]
     if count == 1:
         # One position needs no mask, so the heads of a group can stand in as positions.
@@ -39,15 +71,29 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, kernels: 
         return _attend_in_bands(queries, keys, values, window, kernels)
     mask = None
     if count != seen or 0 < window < seen:
-        mask = torch.ones(count, seen, dtype=torch.bool, device=queries.device).tril_(seen - count)
-        mask = mask.triu_(seen - count - window + 1) if window else mask
-    grouped = heads != kv_heads
-    if grouped and not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
-        keys, values = (part.repeat_interleave(heads // kv_heads, dim=1) for part in (keys, values))
-        grouped = False
+        mask = _mask(count, seen, seen - count, window, queries.device)
+    return _fused(queries, keys, values, mask, kernels)
+
+
+def _mask(queries: int, keys: int, earlier: int, window: int, device: torch.device) -> Tensor:
+    """Which keys each query sees, when `earlier` keys come before the first query."""
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(earlier)
+    return mask.triu_(earlier - window + 1) if window else mask
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
+    if not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
+        keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
+    grouped = queries.shape[1] != keys.shape[1]
     return F.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, is_causal=mask is None, enable_gqa=grouped
     )
+
+
+def _ungrouped(part: Tensor, queries: Tensor) -> Tensor:
+    """Keys or values, with a head for each head of the queries."""
+    group = queries.shape[1] // part.shape[1]
+    return part if group == 1 else part.repeat_interleave(group, dim=1)
 
 
 def _attend_in_bands(queries: Tensor, keys: Tensor, values: Tensor, window: int, kernels: Kernels) -> Tensor:
@@ -61,9 +107,27 @@ def _attend_in_bands(queries: Tensor, keys: Tensor, values: Tensor, window: int,
 
 
 def attend_packed(
-    queries: Tensor, keys: Tensor, values: Tensor, lengths: list[int], window: int, kernels: Kernels
+    queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, window: int, kernels: Kernels
 ) -> Tensor:
-    """Examples laid end to end in one row: no padding, and none sees another."""
-    examples = zip(*(part.split(lengths, dim=2) for part in (queries, keys, values)), strict=True)
+    """One call where the device has a kernel for it, and otherwise one for each example.
+
+    The two operators are those behind PyTorch's nested tensors, which would cost a Python dispatch for each
+    operation. `varlen_attn` has only the first, and in 2.11 no grouped heads.
+    """
+    size, longest, bounds = queries.shape[3], max(packing.lengths), packing.bounds
+    window = window if window < longest else 0
+    kernel = kernels.packed_attention if size % 8 == 0 and size <= 128 else None
+    if kernel == "flash":
+        q, k, v = (part.squeeze(0).transpose(0, 1) for part in (queries, keys, values))
+        band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+        flash = torch.ops.aten._flash_attention_forward.default
+        mixed = flash(q, k, v, bounds, bounds, longest, longest, 0.0, True, False, **band)[0]
+        return mixed.transpose(0, 1).unsqueeze(0)
+    if kernel == "efficient" and not window:  # Its backward pass would forget the window.
+        q, k, v = (_ungrouped(part, queries).transpose(1, 2) for part in (queries, keys, values))
+        efficient = torch.ops.aten._efficient_attention_forward.default
+        mixed = efficient(q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, q.requires_grad)[0]
+        return mixed.transpose(1, 2)
+    examples = zip(*(part.split(packing.lengths, dim=2) for part in (queries, keys, values)), strict=True)
     outputs = [attend(q, k, v, window, kernels).transpose(1, 2) for q, k, v in examples]
     return torch.cat(outputs, dim=1).transpose(1, 2)

@@ -17,6 +17,7 @@ class _ChunkedLoss(Function):
         head: Tensor,
         targets: Tensor,
         offsets: Tensor | None,
+        counted: Tensor | None,
         dtype: torch.dtype,
         rows: int,
         learn: bool,
@@ -33,12 +34,15 @@ class _ChunkedLoss(Function):
             if offsets is not None:
                 scores.add_(offsets)
             (torch.softmax if learn else torch.log_softmax)(scores, dim=-1, out=scores)
-            torch.gather(scores, 1, wanted, out=picked[start : start + rows])
+            # Assigned, since on macOS 14 `out=` writes nothing to a view that starts inside its tensor.
+            picked[start : start + rows] = scores.gather(1, wanted)
             if grad_hidden is None:
                 continue
             # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
             error = scores.scatter_add_(1, wanted, minus_one.expand_as(wanted)).to(dtype)
-            torch.mm(error, weight, out=grad_hidden[start : start + rows])
+            if counted is not None:
+                error.mul_(counted[start : start + rows, None])
+            grad_hidden[start : start + rows] = error @ weight
             if grad_head is not None and dtype == torch.float32:
                 grad_head.addmm_(error.T, chunk)
             elif grad_head is not None:
@@ -46,6 +50,8 @@ class _ChunkedLoss(Function):
         ctx.grads, ctx.head_dtype = (grad_hidden, grad_head), head.dtype
         if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
             picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
+        if counted is not None:
+            picked.mul_(counted[:, None])
         return -picked.sum()
 
     @staticmethod
@@ -53,7 +59,7 @@ class _ChunkedLoss(Function):
         (grad_hidden, grad_head), ctx.grads = ctx.grads, None
         if grad_head is not None:
             grad_head = grad_head.mul_(grad).to(ctx.head_dtype)
-        return grad_hidden.float().mul_(grad), grad_head, None, None, None, None, None
+        return grad_hidden.float().mul_(grad), grad_head, None, None, None, None, None, None
 
 
 def summed_loss(
@@ -63,6 +69,7 @@ def summed_loss(
     dtype: torch.dtype,
     rows: int,
     offsets: Tensor | None = None,
+    counted: Tensor | None = None,
 ) -> Tensor:
     """`hidden` is fp32 (targets, width), and `offsets` are added to the logits. No targets give zeros."""
-    return _ChunkedLoss.apply(hidden, head, targets, offsets, dtype, rows, torch.is_grad_enabled())
+    return _ChunkedLoss.apply(hidden, head, targets, offsets, counted, dtype, rows, torch.is_grad_enabled())

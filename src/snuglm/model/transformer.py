@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from snuglm.config.execution import TORCH_NAMES, Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model import lean, plain
-from snuglm.model.attention import KVCache, attend, attend_packed
+from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.dropout import Dropout
 from snuglm.model.loss import summed_loss
 from snuglm.model.projection import Projection, project
@@ -30,7 +30,7 @@ class Layout:
     sin: Tensor
     dtype: torch.dtype
     kernels: Kernels
-    lengths: list[int] | None = None
+    packing: Packing | None = None
     cache: KVCache | None = None
 
 
@@ -99,11 +99,11 @@ class Block(nn.Module):
         k = ops.norm_and_rotate(k, own.k_norm and own.k_norm.weight, self.eps, layout.cos, layout.sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if layout.cache is not None:
-            k, v = layout.cache.extend(self.index, k, v, self.window)
-        if layout.lengths is None:
-            mixed = attend(q, k, v, self.window, kernels)
+            mixed = layout.cache.attend(self.index, q, k, v, self.window, kernels)
+        elif layout.packing is not None:
+            mixed = attend_packed(q, k, v, layout.packing, self.window, kernels)
         else:
-            mixed = attend_packed(q, k, v, layout.lengths, self.window, kernels)
+            mixed = attend(q, k, v, self.window, kernels)
         return ops.linear(mixed.transpose(1, 2).reshape(len(x), -1), own.o_proj.weights())
 
     def _feed_forward(self, ops: Any, x: Tensor, layout: Layout) -> Tensor:
@@ -149,19 +149,22 @@ class Transformer(nn.Module):
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
         shortlist: tuple[Tensor, Tensor] | None = None,
+        counted: Tensor | None = None,
     ) -> Tensor:
         """The logits of (rows, positions) tokens, or with `targets` their summed loss.
 
         `where` lists the flat positions that `targets` belong to, if not all. `lengths` says that the one
         row holds several examples. `noise`, a random number per token, turns dropout on. With a
         `shortlist` of ids and their log weights, only those are scored, and `targets` are places in it.
+        `counted` is 0 for a target that is only padding, and otherwise 1.
         """
         hidden = self.hidden(tokens, lengths=lengths, noise=noise, where=where)
         if targets is None:
             return self.logits(hidden).unflatten(0, tokens.shape)
         ids, offsets = shortlist or (None, None)
         head = self.head.weight if ids is None else self.head.weight.index_select(0, ids)
-        return summed_loss(hidden, head, targets.flatten(), self.dtype, self.kernels.loss_rows, offsets)
+        rows = self.kernels.loss_rows
+        return summed_loss(hidden, head, targets.flatten(), self.dtype, rows, offsets, counted)
 
     def hidden(
         self,
@@ -193,7 +196,7 @@ class Transformer(nn.Module):
         if lengths is None:
             start = cache.length if cache else 0
             cos, sin = self.rotary(start, start + tokens.shape[1], tokens.device)
-        else:
-            tables = self.rotary(0, max(lengths), tokens.device)
-            cos, sin = (torch.cat([table[:length] for length in lengths]) for table in tables)
-        return Layout(cos, sin, self.dtype, self.kernels, lengths, cache)
+            return Layout(cos, sin, self.dtype, self.kernels, cache=cache)
+        tables = self.rotary(0, max(lengths), tokens.device)
+        cos, sin = (torch.cat([table[:length] for length in lengths]) for table in tables)
+        return Layout(cos, sin, self.dtype, self.kernels, Packing.of(lengths, self.kernels, tokens.device))

@@ -1,13 +1,12 @@
-"""AdamW, through PyTorch's fused kernel."""
+"""AdamW, through PyTorch's fused kernel where the device has one that can also unscale and skip."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from snuglm.optim.base import Optimizer, Slot, Update
-from snuglm.optim.rounding import in_fp32
+from snuglm.optim.buckets import in_fp32
 
 
 class AdamW(Optimizer):
@@ -20,36 +19,40 @@ class AdamW(Optimizer):
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         fused: bool = True,
+        bucket_elements: int = 0,
     ) -> None:
-        super().__init__(slots, seed)
+        super().__init__(slots, seed, bucket_elements)
         self.betas, self.eps, self.fused = betas, eps, fused
-        for name, slot in slots.items():
-            self.state[name] = {
-                "mean": torch.zeros_like(slot.weight),
-                "square": torch.zeros_like(slot.weight),
-                "count": torch.zeros((), device=slot.weight.device),
-            }
+        # One tensor, so that one operation advances them all.
+        self.counts = torch.zeros(len(slots), device=next(iter(slots.values())).weight.device)
+        for (name, slot), count in zip(slots.items(), self.counts, strict=True):
+            mean, square = torch.zeros_like(slot.weight), torch.zeros_like(slot.weight)
+            self.state[name] = {"mean": mean, "square": square, "count": count}
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
-        together: dict[tuple[float, float], list[tuple[Tensor, ...]]] = defaultdict(list)
-        for name in names or self.slots:
-            slot, (mean, square, count) = self.slots[name], self.state[name].values()
+        for count in [self.state[name]["count"] for name in names] if names else [self.counts]:
             count.add_(update.keep)
-            lr, weight = slot.lr * update.rate, slot.weight
-            if weight.dtype == torch.float32 and self.fused:
-                if weight.numel():
-                    together[lr, slot.weight_decay].append((weight, slot.grad, mean, square, count))
-                continue
-            key = (self.seed, update.step, name)
-            for wide, grad, *stored in in_fp32(weight, slot.grad, mean, square, key=key):
-                moments = [each.float() for each in stored]
-                apply = self._fused if self.fused else self._unfused
-                apply([(wide, grad.float(), *moments, count)], lr, slot.weight_decay, update)
-                torch._foreach_copy_(stored, moments)
-        for (lr, decay), tensors in together.items():
-            self._fused(tensors, lr, decay, update)
+        for (peak, decay), group in self._by_rates(names).items():
+            self._update(group, peak * update.rate, decay, update)
 
-    def _fused(self, tensors: list[tuple[Tensor, ...]], lr: float, decay: float, update: Update) -> None:
+    def _update(self, names: list[str], lr: float, decay: float, update: Update) -> None:
+        tensors = {}
+        for name in names:
+            slot, state = self.slots[name], self.state[name]
+            if slot.weight.numel():  # A process may get no row of a small sharded weight.
+                tensors[name] = (slot.weight, slot.grad, state["mean"], state["square"])
+        if self.fused and {each[0].dtype for each in tensors.values()} == {torch.float32}:
+            counted = [(*each, self.state[name]["count"]) for name, each in tensors.items()]
+            self._fused(counted, lr, decay, update)
+            return
+        # A bucket takes its first count for all: they differ only by steps skipped in backward.
+        for name, wide in in_fp32(tensors, self.bucket_elements, (self.seed, update.step)):
+            if self.fused:
+                self._fused([(*wide, self.state[name]["count"])], lr, decay, update)
+            else:
+                self._unfused(wide, self.state[name]["count"], lr, decay, update)
+
+    def _fused(self, tensors: Sequence[Sequence[Tensor]], lr: float, decay: float, update: Update) -> None:
         weights, grads, means, squares, counts = map(list, zip(*tensors, strict=True))
         torch._fused_adamw_(
             weights,
@@ -69,12 +72,12 @@ class AdamW(Optimizer):
             found_inf=1 - update.keep,
         )
 
-    def _unfused(self, tensors: list[tuple[Tensor, ...]], lr: float, decay: float, update: Update) -> None:
-        first, second = self.betas
-        for weight, grad, mean, square, count in tensors:
-            mean.lerp_(update.usable(grad), update.keep * (1 - first))
-            square.lerp_(grad.square_().nan_to_num_(), update.keep * (1 - second))
-            taken = count.clamp(min=1)
-            spread = (square / (1 - second**taken)).sqrt_().add_(self.eps)
-            weight.mul_(1 - update.keep * (lr * decay))
-            weight.addcdiv_(mean * (update.keep * lr / (1 - first**taken)), spread, value=-1)
+    def _unfused(self, wide: list[Tensor], count: Tensor, lr: float, decay: float, update: Update) -> None:
+        (weight, grad, mean, square), (first, second) = wide, self.betas
+        mean.lerp_(update.usable(grad), update.keep * (1 - first))
+        square.lerp_(grad.square_().nan_to_num_(), update.keep * (1 - second))
+        taken = count.clamp(min=1)
+        spread = (square / (1 - second**taken)).sqrt_().add_(self.eps)
+        if decay:
+            weight.addcmul_(weight, update.keep, value=-lr * decay)
+        weight.addcdiv_(mean * (update.keep / (1 - first**taken)), spread, value=-lr)

@@ -3,6 +3,7 @@
 They are not `torch.optim` classes: those import the compiler, which takes seconds, and upcast loaded state.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,13 +56,20 @@ class Update:
 class Optimizer:
     """State is allocated at once, so a step never needs more memory than the first did."""
 
-    def __init__(self, slots: Mapping[str, Slot], seed: int) -> None:
-        self.slots, self.seed = dict(slots), seed
+    def __init__(self, slots: Mapping[str, Slot], seed: int, bucket_elements: int) -> None:
+        self.slots, self.seed, self.bucket_elements = dict(slots), seed, bucket_elements
         self.state: dict[str, dict[str, Tensor]] = {}
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
         """Update all parameters, or only those named. Their gradients are used up."""
         raise NotImplementedError
+
+    def _by_rates(self, names: Collection[str] | None) -> dict[tuple[float, float], list[str]]:
+        """The parameters that can be updated together, by their peak rate and weight decay."""
+        groups = defaultdict(list)
+        for name in names or self.slots:
+            groups[self.slots[name].lr, self.slots[name].weight_decay].append(name)
+        return groups
 
     def state_dict(self) -> dict[str, Any]:
         return {name: dict(state) for name, state in self.state.items()}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from snuglm.optim.base import Optimizer, Slot, Update
+from snuglm.optim.buckets import in_fp32
 from snuglm.optim.exchange import among_copies, among_shards
 from snuglm.optim.orthogonal import CLASSIC, Coefficients, orthogonalise
-from snuglm.optim.rounding import in_fp32
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,11 @@ class Muon(Optimizer):
         momentum: float = 0.95,
         coefficients: Coefficients = CLASSIC,
         stack_elements: int = 2**21,
+        bucket_elements: int = 0,
         processes: int = 1,
         sharded: bool = False,
     ) -> None:
-        super().__init__(slots, seed)
+        super().__init__(slots, seed, bucket_elements)
         self.dtype, self.momentum, self.coefficients = dtype, momentum, coefficients
         self.processes, self.sharded = processes, sharded
         by_shape = defaultdict(list)
@@ -84,12 +85,10 @@ class Muon(Optimizer):
     def _move(self, stack: Stack, directions: Tensor, update: Update) -> None:
         rows, columns = stack.shape
         moves = directions.float().mul_(update.keep * max(1, rows / columns) ** 0.5)
-        for name, move in zip(stack.names, moves, strict=True):
-            slot = self.slots[name]
-            lr = slot.lr * update.rate
-            parts = [[slot.weight, move]]
-            sliced = in_fp32(*parts[0], key=(self.seed, update.step, name))
-            for weight, part in parts if stack.momentum.dtype == torch.float32 else sliced:
-                if slot.weight_decay:
-                    part.addcmul_(weight, update.keep, value=slot.weight_decay)
-                weight.sub_(part, alpha=lr)
+        move_of = dict(zip(stack.names, moves, strict=True))
+        for (peak, decay), names in self._by_rates(stack.names).items():
+            tensors = {name: (self.slots[name].weight, move_of[name]) for name in names}
+            for _, (weight, move) in in_fp32(tensors, self.bucket_elements, (self.seed, update.step)):
+                if decay:
+                    move.addcmul_(weight, update.keep, value=decay)
+                weight.sub_(move, alpha=peak * update.rate)

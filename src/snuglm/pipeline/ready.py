@@ -15,7 +15,7 @@ from snuglm.config.units import format_size
 from snuglm.data.prepare import prepare, sources_available
 from snuglm.data.shards import MANIFEST
 from snuglm.infer.locate import load_tokenizer, open_model
-from snuglm.runtime.count import gpu_count
+from snuglm.runtime.gpus import gpu_count
 from snuglm.store.hub import Hub
 from snuglm.store.run import RunFolder
 from snuglm.training.mirror import fetch_data

@@ -11,7 +11,7 @@ from snuglm.config.jobs import SftJob, TrainJob
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.rules import check_together
 from snuglm.pipeline.launch import launch, under_torchrun
-from snuglm.runtime.count import gpu_count
+from snuglm.runtime.gpus import gpu_count
 from snuglm.store.record import RunRecord
 from snuglm.store.run import RunFolder
 from snuglm.training.result import Conditions, TrainResult

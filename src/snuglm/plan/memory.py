@@ -134,13 +134,22 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
 
 
 def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
-    slices = 4 * min(SLICE, spec.parameters) * (6 if recipe.weights_dtype == "bf16" else 2)
+    trained = spec.layers * trained_per_block(spec, recipe) if recipe.lora_rank else spec.parameters
+    narrow = recipe.weights_dtype == "bf16" and not recipe.lora_rank
+    bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
+    if not bucket:
+        wide = 4 * min(SLICE, spec.parameters) * (6 if recipe.weights_dtype == "bf16" else 2)
+    elif recipe.optimizer != "lion" and policy.fused_adamw(hardware) and not narrow:
+        wide = 0
+    else:  # The weights, their gradients, two states and two temporaries.
+        wide = 4 * 6 * min(bucket, trained)
     if recipe.optimizer != "muon" or recipe.lora_rank:
-        return slices
-    needs = []
+        return wide
+    together, needs = policy.muon_stack_elements(hardware, trained, execution.in_backward), []
     for shape in set(spec.block_matrices().values()):
         size, square = math.prod(shape), min(shape) ** 2
-        together = 0 if execution.in_backward else policy.muon_stack_elements(hardware)
         count = max(1, min(together // size, 2 * spec.layers))
         needs.append(4 * count * max(3 * size + 2 * square, size + 5 * square) * execution.nproc**0.5)
-    return int(max(needs)) + slices * (recipe.weights_dtype == "bf16")
+    if bucket:
+        return int(max(wide, *needs))
+    return int(max(needs)) + (wide if narrow else 0)

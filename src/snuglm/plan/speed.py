@@ -16,7 +16,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.optim import orthogonal
-from snuglm.plan.memory import stored_bytes
+from snuglm.plan.memory import predict, stored_bytes
 from snuglm.plan.shortcuts import scored_tokens
 from snuglm.runtime.device import release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
@@ -24,7 +24,9 @@ from snuglm.runtime.host import release_freed_memory
 from snuglm.runtime.policy import keeps_freed_memory
 from snuglm.runtime.rates import nominal_rates
 
-OPERATORS_PER_BLOCK = 200
+OPERATORS_PER_BLOCK, OPERATORS_PER_BUCKETED_UPDATE = 200, 1000
+# A GPU's stand-in grows until its step takes this many times as long as launching it does.
+WORK_PER_LAUNCH = 4
 # Bytes per second between cards with no link of their own.
 BUS_BANDWIDTH = 8e9
 # Bytes of activations per second, where freed memory goes back to the system and is faulted in again.
@@ -33,13 +35,32 @@ PAGE_FAULT_RATE = 1e9
 
 @dataclass(frozen=True)
 class Speed:
-    """How many times longer than the count says the passes and the update take on this device."""
+    """How many times longer than the count says the passes and the update take on this device.
+
+    On a GPU that is of the device's own work. Launches are counted at one rate, whatever the host.
+    """
 
     hardware: Hardware
     passes: float = 1.0
     update: float = 1.0
 
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        count = execution.accumulation(recipe.batch_size)
+        operators = count * (spec.layers + execution.recompute_layers / 3) * OPERATORS_PER_BLOCK
+        launches = (
+            operators * nominal_rates(self.hardware).operator_seconds * (0.3 if execution.compile else 1)
+        )
+        work, exchange = self.work_seconds(spec, recipe, execution), 0.0
+        if execution.nproc > 1:
+            gathered = spec.parameters * (2 * BYTES[execution.precision] + 4) * count
+            exchange = (gathered if execution.shard else stored_bytes(spec, recipe)[0]) / BUS_BANDWIDTH / 2
+        if self.hardware.is_cpu:
+            return (work + launches + exchange) * self.passes
+        # A GPU works while the host launches.
+        return math.hypot(work * self.passes, launches) + exchange
+
+    def work_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """The passes' arithmetic and memory traffic, as counted."""
         rates, product = nominal_rates(self.hardware), BYTES[execution.precision]
         count = execution.accumulation(recipe.batch_size)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
@@ -60,31 +81,26 @@ class Speed:
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution):
             seconds += tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp) / PAGE_FAULT_RATE
-
-        launches = (
-            count * blocks * OPERATORS_PER_BLOCK * rates.operator_seconds * (0.3 if execution.compile else 1)
-        )
-        # A GPU works while the host launches; a CPU does one or the other.
-        seconds = seconds + launches if self.hardware.is_cpu else math.hypot(seconds, launches)
-        if execution.nproc > 1:
-            sent = spec.parameters * (2 * product + 4) * count if execution.shard else 0
-            seconds += (sent or stored_bytes(spec, recipe)[0]) / BUS_BANDWIDTH / 2
-        return seconds * self.passes
+        return seconds
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         rates = nominal_rates(self.hardware)
         trained = stored_bytes(spec, recipe)[0] / (4 if recipe.lora_rank else BYTES[recipe.weights_dtype])
         passes = {"adamw": 9, "muon": 20, "lion": 18}[recipe.optimizer] + 8 * (recipe.weights_dtype == "bf16")
         seconds = 4 * trained * passes / rates.bandwidth / (execution.nproc if execution.shard else 1)
-        operators = {"adamw": 4, "muon": 10, "lion": 16}[recipe.optimizer] + 12 * execution.in_backward
-        seconds += 11 * spec.layers * operators * rates.operator_seconds
         if recipe.optimizer == "muon" and not recipe.lora_rank:
             for rows, columns in spec.block_matrices().values():
                 work = orthogonal.flops(rows, columns, execution.muon_precision == "fp32")
                 short = min(rows, columns)
                 rate = rates.products(execution.muon_precision, short, 8 * short)
                 seconds += spec.layers * work / rate / execution.nproc
-        return seconds * self.update
+        per_weight = {"adamw": 4, "muon": 10, "lion": 16}[recipe.optimizer] + 12 * execution.in_backward
+        operators = 11 * spec.layers * per_weight
+        if self.hardware.is_cpu:
+            return (seconds + operators * rates.operator_seconds) * self.update
+        if not execution.in_backward:
+            operators = min(operators, OPERATORS_PER_BUCKETED_UPDATE)
+        return seconds * self.update + operators * rates.operator_seconds
 
     def step_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         return self.passes_seconds(spec, recipe, execution) + self.update_seconds(spec, recipe, execution)
@@ -94,6 +110,7 @@ def measure(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
 ) -> Speed:
     """Run real steps of a small stand-in for about so many seconds."""
+    memory = min(hardware.memory, execution.memory_limit or hardware.memory)
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
     context = min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
@@ -104,6 +121,8 @@ def measure(
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
     execution = dataclasses.replace(execution, memory_limit=limit)
+    if not hardware.is_cpu:
+        return _measure_gpu(small, recipe, execution, hardware, seconds, memory)
     passes, update = _timed_steps(small, recipe, execution, hardware, seconds)
     release_freed_memory()
     counted = Speed(hardware)
@@ -112,6 +131,29 @@ def measure(
         passes / counted.passes_seconds(small, recipe, execution),
         update / counted.update_seconds(small, recipe, execution),
     )
+
+
+def _measure_gpu(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float, memory: int
+) -> Speed:
+    """A small step is all launches, which say nothing of the device, so the batch is made to grow."""
+
+    def sized(rows: int, context: int = recipe.context) -> tuple[ModelSpec, Recipe, Execution]:
+        batch = dataclasses.replace(recipe, batch_size=rows, context=context)
+        return spec, batch, dataclasses.replace(execution, micro_batch=rows)
+
+    rows = recipe.batch_size
+    launching = _timed_steps(*sized(1, min(16, recipe.context)), hardware, seconds / 5)[0]
+    while True:
+        passes = _timed_steps(*sized(rows), hardware, seconds / 5)[0]
+        if passes >= WORK_PER_LAUNCH * launching or predict(*sized(2 * rows), hardware).peak > memory / 2:
+            break
+        rows *= 2
+    if passes < 2 * launching:
+        return Speed(hardware)
+    ratio = math.sqrt(passes**2 - launching**2) / Speed(hardware).work_seconds(*sized(rows))
+    # The stand-in's update stays all launches at any batch, so it takes the passes' ratio.
+    return Speed(hardware, ratio, ratio)
 
 
 def _stand_in(spec: ModelSpec, widest: int, context: int) -> ModelSpec:

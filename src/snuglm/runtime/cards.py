@@ -49,6 +49,12 @@ AMD = {
     "Strix Halo": (96, 29.7, 59, 256, "gfx1151"),
     "MI300X": (192, 163, 1307, 5300, "gfx942"),
 }
+# The same, with whether it has fp64.
+INTEL = {
+    "Arc A750": (8, 17.2, 138, 512, False),
+    "Arc A770": (16, 19.7, 157, 560, False),
+    "Arc B580": (12, 13.7, 116, 456, True),
+}
 # Name: GiB of the smallest model sold, TFLOP/s, GB/s. `--memory-limit` stands in for a larger one.
 APPLE = {
     "M1": (8, 2.6, 68),
@@ -68,20 +74,25 @@ APPLE = {
 
 
 def _key(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|amd|radeon|apple|[gr]tx|rx|[^a-z0-9]", "", name.lower())
+    brands = r"nvidia|geforce|tesla|amd|radeon|apple|intel|arc|[gr]tx|rx|\((r|tm)\)"
+    return re.sub(f"{brands}|[^a-z0-9]", "", name.lower())
 
 
 def named(name: str, count: int = 1) -> Hardware:
-    known = {_key(card): card for card in (*NVIDIA, *AMD, *APPLE)}
+    known = {_key(card): card for card in (*NVIDIA, *AMD, *INTEL, *APPLE)}
     if _key(name) not in known:
         raise UserError(f"Unknown GPU {name!r}. Choose from: {', '.join(known.values())}.")
     card = known[_key(name)]
+    fp64 = card not in APPLE
     if card in NVIDIA:
         gib, single, half, bandwidth, capability = NVIDIA[card]
         kind, native, flash, share = "cuda", nvidia_precisions(capability), capability >= (8, 0), 0.97
     elif card in AMD:
         gib, single, half, bandwidth, target = AMD[card]
         kind, native, flash, share = "rocm", amd_precisions(target), not target.startswith("gfx10"), 0.97
+    elif card in INTEL:
+        gib, single, half, bandwidth, fp64 = INTEL[card]
+        kind, native, flash, share = "xpu", ("fp32", "bf16", "fp16"), False, 0.95
     else:
         if count > 1:
             raise UserError(f"A Mac has one GPU, not {count}. Drop --gpus.")
@@ -100,6 +111,7 @@ def named(name: str, count: int = 1) -> Hardware:
         flash=flash,
         unified=kind == "mps" or card == "Strix Halo",
         can_compile=kind != "mps" and "fp16" in native and card != "P100",
+        fp64=fp64,
         rated_flops=tuple((each, (single if each == "fp32" else half) * 1e12) for each in native),
         rated_bandwidth=bandwidth * 1e9,
     )

@@ -5,11 +5,13 @@ import importlib.util
 import os
 import platform
 import time
+from typing import Any
 
 import torch
 
 from snuglm.config.errors import UserError
 from snuglm.runtime import host
+from snuglm.runtime.gpus import Gpu, has_collectives, rank_gpus, visible_gpus
 from snuglm.runtime.hardware import Hardware, amd_precisions, nvidia_precisions, usable_memory
 
 
@@ -59,34 +61,40 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def _own_gpu(device: str) -> tuple[int, Gpu, dict[str, Any]]:
+    """This process's GPU with its index, and what `Hardware` says of the others."""
+    gpus, collectives = visible_gpus(device), has_collectives(device)
+    indices, count = rank_gpus(gpus, collectives)
+    index = indices[local_rank() % len(indices)]
+    return index, gpus[index], {"count": count, "indices": indices, "collectives": collectives}
+
+
 def _cuda() -> Hardware:
-    count = torch.cuda.device_count()
-    index = local_rank() % count
+    index, gpu, others = _own_gpu("cuda")
     facts = torch.cuda.get_device_properties(index)
     free, total = torch.cuda.mem_get_info(index)
-    unified, capability = bool(getattr(facts, "is_integrated", False)), (facts.major, facts.minor)
-    rocm = torch.version.hip is not None
+    capability, rocm = (facts.major, facts.minor), torch.version.hip is not None
     # This process's own cache and context are counted in a plan, so they are not taken from it.
     own = torch.cuda.memory_reserved(index) + 300 * 2**20
     return Hardware(
         kind="rocm" if rocm else "cuda",
-        name=facts.name,
-        count=count,
-        memory=usable_memory(free + own, total, host.host_memory()[1], unified, count),
+        name=gpu.name,
+        memory=usable_memory(free + own, total, host.host_memory()[1], gpu.integrated, others["count"]),
         total_memory=total,
         native=amd_precisions(facts.gcnArchName) if rocm else nvidia_precisions(capability),
         tf32=not rocm and capability >= (8, 0),
         flash=_flash_runs(index),
-        unified=unified,
+        unified=gpu.integrated,
         can_compile=_has_triton() and (rocm or capability >= (7, 0)),
+        **others,
     )
 
 
 def _flash_runs(index: int) -> bool:
-    """Asked of PyTorch, since it depends on the build as well as on the card."""
-    probe = torch.empty(1, 2, 64, 64, dtype=torch.float16, device=f"cuda:{index}", requires_grad=True)
-    with contextlib.suppress(RuntimeError, TypeError):
-        backend = torch.backends.cuda
+    """Asked of PyTorch, since it depends on the build as well as on the card. It looks at the current one."""
+    backend = torch.backends.cuda
+    with torch.cuda.device(index), contextlib.suppress(RuntimeError, TypeError):
+        probe = torch.empty(1, 2, 64, 64, dtype=torch.float16, device=f"cuda:{index}", requires_grad=True)
         return backend.can_use_flash_attention(
             backend.SDPAParams(probe, probe, probe, None, 0.0, True, False)
         )
@@ -94,21 +102,21 @@ def _flash_runs(index: int) -> bool:
 
 
 def _xpu() -> Hardware:
-    count = torch.xpu.device_count()
-    facts = torch.xpu.get_device_properties(local_rank() % count)
-    free = total = facts.total_memory
+    index, gpu, others = _own_gpu("xpu")
+    free = gpu.memory
     with contextlib.suppress(RuntimeError):  # Integrated GPUs cannot tell.
-        free = torch.xpu.mem_get_info(local_rank() % count)[0]
-    unified = bool(getattr(facts, "is_integrated_gpu", False))
+        free = torch.xpu.mem_get_info(index)[0]
+    facts = torch.xpu.get_device_properties(index)
     return Hardware(
         kind="xpu",
-        name=facts.name,
-        count=count,
-        memory=usable_memory(free, total, host.host_memory()[1], unified, count),
-        total_memory=total,
-        native=("fp32", "bf16", "fp16") if torch.xpu.is_bf16_supported(False) else ("fp32", "fp16"),
-        unified=unified,
+        name=gpu.name,
+        memory=usable_memory(free, gpu.memory, host.host_memory()[1], gpu.integrated, others["count"]),
+        total_memory=gpu.memory,
+        native=("fp32", "bf16", "fp16") if facts.has_bfloat16_conversions else ("fp32", "fp16"),
+        unified=gpu.integrated,
         can_compile=_has_triton(),
+        fp64=facts.has_fp64,
+        **others,
     )
 
 
@@ -126,6 +134,7 @@ def _mps() -> Hardware:
         total_memory=total,
         native=("fp32", "bf16", "fp16") if has_bf16 else ("fp32", "fp16"),
         unified=True,
+        fp64=False,
     )
 
 

@@ -12,10 +12,13 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, full) for name, full in T
 
 def activate(hardware: Hardware, memory_limit: int | None = None) -> torch.device:
     """Make this process's device the current one, and return it."""
-    if hardware.kind in ("cpu", "mps"):
-        return torch.device(hardware.kind)
-    device = torch.device(hardware.device, local_rank() % hardware.count)
+    if hardware.device not in ("cuda", "xpu"):
+        return torch.device(hardware.device)
+    device = torch.device(hardware.device, hardware.indices[local_rank() % len(hardware.indices)])
     torch.accelerator.set_device_index(device.index)
+    if hardware.device == "cuda":
+        # PyTorch prefers it on an H100, where it then plans each new length anew, in tuning and in decoding.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if hardware.tf32:
         torch.set_float32_matmul_precision("high")
     if hardware.device == "cuda" and memory_limit:

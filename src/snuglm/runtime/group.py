@@ -79,10 +79,12 @@ def joined(hardware: Hardware) -> Iterator[Group]:
         yield Group()
         return
     rank, local_size = int(os.environ["RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    if not hardware.is_cpu and local_size > hardware.count:
+    if not hardware.is_cpu and local_size > hardware.most_processes:
         raise UserError(
-            f"{local_size} processes need as many GPUs; there are {hardware.count}. Lower --nproc."
+            f"{local_size} processes need as many GPUs; there are {hardware.most_processes}. Lower --nproc."
         )
+    if not dist.is_available():
+        raise UserError("This build of PyTorch cannot join several processes. Use --nproc 1.")
     owned = not dist.is_initialized()
     if owned:
         meeting = os.environ.get("SNUG_RENDEZVOUS", "env://")

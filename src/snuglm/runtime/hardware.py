@@ -16,6 +16,10 @@ class Hardware:
     unified: bool = False  # Whether the device's memory is the host's.
     can_compile: bool = False
     threads: int = 1
+    fp64: bool = True
+    collectives: bool = True  # Whether this PyTorch has the maker's library for several GPUs, such as NCCL.
+    # PyTorch's index of the GPU for each process. The first `count` are alike; the rest only serve --nproc.
+    indices: tuple[int, ...] = ()
     # The maker's peak FLOP/s by precision and bytes per second; only for a card that is named, not present.
     rated_flops: tuple[tuple[str, float], ...] = ()
     rated_bandwidth: float = 0.0
@@ -28,6 +32,10 @@ class Hardware:
     @property
     def is_cpu(self) -> bool:
         return self.kind == "cpu"
+
+    @property
+    def most_processes(self) -> int:
+        return len(self.indices) or self.count
 
     @property
     def signature(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from snuglm.runtime.detect import available_devices, detect
+from snuglm.runtime.gpus import has_collectives, rank_gpus, visible_gpus
 from snuglm.runtime.hardware import amd_precisions, nvidia_precisions
 from snuglm.runtime.system import Build
 
@@ -26,13 +27,13 @@ def read_build() -> Build:
 
 def list_devices(only_cpu: bool = False) -> list[dict[str, Any]]:
     """Every device, best first, with its memory and native precisions."""
-    found = []
+    found: list[dict[str, Any]] = []
     for device in ["cpu"] if only_cpu else available_devices():
         if device == "cuda":
-            found += [_cuda_card(index) for index in range(torch.cuda.device_count())]
+            found += map(_cuda_card, rank_gpus(visible_gpus(device), has_collectives(device))[0])
             continue
         hardware = detect(device)
-        for index in range(hardware.count):
+        for index in hardware.indices or [0]:
             name, memory = hardware.name, hardware.total_memory
             if device == "xpu":
                 facts = torch.xpu.get_device_properties(index)

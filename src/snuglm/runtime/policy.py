@@ -1,5 +1,6 @@
 """What to do on which device: pure functions of `Hardware`, so that absent GPUs can be tested."""
 
+from snuglm.config.errors import UserError
 from snuglm.config.execution import Execution, Kernels
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
@@ -33,15 +34,25 @@ def grouped_attention(hardware: Hardware, precision: str, masked: bool) -> bool:
 def quadratic_attention(hardware: Hardware, precision: str) -> bool:
     """Whether training keeps every attention score, because no fused kernel has a backward pass."""
     if hardware.kind == "cuda":
-        return precision == "bf16" and not hardware.flash
+        # The memory-efficient kernel is in every build, and has bf16 where the card does.
+        return precision == "bf16" and "bf16" not in hardware.native
     if hardware.kind == "xpu":
         return True
     return not hardware.is_cpu and not hardware.flash
 
 
+def packed_attention(hardware: Hardware, precision: str) -> str | None:
+    """The kernel that takes examples of different lengths in one call, if there is one."""
+    if hardware.flash and precision != "fp32":
+        return "flash"
+    if hardware.kind == "cuda" and not quadratic_attention(hardware, precision):
+        return "efficient"
+    return None
+
+
 def fused_adamw(hardware: Hardware) -> bool:
-    """Whether the fused kernel can also unscale and skip, which keeps the host out of the step."""
-    return hardware.kind != "mps"
+    """On a Mac the fused kernel cannot unscale and skip. On Arc it computes in fp64, which some lack."""
+    return hardware.kind != "mps" and hardware.fp64
 
 
 def loss_rows(hardware: Hardware, vocab_size: int) -> int:
@@ -52,8 +63,14 @@ def loss_rows(hardware: Hardware, vocab_size: int) -> int:
 
 
 def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
-    unmasked, masked = (grouped_attention(hardware, precision, masked) for masked in (False, True))
-    return Kernels(precision, unmasked, masked, loss_rows(hardware, vocab_size))
+    return Kernels(
+        precision=precision,
+        grouped_attention=grouped_attention(hardware, precision, masked=False),
+        grouped_masked_attention=grouped_attention(hardware, precision, masked=True),
+        loss_rows=loss_rows(hardware, vocab_size),
+        packed_attention=packed_attention(hardware, precision),
+        few_shapes=hardware.kind == "mps",
+    )
 
 
 def micro_batch_tokens(hardware: Hardware) -> int:
@@ -62,7 +79,11 @@ def micro_batch_tokens(hardware: Hardware) -> int:
 
 
 def collective_backend(hardware: Hardware) -> str:
-    return {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}.get(hardware.device, "gloo")
+    if hardware.collectives:
+        return {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}.get(hardware.device, "gloo")
+    if hardware.kind == "xpu":  # Gloo takes CUDA tensors, but not these.
+        raise UserError("This build of PyTorch has no XCCL, which several Intel GPUs need. Use --nproc 1.")
+    return "gloo"
 
 
 def inference_dtype(hardware: Hardware, parameters: int) -> str:
@@ -84,9 +105,20 @@ def fixed_memory(hardware: Hardware, compiled: bool, processes: int) -> int:
     return 200 * MIB if hardware.kind == "mps" else (600 + 300 * (processes > 1)) * MIB
 
 
-def muon_stack_elements(hardware: Hardware) -> int:
+def bucket_elements(hardware: Hardware, trained: int, in_backward: bool) -> int:
+    """How many of the `trained` weights are updated at once. A GPU must not wait for launches."""
+    if hardware.is_cpu:
+        return 0
+    if in_backward:  # Memory is short, and the activations are still there.
+        return 2**22
+    return min(2**25, max(2**24, trained // 16))
+
+
+def muon_stack_elements(hardware: Hardware, trained: int, in_backward: bool) -> int:
     """How many numbers Muon orthogonalises at once: few enough for a CPU's cache, enough to fill a GPU."""
-    return 2**20 if hardware.is_cpu else 2**24
+    if in_backward:
+        return 0
+    return 2**20 if hardware.is_cpu else bucket_elements(hardware, trained, in_backward)
 
 
 def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:

@@ -101,7 +101,7 @@ def _prove(found: Examination, child: Child, report: Report) -> Iterator[Check]:
     native = next(each["native_precisions"] for each in found.devices if each["device"] == found.device)
     general = remedies.after_fault(found.device, found.build, found.system)
     proofs: list[tuple[str, ...]] = [("mlp",), ("transformer",)]
-    proofs += [(function, precision) for precision in BYTES for function in ("matmul", "attention")]
+    proofs += [(function, each) for each in BYTES for function in ("matmul", "attention", "gradients")]
     hangs, fp32_works = 0, True
     for done, (function, *precision) in enumerate(proofs):
         name, remedy = " ".join([function, *precision]), general

@@ -15,13 +15,23 @@ from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.model.attention import attend
 from snuglm.perf.bench.mlp import Problem, train
+from snuglm.perf.doctor.gradients import compared
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.inventory import list_devices, read_build, why_unavailable
 
-__all__ = ["attention", "list_devices", "matmul", "mlp", "read_build", "transformer", "why_unavailable"]
+__all__ = [
+    "attention",
+    "gradients",
+    "list_devices",
+    "matmul",
+    "mlp",
+    "read_build",
+    "transformer",
+    "why_unavailable",
+]
 
 Verdict = tuple[bool, str]
 STEPS = 20
@@ -55,6 +65,18 @@ def transformer(device_name: str) -> Verdict:
     batch = engine.load(SyntheticBatches(spec.vocab_size, 2, spec.context).batch(1), 1)
     holds, detail = _falls([float(engine.step(batch, step + 1).loss) for step in range(STEPS)])
     return holds, f"{detail}, in {precision}"
+
+
+def gradients(device_name: str, precision: str) -> Verdict:
+    """Of the real step, with packed examples and several loss chunks: for all weights, and for adapters."""
+    hardware = _hardware(device_name)
+    pairs = [pair for rank in (0, 8) for pair in compared(hardware, precision, rank)]
+    worst, name = max((_relative_error(found, exact), name) for name, found, exact in pairs)
+    # Rounding errors add up over the layers.
+    tolerance = 2 * _tolerance(hardware, precision)
+    if worst > tolerance:
+        return False, f"wrong numbers for {name}: error {worst:.1e} against the CPU, over {tolerance:.0e}"
+    return True, f"a step's loss and gradients within {worst:.1e} of the CPU's fp32"
 
 
 def _falls(losses: Sequence[float]) -> Verdict:
@@ -129,17 +151,22 @@ def _error(
     device = activate(hardware)
     wanted = both_ways(reference, [tensor.double() for tensor in drawn])
     found = both_ways(function, [tensor.to(device) for tensor in drawn])
-    errors = []
-    for got, exact in zip(found, wanted, strict=True):
-        # The first norm catches a small error everywhere, the second a large one in a single place.
-        sizes = {order: torch.linalg.vector_norm(exact, order) for order in (2, math.inf)}
-        exact -= got.cpu()
-        errors += [float(torch.linalg.vector_norm(exact, order) / size) for order, size in sizes.items()]
+    return max(map(_relative_error, found, wanted))
+
+
+def _relative_error(found: Tensor, exact: Tensor) -> float:
+    """The first norm catches a small error everywhere, the second a large one in a single place."""
+    difference, norm = exact - found.cpu(), torch.linalg.vector_norm
+    errors = [float(norm(difference, order) / norm(exact, order)) for order in (2, math.inf)]
     return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
+def _tolerance(hardware: Hardware, precision: str) -> float:
+    return TOLERANCE["fp16" if precision == "fp32" and hardware.tf32 else precision]
+
+
 def _agrees(errors: Sequence[tuple[float, str]], hardware: Hardware, precision: str) -> Verdict:
-    tolerance = TOLERANCE["fp16" if precision == "fp32" and hardware.tf32 else precision]
+    tolerance = _tolerance(hardware, precision)
     worst, shape = max(errors)
     if worst > tolerance:
         return False, f"wrong numbers at {shape}: error {worst:.1e} against the CPU, over {tolerance:.0e}"

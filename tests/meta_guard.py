@@ -1,0 +1,71 @@
+"""Running real code for a GPU that is not here: on the meta device, failing on what the GPU would not take.
+
+It cannot see which attention kernel PyTorch would choose, pinned memory or collectives.
+"""
+
+import dataclasses
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from snuglm.runtime.cards import named
+from snuglm.runtime.hardware import Hardware
+
+aten = torch.ops.aten
+PRODUCTS_IN_PLACE = (aten.addmm_, aten.baddbmm_, aten.addmv_)
+# They only describe or reserve memory.
+NO_LAUNCH = (
+    aten.empty,
+    aten.empty_like,
+    aten.new_empty,
+    aten.empty_strided,
+    aten._unsafe_view,
+    aten.unsqueeze_,
+)
+
+
+class OnMeta(Hardware):
+    device = "meta"
+
+
+def absent(card, **changes):
+    return OnMeta(**vars(dataclasses.replace(named(card), **changes)))
+
+
+class Guard(TorchDispatchMode):
+    """`launches` counts the operations on the device that are not views; `shapes` has the inputs of each."""
+
+    def __init__(self, hardware):
+        super().__init__()
+        self.hardware, self.launches, self.shapes = hardware, Counter(), set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, kind = kwargs or {}, operator.overloadpacket
+        inputs = _tensors((args, kwargs))
+        if any(each.is_meta for each in inputs):
+            self._check(operator, inputs, args, kwargs)
+        result = operator(*args, **kwargs)
+        on_device = [each for each in inputs + _tensors(result) if each.is_meta]
+        assert not any(each.dtype == torch.float64 for each in on_device), f"{operator} uses float64"
+        if on_device and not operator.is_view and kind not in NO_LAUNCH:
+            self.launches[kind.__name__] += 1
+            self.shapes.add((kind.__name__, *(tuple(each.shape) for each in inputs)))
+        return result
+
+    def _check(self, operator, inputs, args, kwargs):
+        kind = operator.overloadpacket
+        assert kind is not aten._local_scalar_dense, "the host waits for a value"
+        assert kind is not aten._fused_adamw_ or self.hardware.fp64, f"{operator} computes in float64"
+        on_host = [each for each in inputs if each.ndim and not each.is_meta]
+        assert kind is aten.copy_ or not on_host, f"{operator} is given a tensor that is on the CPU"
+        outs = [kwargs.get(each.name) for each in operator._schema.arguments if each.is_out]
+        written = _tensors(args[0] if kind in PRODUCTS_IN_PLACE else outs)
+        assert not any(each.storage_offset() for each in written), (
+            f"{operator} writes into a view with an offset"
+        )
+
+
+def _tensors(tree):
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]

@@ -1,0 +1,38 @@
+import dataclasses
+import math
+
+import pytest
+
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import Shape
+from snuglm.plan import speed
+from snuglm.plan.speed import Speed
+from snuglm.runtime.cards import named
+
+SPEC, RECIPE = Shape(preset="385m").resolve(32768), Recipe(64, 1024, steps=100)
+EXECUTION = Execution(16, "cuda", "bf16", "bf16")
+
+
+@pytest.mark.parametrize("overlap", [max, math.hypot])
+@pytest.mark.parametrize("card", ["RTX 4090", "H100"])
+def test_a_gpus_prediction_follows_the_card_and_not_the_host(monkeypatch, card, overlap):
+    hardware = named(card)
+
+    def predicted(launch_seconds, slowness):
+        def timed(spec, recipe, execution, *_):
+            work = slowness * Speed(hardware).work_seconds(spec, recipe, execution)
+            return overlap(work, 200 * spec.layers * launch_seconds), 300 * launch_seconds
+
+        monkeypatch.setattr(speed, "_timed_steps", timed)
+        return speed.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0).step_seconds(SPEC, RECIPE, EXECUTION)
+
+    usual = predicted(12e-6, 1.0)
+    assert [predicted(each, 1.0) for each in (4e-6, 40e-6)] == pytest.approx([usual] * 2, rel=0.05)
+    assert predicted(12e-6, 2.0) == pytest.approx(2 * usual, rel=0.1)
+
+
+def test_a_stand_in_that_stays_all_launches_says_nothing(monkeypatch):
+    monkeypatch.setattr(speed, "_timed_steps", lambda *_: (0.05, 0.01))
+    hardware = dataclasses.replace(named("H100"), memory=2**32)
+    assert speed.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0) == Speed(hardware)

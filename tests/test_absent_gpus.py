@@ -1,0 +1,158 @@
+"""Every path that touches a GPU, on every kind of card. A new path is one more line in `PATHS`."""
+
+import dataclasses
+import functools
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from meta_guard import Guard, absent
+
+from snuglm.config.events import silent
+from snuglm.config.execution import Execution
+from snuglm.config.model_jobs import Loading
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import Example
+from snuglm.engine.engine import Engine
+from snuglm.infer import loaded
+from snuglm.infer.decoder import Decoder
+from snuglm.runtime import policy
+
+CARDS = {
+    name: absent(name) for name in ("T4", "RTX 4060", "H100", "RX 7900 XTX", "Strix Halo", "M2", "Arc A770")
+}
+CARDS["RTX 3060 on Windows"] = absent("RTX 3060", flash=False, collectives=False)
+# Qwen3-0.6B, and two of its layers.
+LARGE = ModelSpec(151936, 28, 1024, 16, 8, 128, 3072, 512, tie=True)
+SMALL = dataclasses.replace(LARGE, layers=2)
+
+
+def engine_on(hardware, spec=SMALL, recompute_layers=0, in_backward=False, **recipe):
+    precision = policy.precision(hardware)[0]
+    execution = Execution(4, hardware.device, precision, precision, recompute_layers, in_backward=in_backward)
+    recipe = Recipe(4, spec.context, steps=10, **recipe)
+    return Engine(spec, recipe, execution, hardware, stored=lambda name: torch.empty((), device="meta"))
+
+
+def conversations(lengths):
+    return [Example(np.zeros(length, np.int32), np.arange(length) > length // 3) for length in lengths]
+
+
+def training(examples, **settings):
+    def prepare(hardware):
+        engine = engine_on(hardware, **settings)
+        return lambda: engine.step(engine.load(examples, 2, settings.get("negatives", 0)), 2)
+
+    return prepare
+
+
+def decoder_on(hardware):
+    stored = SimpleNamespace(spec=SMALL, weight=lambda name: torch.empty((), device="meta"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loaded, "detect", lambda device: hardware)
+        return Decoder(loaded.load_stored(stored, Loading(dtype=policy.precision(hardware)[0]), silent), 512)
+
+
+def decoding(hardware):
+    decoder = decoder_on(hardware)
+    return lambda: [decoder.logits_after([0] * length) for length in (96, 97)]
+
+
+TEXT, CHATS = [Example(np.zeros(513, np.int32))] * 4, conversations((300, 290, 280, 270))
+# By name: what makes the call to guard for a card, and the most operations that it may launch.
+PATHS = {
+    "pretraining": (training(TEXT, dropout=0.1, negatives=4096), 1050),
+    "full tuning": (training(CHATS, optimizer="adamw", weights_dtype="bf16"), 1100),
+    "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1050),
+    "decoding": (decoding, 250),
+}
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("path", PATHS)
+def test_the_path_suits_the_card(path, card):
+    prepare, ceiling = PATHS[path]
+    call = prepare(CARDS[card])
+    with Guard(CARDS[card]) as guard:
+        call()
+    assert 100 < guard.launches.total() <= ceiling, guard.launches
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda x: x + torch.ones(4), "on the CPU"),
+        (lambda x: x.double(), "float64"),
+        (lambda x: x.sum().item(), "waits"),
+        (lambda x: torch.mm(x[:2], x, out=torch.empty_like(x)[2:]), "offset"),
+        (lambda x: torch.empty_like(x)[2:].addmm_(x[:2], x), "offset"),
+    ],
+)
+def test_the_guard_catches_a_planted_fault(fault, named):
+    with pytest.raises(AssertionError, match=named), Guard(CARDS["M2"]):
+        fault(torch.ones(4, 4, device="meta"))
+
+
+@functools.cache
+def update_launches(fused, muon_precision, optimizer, weights_dtype, lora_rank):
+    hardware = absent("H100" if fused else "M2", native=("fp32", muon_precision))
+    engine = engine_on(
+        hardware,
+        LARGE,
+        optimizer=optimizer,
+        weights_dtype=weights_dtype,
+        lora_rank=lora_rank,
+        weight_decay=0.1,
+    )
+    for parameter in engine.parameters.values():
+        parameter.grad = torch.empty_like(parameter)
+    with Guard(hardware) as guard:
+        engine._update(1, 1.0)
+    return guard.launches.total()
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "lion"])
+@pytest.mark.parametrize(("weights_dtype", "lora_rank"), [("fp32", 0), ("bf16", 0), ("bf16", 16)])
+def test_the_update_of_a_large_model_is_under_a_thousand_operations(
+    card, optimizer, weights_dtype, lora_rank
+):
+    # The update knows a card by these decisions alone, so cards that share them share the count.
+    hardware = CARDS[card]
+    sizes = [policy.bucket_elements(each, LARGE.parameters, False) for each in (hardware, CARDS["H100"])]
+    assert sizes[0] == sizes[1] and policy.muon_precision(hardware) != "fp32"
+    assert (
+        10 < update_launches(policy.fused_adamw(hardware), "fp16", optimizer, weights_dtype, lora_rank) < 1000
+    )
+
+
+@pytest.mark.parametrize("card", [name for name in CARDS if name not in ("M2", "Arc A770")])
+def test_packed_attention_is_one_call_for_each_layer(card):
+    engine = engine_on(CARDS[card], optimizer="adamw", lora_rank=16)
+    with Guard(CARDS[card]) as guard, torch.no_grad():
+        engine.model(**vars(engine.load(conversations((300, 40, 77, 9)), 1).parts[0]))
+    kernel = "_flash_attention_forward" if CARDS[card].flash else "_efficient_attention_forward"
+    assert guard.launches[kernel] == SMALL.layers and not guard.launches["bmm"]
+
+
+def test_a_mac_meets_few_shapes_however_long_it_tunes():
+    engine, draw, seen = engine_on(CARDS["M2"], optimizer="adamw", lora_rank=16), random.Random(0), set()
+    for step in range(500):
+        examples = conversations([draw.randint(10, 513) for _ in range(4)])
+        parts = engine.load(examples, step).parts
+        assert all(part.lengths is None and part.tokens.numel() <= 4 * 512 for part in parts)
+        seen |= {(part.tokens.shape, part.targets.shape) for part in parts}
+    assert len({tokens for tokens, _ in seen}) <= 9 * 4 and len({targets for _, targets in seen}) <= 13
+
+
+def test_a_mac_meets_few_shapes_however_long_it_decodes():
+    decoder = decoder_on(CARDS["M2"])
+    decoder.logits_after([0] * 100), decoder.logits_after([0] * 101)
+    with Guard(CARDS["M2"]) as guard:
+        decoder.logits_after([0] * 102)
+        first = set(guard.shapes)
+        decoder.logits_after([0] * 103), decoder.logits_after([0] * 104)
+    assert guard.shapes == first
