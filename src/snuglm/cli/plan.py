@@ -24,9 +24,11 @@ def show(result: "PlanResult") -> None:
     source = "an estimate from the maker's figures" if result.estimate else "from a short measurement"
     peak, limit = format_size(result.peak_memory_bytes), format_size(result.memory_limit_bytes)
     batch = f"batch {recipe['batch_size']} x {recipe['context']} tokens"
+    total = format_size(result.total_memory_bytes) + (" assumed" if result.estimate else "")
     rows = [
         ("Model", result.model),
         ("Device", result.device + (" (not here: all figures are estimates)" if result.estimate else "")),
+        ("Memory", f"{total}, {limit} usable: {result.memory_note}"),
         ("Recipe", f"{recipe['optimizer']}, {recipe['weights_dtype']} weights, {batch}"),
         ("Execution", result.summary),
         ("Fits", f"{'yes' if result.fits else 'no'}: {peak} of {limit}"),

@@ -8,6 +8,7 @@ from snuglm.config.shape import PRESETS, Shape
 from snuglm.config.units import format_size
 from snuglm.plan.fitting import SAVERS, Fitter, Plan
 from snuglm.runtime import policy
+from snuglm.runtime.cards import APPLE_GPU_SHARE
 
 
 def freed(flags: ExecutionFlags) -> ExecutionFlags:
@@ -46,6 +47,8 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     for name in ("optimizer", "weights_dtype", "batch_size"):
         if getattr(recipe, name) != getattr(wanted, name):
             reasons[name] = f"{getattr(recipe, name)} and not {getattr(wanted, name)}, {to_fit}"
+    if recipe.batch_size != wanted.batch_size and execution.in_backward and flags.micro_batch:
+        reasons["batch_size"] = f"{recipe.batch_size}: updating in backward takes one micro-batch a step"
     return reasons
 
 
@@ -65,6 +68,9 @@ def what_would_fit(fitter: Fitter, recipe: Recipe, begun: bool = False) -> str:
     if least.fits:
         return f"It would fit with {_as_flags(least, recipe)}."
     more = f"at least {format_size(least.memory.peak)} (a larger device or --memory-limit)"
+    if fitter.machine.hardware.kind == "mps":
+        whole = format_size(least.memory.peak / APPLE_GPU_SHARE)
+        more = f"at least {format_size(least.memory.peak)} for the GPU, which a Mac with {whole} can give"
     if begun:
         return f"This run can continue with {more}, or on more devices."
     if (plan := fitter.fit(recipe, SAVERS)).fits:

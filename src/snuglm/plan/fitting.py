@@ -14,6 +14,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.plan.memory import Memory, predict
 from snuglm.plan.speed import Speed
 from snuglm.runtime import policy
+from snuglm.runtime.cards import APPLE_GPU_SHARE
 from snuglm.runtime.hardware import Hardware
 
 # Predictions err by a few percent, so settings that leave this much free are preferred.
@@ -29,8 +30,11 @@ class Machine:
     local_nproc: int = 1
 
     def limit(self, flags: ExecutionFlags) -> int:
-        """Bytes for each process. CPU workers share the one memory."""
-        return flags.memory_limit or self.hardware.memory // (self.local_nproc if self.hardware.is_cpu else 1)
+        """Bytes for each process. CPU workers share the one memory, and a Mac's GPU gets part of it."""
+        hardware = self.hardware
+        if flags.memory_limit and hardware.kind == "mps":
+            return min(flags.memory_limit, max(hardware.memory, int(APPLE_GPU_SHARE * hardware.total_memory)))
+        return flags.memory_limit or hardware.memory // (self.local_nproc if hardware.is_cpu else 1)
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,14 @@ class Planner:
         # A rate that was given belongs to the optimizer it was given for.
         return SAVERS - given.keys() - ({"optimizer"} if "lr" in given else set())
 
+    def _entailed(self) -> frozenset[str]:
+        """What --in-backward settles, fit or not: no clipping, and a batch of one --micro-batch."""
+        if not self.flags.in_backward:
+            return frozenset()
+        return (
+            frozenset({"clip", "batch_size"} if self.flags.micro_batch else {"clip"}) - self._given().keys()
+        )
+
     def _fitter(self, spec: ModelSpec, speed: Speed, seconds: float) -> Fitter:
         hardware = self.machine.hardware
         worth = hardware.can_compile and seconds >= policy.seconds_to_repay_compiling(hardware)
@@ -199,8 +207,8 @@ class Planner:
         chosen = None
         for spec in sizing.candidates(shape, vocab_size, data_tokens):
             fitter, draft = self._drafted(spec, speed, data_tokens)
-            plan = self._fitted(fitter, draft, frozenset({"clip"} if self.flags.in_backward else ()))
-            tokens = self._steps(plan) * draft.batch_tokens
+            plan = self._fitted(fitter, draft, self._entailed())
+            tokens = self._steps(plan) * plan.recipe.batch_tokens
             if chosen and not (plan.fits and sizing.suits(spec, tokens, data_tokens)):
                 break
             chosen = fitter, draft
@@ -214,7 +222,8 @@ class Planner:
         reasons = {}
         loose = replace(fitter, flags=freed(fitter.flags))
         # Execution flags give way before the recipe does, since they do not change what is learned.
-        if self.lower and loose != fitter and not fitter.fit(draft, changeable & {"clip"}).fits:
+        harmless = changeable & ({"clip"} | self._entailed())
+        if self.lower and loose != fitter and not fitter.fit(draft, harmless).fits:
             fitter, reasons = (
                 loose,
                 {"memory_limit": "the execution flags given do not fit, so they give way"},

@@ -12,6 +12,7 @@ from snuglm.plan.fitting import Machine, Plan
 from snuglm.plan.planner import Planner
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
+from snuglm.runtime.hardware import Hardware
 
 MEASURING_SECONDS = 1.5
 
@@ -34,6 +35,8 @@ class PlanResult:
     total_seconds: float
     reasons: dict[str, str]
     advice: str | None
+    total_memory_bytes: int = 0  # Of one device, of which `memory_limit_bytes` may be used.
+    memory_note: str = ""  # Where those two figures come from.
 
 
 def plan_workload(
@@ -53,6 +56,10 @@ def plan_workload(
 def plan(job: PlanJob, report: Report = silent) -> PlanResult:
     flags = job.workload.execution
     hardware = named(job.gpu, job.gpus or flags.nproc or 1) if job.gpu else detect(flags.device)
+    if job.gpu and hardware.kind == "mps":
+        # One chip is sold with several sizes of memory, and a limit above the smallest names the size.
+        total = max(hardware.total_memory, flags.memory_limit or 0)
+        hardware = dataclasses.replace(hardware, total_memory=total)
     nproc = flags.nproc or job.gpus or hardware.count
     planner, found = plan_workload(job.workload, Machine(hardware, nproc, nproc), MEASURING_SECONDS)
     if hardware.is_cpu and nproc > 1 and found.recipe.steps:
@@ -77,4 +84,18 @@ def plan(job: PlanJob, report: Report = silent) -> PlanResult:
         total_seconds=60 * recipe.minutes if recipe.minutes else found.steps * found.step_seconds,
         reasons=found.reasons,
         advice=None if found.fits else planner.shortfall(found),
+        total_memory_bytes=hardware.total_memory,
+        memory_note=_memory_note(job, hardware, found.limit),
     )
+
+
+def _memory_note(job: PlanJob, hardware: Hardware, limit: int) -> str:
+    given = job.workload.execution.memory_limit
+    if limit == given:
+        beyond = ", which is more than the device has" if given > hardware.total_memory else ""
+        return f"set by --memory-limit{beyond}"
+    if hardware.kind == "mps" and given:
+        return "the share that macOS gives the GPU"
+    if hardware.kind == "mps" and job.gpu:
+        return "the share that macOS gives the GPU; for a Mac with more, give its size as --memory-limit"
+    return "what the driver leaves" if job.gpu else "what is free now"

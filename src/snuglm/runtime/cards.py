@@ -49,6 +49,8 @@ AMD = {
     "Strix Halo": (96, 29.7, 59, 256, "gfx1151"),
     "MI300X": (192, 163, 1307, 5300, "gfx942"),
 }
+# macOS lets the GPU have about this much of the memory.
+APPLE_GPU_SHARE = 2 / 3
 # Name: GiB of the smallest model sold, TFLOP/s, GB/s. `--memory-limit` stands in for a larger one.
 APPLE = {
     "M1": (8, 2.6, 68),
@@ -86,8 +88,7 @@ def named(name: str, count: int = 1) -> Hardware:
         if count > 1:
             raise UserError(f"A Mac has one GPU, not {count}. Drop --gpus.")
         gib, single, bandwidth = APPLE[card]
-        # macOS lets the GPU have about two thirds of the memory.
-        kind, half, flash, share = "mps", single, False, 2 / 3
+        kind, half, flash, share = "mps", single, False, APPLE_GPU_SHARE
         native = ("fp32", "fp16") if card[1] in "12" else ("fp32", "bf16", "fp16")
     return Hardware(
         kind=kind,
