@@ -32,7 +32,9 @@ class Loading:
 class EvalJob:
     model: str = _model()
     text: tuple[str, ...] = setting(REQUIRED, "Files or folders of text to score.", metavar="SOURCE")
-    context: int | None = setting(None, "Tokens per window. Default: the model's context.", minimum=1)
+    context: int | None = setting(
+        None, "Tokens per window. Default: the model's context, halved until it fits in memory.", minimum=1
+    )
     loading: Loading = Loading()
     reading: Reading = Reading()
 

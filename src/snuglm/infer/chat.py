@@ -11,7 +11,7 @@ from snuglm.config.sampling import Sampling
 from snuglm.data.chat import Renderer, stop_ids
 from snuglm.data.conversations import Message
 from snuglm.infer.decoder import Decoder, whole_characters
-from snuglm.infer.generate import Generated, checked_text
+from snuglm.infer.generate import Generated, checked_text, remembered
 from snuglm.infer.loaded import Loaded, load_stored
 from snuglm.infer.locate import open_model
 from snuglm.infer.sampler import Sampler
@@ -44,7 +44,9 @@ class Chat:
             report(Notice(f"This model has no chat template and was not tuned for chat. {advice}", True))
         self.renderer = Renderer(stored.tokenizer)
         self.stop_ids = {*stored.stop_ids, *stop_ids(self.renderer.tokenizer)}
-        self.context = context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT)
+        self.context = remembered(
+            loaded, context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT), report
+        )
         self.decoder, self.sample = Decoder(loaded, self.context), Sampler(sampling)
         self.history, self.max_tokens, self.report = list(history), sampling.max_tokens, report
 

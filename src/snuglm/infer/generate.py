@@ -13,6 +13,7 @@ from snuglm.data.tokenizer import Tokenizer
 from snuglm.infer.decoder import Decoder, whole_characters
 from snuglm.infer.loaded import Loaded, load_stored
 from snuglm.infer.locate import open_model
+from snuglm.infer.room import decoding_context
 from snuglm.infer.sampler import Sampler
 
 
@@ -37,14 +38,24 @@ def prompt_ids(prompt: str, tokenizer: Tokenizer) -> list[int]:
     return leading_ids(tokenizer) + tokenizer.encode(checked_text(prompt)) or [tokenizer.start_id]
 
 
+def remembered(loaded: Loaded, wanted: int, report: Report) -> int:
+    """The tokens to keep in the KV cache."""
+    context = decoding_context(loaded, wanted)
+    if context < wanted:
+        text = f"{wanted:,} tokens do not fit in memory, so the model remembers at most {context:,}."
+        report(Notice(text, warning=True))
+    return context
+
+
 def continuation(loaded: Loaded, prompt: str, sampling: Sampling, report: Report = silent) -> Iterator[int]:
     """The new tokens, up to a stop token, which is the last one given."""
-    stored, context = loaded.stored, loaded.stored.spec.context
+    stored = loaded.stored
     tokens = prompt_ids(prompt, stored.tokenizer)
+    context = remembered(loaded, min(stored.spec.context, len(tokens) + sampling.max_tokens), report)
     if len(tokens) > context:
         report(Notice(f"The prompt has {len(tokens):,} tokens; the model sees its last {context:,}.", True))
         tokens = tokens[-context:]
-    decoder = Decoder(loaded, min(context, len(tokens) + sampling.max_tokens))
+    decoder = Decoder(loaded, context)
     sample = Sampler(sampling)
     for _ in range(sampling.max_tokens):
         if len(tokens) > context:

@@ -10,10 +10,12 @@ import torch
 from snuglm.config.errors import SnugError, UserError
 from snuglm.config.events import Notice, Progress, Report, silent
 from snuglm.config.model_jobs import EvalJob
+from snuglm.config.units import format_size
 from snuglm.data.pieces import Document
 from snuglm.data.readers import read_documents
 from snuglm.data.tally import Tally
 from snuglm.data.tokenizer import Tokenizer
+from snuglm.infer import room
 from snuglm.infer.loaded import Loaded, load_stored
 from snuglm.infer.locate import open_model
 from snuglm.runtime.policy import micro_batch_tokens
@@ -46,10 +48,20 @@ def evaluate(job: EvalJob, report: Report = silent) -> Score:
     if context > stored.spec.context:
         report(Notice(f"--context {context} is beyond the {stored.spec.context} it was trained with.", True))
     loaded, tally, read = load_stored(stored, job.loading, report, decoding=False), Tally(report), _Read()
+    batch_tokens = _batch_tokens(loaded, context)
+    if not job.context:
+        context = _longest_window(loaded, context, batch_tokens)
+        if context < stored.spec.context:
+            text = (
+                f"Scoring in windows of {context:,} tokens, since the model's {stored.spec.context:,} do not "
+                "fit in memory. To compare scores between machines, give the same --context."
+            )
+            report(Notice(text, warning=True))
     documents = read_documents(job.text, job.reading, report, tally=tally)
     windows = _windows(_joined(documents), stored.tokenizer, context, read)
     nats, tokens = 0.0, 0
-    for batch in _batches(windows, context, min(MOST_BATCH_TOKENS, micro_batch_tokens(loaded.hardware))):
+    for batch in _batches(windows, context, batch_tokens):
+        _require_room(loaded, batch, batch_tokens)
         nats += _summed_loss(loaded, batch)
         tokens += sum(len(window) - 1 for window in batch)
         report(Progress("Scoring", None, f"{tokens:,} tokens, loss {nats / tokens:.3f}"))
@@ -67,6 +79,36 @@ def evaluate(job: EvalJob, report: Report = silent) -> Score:
     loss, bpb = nats / tokens, nats / math.log(2) / read.bytes
     perplexity = math.exp(min(loss, math.log(sys.float_info.max)))
     return Score(loss, perplexity, bpb, tokens, read.bytes, read.documents, context)
+
+
+def _batch_tokens(loaded: Loaded, context: int) -> int:
+    """Batching only gains speed, so it leaves most of the memory to long windows."""
+    return room.halved_to_fit(
+        min(MOST_BATCH_TOKENS, micro_batch_tokens(loaded.hardware)),
+        lambda tokens: room.scoring_bytes(loaded, tokens, min(tokens, context)),
+        room.free_bytes(loaded) // 4,
+    )
+
+
+def _longest_window(loaded: Loaded, context: int, batch_tokens: int) -> int:
+    """A batch that is nearly full can still get one more window."""
+    return room.halved_to_fit(
+        context,
+        lambda window: room.scoring_bytes(loaded, batch_tokens + window, window),
+        room.free_bytes(loaded),
+    )
+
+
+def _require_room(loaded: Loaded, batch: list[list[int]], batch_tokens: int) -> None:
+    """By the windows that there are, since a long --context costs nothing on short documents."""
+    lengths = [len(window) - 1 for window in batch]
+    longest, free = max(lengths), room.free_bytes(loaded)
+    needed = room.scoring_bytes(loaded, sum(lengths), longest)
+    if longest > room.ALWAYS_TRIED and needed > free:
+        raise UserError(
+            f"A window of {longest:,} tokens takes about {format_size(needed)}, and {format_size(free)} is "
+            f"free beside the weights. Give --context {_longest_window(loaded, longest, batch_tokens)}."
+        )
 
 
 def _joined(pieces: Iterable[Document]) -> Iterator[Document]:

@@ -1,0 +1,54 @@
+"""How many tokens fit beside a loaded model's weights, when scoring and when decoding."""
+
+from collections.abc import Callable
+
+from snuglm.config.execution import BYTES
+from snuglm.infer.decoder import PREFILL_TOKENS
+from snuglm.infer.loaded import Loaded
+from snuglm.runtime import policy
+
+# So few tokens are always tried: they take less than the estimate of free memory errs by.
+ALWAYS_TRIED = 512
+
+
+def free_bytes(loaded: Loaded) -> int:
+    weights = loaded.stored.spec.parameters * BYTES[loaded.dtype]
+    runtime = policy.fixed_memory(loaded.hardware, compiled=False, processes=1)
+    return max(0, loaded.hardware.memory - weights - runtime)
+
+
+def halved_to_fit(tokens: int, cost: Callable[[int], int], room: int) -> int:
+    """Halving keeps the answer the same while the free memory wavers."""
+    while tokens > ALWAYS_TRIED and cost(tokens) > room:
+        tokens = max(ALWAYS_TRIED, tokens // 2)
+    return tokens
+
+
+def scoring_bytes(loaded: Loaded, tokens: int, longest: int) -> int:
+    """The most that one pass takes over `tokens` in all, in windows of up to `longest`."""
+    spec, kernels = loaded.stored.spec, loaded.network.kernels
+    logits = 8 * min(tokens, kernels.loss_rows) * spec.vocab_size
+    mask = 6 * min(longest, 2 * spec.window) ** 2
+    return tokens * (_activation_bytes(loaded) + longest * _score_bytes(loaded)) + logits + mask
+
+
+def decoding_context(loaded: Loaded, wanted: int) -> int:
+    """`wanted`, or fewer tokens if their KV cache does not fit."""
+    spec, size = loaded.stored.spec, loaded.network.dtype.itemsize
+    cached = 2 * spec.layers * spec.kv_heads * spec.head_dim * size
+    # Reading a piece of the prompt takes a mask, scores, and one layer's keys and values for every head.
+    reading = PREFILL_TOKENS * (6 + _score_bytes(loaded)) + 2 * spec.heads * spec.head_dim * size
+    room = free_bytes(loaded) - PREFILL_TOKENS * _activation_bytes(loaded)
+    return halved_to_fit(wanted, lambda tokens: tokens * (cached + reading), room)
+
+
+def _activation_bytes(loaded: Loaded) -> int:
+    """For each token. Without gradients, only one block's are alive at a time."""
+    spec, size = loaded.stored.spec, loaded.network.dtype.itemsize
+    return 24 * spec.width + max(4 * size * spec.mlp, 24 * spec.heads * spec.head_dim) + 24 * spec.head_dim
+
+
+def _score_bytes(loaded: Loaded) -> int:
+    """For each pair of tokens, where no fused kernel can be counted on."""
+    quadratic = policy.quadratic_attention(loaded.hardware, loaded.network.kernels.precision)
+    return 12 * loaded.stored.spec.heads if quadratic else 0
