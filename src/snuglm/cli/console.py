@@ -1,6 +1,8 @@
 """Results go to standard output; notices and progress to standard error."""
 
 import os
+import re
+import shlex
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -29,6 +31,14 @@ def _console(stderr: bool) -> Console:
 
 def out() -> Console:
     return _console(stderr=False)
+
+
+def quoted(path: object) -> str:
+    """A path as one word of a command to paste. cmd.exe knows no single quotes."""
+    text = str(path)
+    if sys.platform == "win32":
+        return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"'
+    return shlex.quote(text)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:

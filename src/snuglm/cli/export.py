@@ -1,9 +1,8 @@
 """snug export"""
 
-import shlex
 from typing import TYPE_CHECKING
 
-from snuglm.cli.console import show_table
+from snuglm.cli.console import quoted, show_table
 from snuglm.config.events import Report
 from snuglm.config.model_jobs import ExportJob
 from snuglm.config.units import format_size
@@ -28,6 +27,6 @@ def show(result: "Exported") -> None:
     elif result.format == "peft":
         rows.append(("peft", f"PeftModel.from_pretrained(base_model, {path!r})"))
     else:
-        rows.append(("llama.cpp", f"llama-completion -m {shlex.quote(path)}"))
-        rows.append(("Ollama", f"ollama create my-model -f {shlex.quote(str(result.modelfile))}"))
+        rows.append(("llama.cpp", f"llama-completion -m {quoted(path)}"))
+        rows.append(("Ollama", f"ollama create my-model -f {quoted(result.modelfile)}"))
     show_table((), rows)

@@ -1,9 +1,8 @@
 """snug grow"""
 
-import shlex
 from typing import TYPE_CHECKING
 
-from snuglm.cli.console import show_table
+from snuglm.cli.console import quoted, show_table
 from snuglm.config.events import Report
 from snuglm.config.model_jobs import GrowJob
 from snuglm.config.units import format_count
@@ -23,6 +22,6 @@ def run(job: GrowJob, report: Report) -> "Grown":
 def show(result: "Grown") -> None:
     rows = [
         ("Grown", f"from {format_count(result.parameters_before)} to {result.spec.describe()}"),
-        ("Next", f"snug auto SOURCE --init {shlex.quote(str(result.path))}"),
+        ("Next", f"snug auto SOURCE --init {quoted(result.path)}"),
     ]
     show_table((), rows)

@@ -38,9 +38,10 @@ def main() -> None:
     from snuglm.runtime.host import prepare_environment
 
     prepare_environment()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    # PowerShell can put a byte order mark before what it pipes.
+    _set_encoding(sys.stdin, "utf-8-sig", "surrogateescape")
+    _set_encoding(sys.stdout, "utf-8", "backslashreplace")
+    _set_encoding(sys.stderr, "utf-8", "backslashreplace")
     signal.signal(signal.SIGTERM, _stop)
     status = run(sys.argv[1:])
     if status > 128:
@@ -49,6 +50,13 @@ def main() -> None:
         os._exit(status)
     gc.freeze()  # Spares the exit several collections over all of PyTorch's objects.
     sys.exit(status)
+
+
+def _set_encoding(stream: object, encoding: str, errors: str) -> None:
+    """Windows gives pipes and files its ANSI code page. A terminal's encoding, or one asked for, stands."""
+    if isinstance(stream, io.TextIOWrapper):
+        stands = stream.isatty() or os.environ.get("PYTHONIOENCODING")
+        stream.reconfigure(encoding=None if stands else encoding, errors=errors)
 
 
 def _stop(number: int, frame: object) -> None:

@@ -1,11 +1,10 @@
 """snug prepare"""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from snuglm.cli.console import show_table
+from snuglm.cli.console import quoted, show_table
 from snuglm.config.events import Report
 from snuglm.config.reading import Preparing
 from snuglm.config.settings import REQUIRED, setting
@@ -49,7 +48,7 @@ def show(result: "PrepareResult") -> None:
         ("Tokens", f"{result.tokens:,}, of which {result.val_tokens:,} are for validation"),
         ("Tokenizer", f"{result.vocab_size:,} tokens, {result.bytes_per_token:.2f} bytes per token"),
         ("Enough for", f"a model of up to about {format_count(result.supported_parameters)} parameters"),
-        ("Next", f"snug train --data {shlex.quote(str(result.path))} --out runs/first --minutes 5"),
+        ("Next", f"snug train --data {quoted(result.path)} --out runs/first --minutes 5"),
     ]
     show_table((), rows)
 

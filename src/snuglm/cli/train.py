@@ -1,9 +1,8 @@
 """snug train"""
 
-import shlex
 import signal
 
-from snuglm.cli.console import show_table
+from snuglm.cli.console import quoted, show_table
 from snuglm.config.events import Report
 from snuglm.config.jobs import TrainJob
 from snuglm.config.units import format_count, format_duration, format_size
@@ -39,7 +38,7 @@ def figures(result: TrainResult) -> list[tuple[str, str]]:
 def next_step(result: TrainResult, command: str) -> tuple[str, str]:
     if result.status != "done":
         return "Next", "run the same command again to continue"
-    return "Next", f"snug {command} {shlex.quote(str(result.path))}"
+    return "Next", f"snug {command} {quoted(result.path)}"
 
 
 def show(result: TrainResult) -> None:

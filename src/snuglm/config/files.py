@@ -7,15 +7,21 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
+import tenacity
 
 from snuglm.config.errors import SnugError, UserError
 
 PARTIAL = ".snug-partial-"
+# Windows' errors for a file that another program has open, as a virus scanner has every new one:
+# access denied, sharing violation, lock violation, and a folder whose files are not gone yet.
+HELD = (5, 32, 33, 145)
+# How long to wait for it: where the work cannot go on otherwise, and where a later tidying can make up.
+PATIENT_SECONDS, BRIEF_SECONDS = 30.0, 1.0
 
 
 class Damaged(SnugError):
@@ -44,12 +50,39 @@ def sha256_of_json(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def is_held(error: BaseException) -> bool:
+    return getattr(error, "winerror", None) in HELD
+
+
+def _once_released(action: Callable[[], object], seconds: float) -> None:
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_held),
+        wait=tenacity.wait_exponential(multiplier=0.01, max=0.5),
+        stop=tenacity.stop_after_delay(seconds),
+        reraise=True,
+    )(action)
+
+
+def rename(source: Path | str, target: Path, seconds: float = PATIENT_SECONDS) -> None:
+    """`os.replace`, waiting while another program holds either file."""
+    _once_released(lambda: os.replace(source, target), seconds)
+
+
+def delete(file: Path) -> None:
+    """Delete a file that must go, waiting while another program holds it."""
+    _once_released(lambda: file.unlink(missing_ok=True), PATIENT_SECONDS)
+
+
 def remove(path: Path) -> None:
+    """Delete as much of a leftover file or folder as can be."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
+        try:
+            _once_released(lambda: shutil.rmtree(path), BRIEF_SECONDS)
+        except OSError:
+            shutil.rmtree(path, ignore_errors=True)
     else:
         with contextlib.suppress(OSError):
-            path.unlink()
+            _once_released(path.unlink, BRIEF_SECONDS)
 
 
 def partial_path(target: Path, suffix: str = "") -> Path:
@@ -97,14 +130,19 @@ def written_aside(target: Path, *, folder: bool = False) -> Iterator[Path]:
             _sync(path)
         previous = partial_path(target, ".old")
         if folder and target.is_dir():
-            os.replace(target, previous)
-        os.replace(partial, target)
+            rename(target, previous)
+        try:
+            rename(partial, target)
+        finally:
+            if previous.exists() and not target.exists():
+                rename(previous, target)
         _sync(target.parent)
         remove(previous)
     except OSError as error:
+        remedy = "Close the program that has it open" if is_held(error) else "Free some space"
         raise SnugError(
             f"Could not write {target}: {error.strerror or error}. "
-            "Free some space or fix the permissions, then run the same command again."
+            f"{remedy} or fix the permissions, then run the same command again."
         ) from error
     finally:
         remove(partial)

@@ -18,9 +18,11 @@ from snuglm.config.files import (
     PARTIAL,
     Damaged,
     clear_partials,
+    delete,
     partial_path,
     read_versioned,
     remove,
+    rename,
     sha256_of,
     to_plain,
     write_versioned,
@@ -199,6 +201,6 @@ def _move_in(staged: Path, destination: Destination, old: list[str], new: list[s
     """At every moment the marker's files are either its own or missing, so a rerun can finish the job."""
     stale = {*old, *(name for name in destination.occupants() if name in new or _is_model_file(name))}
     for name in sorted(stale, key=lambda name: name not in ENTRY_POINTS):
-        (destination.folder / name).unlink(missing_ok=True)
+        delete(destination.folder / name)
     for name in [destination.marker.name, *sorted(new, key=lambda name: name in ENTRY_POINTS)]:
-        os.replace(staged / name, destination.folder / name)
+        rename(staged / name, destination.folder / name)

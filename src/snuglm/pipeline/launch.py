@@ -20,6 +20,7 @@ from snuglm.config.events import Report
 from snuglm.config.files import to_plain
 from snuglm.config.settings import given_values
 from snuglm.runtime.oom import mentions_out_of_memory
+from snuglm.runtime.parent import child_environment
 from snuglm.training.result import Conditions
 from snuglm.training.stopping import deferred_signals
 
@@ -42,22 +43,25 @@ class _Worker:
 
 def launch(task: str, job: Any, nproc: int, conditions: Conditions, report: Report) -> dict[str, Any]:
     """Run one of `worker.TASKS` in `nproc` processes, and return the first one's result as plain data."""
-    order = json.dumps(to_plain({"task": task, "job": given_values(job), "conditions": conditions}))
     messages: queue.Queue[tuple[_Worker, dict[str, Any] | None]] = queue.Queue()
-    with tempfile.TemporaryDirectory(prefix="snug-") as scratch, contextlib.ExitStack() as started:
+    with contextlib.ExitStack() as started:
+        # On Windows a killed worker can hold its log a moment longer.
+        folder = tempfile.TemporaryDirectory(prefix="snug-", ignore_cleanup_errors=True)
+        scratch = Path(started.enter_context(folder))
+        stop_file = scratch / "stop"
+        order = {"task": task, "job": given_values(job), "conditions": conditions, "stop_file": stop_file}
         stop = started.enter_context(deferred_signals())
         workers = []
         for rank in range(nproc):
-            workers.append(_start(rank, nproc, Path(scratch), order))
+            workers.append(_start(rank, nproc, scratch, json.dumps(to_plain(order))))
             started.callback(_end, workers[-1].process)
             threading.Thread(target=_listen, args=(workers[-1], messages), daemon=True).start()
         ended: list[_Worker] = []
-        forwarded, give_up = False, float("inf")
+        give_up = float("inf")
         while len(ended) < nproc and time.monotonic() < give_up:
-            if stop.signal and not forwarded:
-                forwarded = True
-                for worker in workers:
-                    worker.process.terminate()
+            if stop.signal:
+                scratch.mkdir(0o700, exist_ok=True)  # In a long run, the system may have tidied it away.
+                stop_file.touch()
             with contextlib.suppress(queue.Empty):
                 worker, message = messages.get(timeout=0.1)
                 if message is None:
@@ -75,11 +79,11 @@ def launch(task: str, job: Any, nproc: int, conditions: Conditions, report: Repo
 
 
 def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
-    environment = dict(os.environ)
+    environment = child_environment()
     if nproc > 1:
         threads = int(os.environ.get("OMP_NUM_THREADS") or 0) or _cores()
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(nproc)}
-        environment |= {"SNUG_RENDEZVOUS": (scratch / "meeting").as_uri(), "LOCAL_WORLD_SIZE": str(nproc)}
+        environment |= {"SNUG_RENDEZVOUS": _file_url(scratch / "meeting"), "LOCAL_WORLD_SIZE": str(nproc)}
         environment["OMP_NUM_THREADS"] = str(max(1, threads // nproc))
         if sys.platform != "win32":  # The machine's own name need not resolve, and nothing need leave it.
             environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -87,14 +91,19 @@ def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
     with log.open("wb") as errors:
         # -P: a file in the user's working folder must not stand in for a module.
         command = [sys.executable, "-P", "-m", "snuglm.pipeline.worker"]
+        pipe = subprocess.PIPE
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment, text=True
+            command, stdin=pipe, stdout=pipe, stderr=errors, env=environment, encoding="utf-8"
         )
     assert process.stdin is not None
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(OSError), process.stdin:  # If it is dead already, its log says why.
         process.stdin.write(order + "\n")
-        process.stdin.flush()
     return _Worker(rank, process, log)
+
+
+def _file_url(path: Path) -> str:
+    """PyTorch undoes a URL's escapes only on Windows."""
+    return path.as_uri() if sys.platform == "win32" else f"file://{path}"
 
 
 def _cores() -> int:
@@ -114,15 +123,12 @@ def _listen(worker: _Worker, messages: "queue.Queue[tuple[_Worker, dict[str, Any
 def _end(process: subprocess.Popen[str]) -> None:
     process.kill()
     process.wait()
-    assert process.stdin is not None
-    with contextlib.suppress(OSError):
-        process.stdin.close()
 
 
 def _fault(worker: _Worker, own_signal: int) -> tuple[int, BaseException]:
     """A worker's failure, ranked: when one dies the others only report a broken connection."""
     word, status = worker.last_word or {}, worker.process.returncode
-    log = worker.log.read_text(errors="replace")
+    log = worker.log.read_text(encoding="utf-8", errors="replace")
     error: BaseException
     if word.get("kind") in ("memory", "user", "known"):
         error = {"memory": OutOfMemory, "user": UserError, "known": SnugError}[word["kind"]](word["error"])

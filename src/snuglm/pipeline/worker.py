@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from snuglm.config.errors import SnugError, UserError, first_line
@@ -16,6 +17,7 @@ from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.config.settings import build
 from snuglm.runtime.host import prepare_environment
 from snuglm.runtime.oom import is_out_of_memory
+from snuglm.runtime.parent import follow_parent
 from snuglm.training.result import Conditions
 from snuglm.training.stopping import leave_interrupts_to_parent
 
@@ -51,10 +53,11 @@ def main() -> None:
     leave_interrupts_to_parent()
     prepare_environment()
     # Whatever a library prints must not get among the messages.
-    channel, lock = os.fdopen(os.dup(1), "w", buffering=1), threading.Lock()
+    channel, lock = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8"), threading.Lock()
     os.dup2(2, 1)
     order = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # An orphan would keep the run's lock.
+    follow_parent(Path(order["stop_file"]))
 
     def say(**message: object) -> None:
         with lock:
@@ -78,13 +81,6 @@ def main() -> None:
     # At once: after a failure, tidying up would wait for the other workers.
     sys.stderr.flush()
     os._exit(status)
-
-
-def _end_with_parent() -> None:
-    """The pipe closes when the parent dies, however it dies. An orphan would keep the run's lock."""
-    while os.read(0, 1):
-        pass
-    os._exit(1)
 
 
 if __name__ == "__main__":

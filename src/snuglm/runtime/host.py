@@ -30,7 +30,7 @@ def container_memory(
 ) -> tuple[int, int] | None:
     """The tightest cgroup limit on this process and how much of it is free, if there is a limit."""
     try:
-        groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in own.read_text().splitlines()}
+        groups = {Path(line.split(":", 2)[2].lstrip("/")) for line in own.read_text("utf-8").splitlines()}
     except (OSError, IndexError):
         groups = {Path()}
     found = []
@@ -38,9 +38,11 @@ def container_memory(
         for controller, limit_file, usage_file, cache_keys in CGROUP_FILES:
             folder = root / controller / group
             with contextlib.suppress(OSError, ValueError):
-                limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+                limit, used = (int((folder / name).read_text("utf-8")) for name in (limit_file, usage_file))
                 with contextlib.suppress(OSError):
-                    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    stats = dict(
+                        line.split() for line in (folder / "memory.stat").read_text("utf-8").splitlines()
+                    )
                     used -= sum(int(stats.get(key, 0)) for key in cache_keys)
                 if limit < 2**60:
                     found.append((limit, max(0, limit - used)))

@@ -78,7 +78,7 @@ def read_system(root: Path = Path("/")) -> System:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").strip()
+        return path.read_text(encoding="utf-8", errors="replace").strip()
     except OSError:
         return ""
 
@@ -99,7 +99,9 @@ def _nvidia_driver(root: Path) -> str:
     if not text and (tool := shutil.which("nvidia-smi")):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             query = [tool, "--query-gpu=driver_version", "--format=csv,noheader"]
-            text = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+            text = subprocess.run(
+                query, capture_output=True, encoding="utf-8", errors="replace", timeout=10, check=True
+            ).stdout
     match = re.search(r"\b\d{3,}\.\d+(\.\d+)?", text)
     return match[0] if match else ""
 

@@ -1,13 +1,12 @@
 """A folder of checkpoints: finding the newest sound one, adding one, and removing old ones."""
 
-import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snuglm.config.events import Notice, Report, silent
-from snuglm.config.files import Damaged, clear_partials, partial_path, remove
+from snuglm.config.files import BRIEF_SECONDS, Damaged, clear_partials, is_held, partial_path, remove, rename
 from snuglm.store.checkpoint import Checkpoint, write_checkpoint
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class Shelf:
         target = self.folder / f"{DAMAGED}{step:08}"
         while target.exists():
             target = target.with_name(f"{target.name}+")
-        os.replace(self.path(step), target)
+        rename(self.path(step), target)
         return target
 
     def add(
@@ -77,7 +76,12 @@ class Shelf:
             if step not in pinned:
                 # Renamed first, so that a kill leaves a leftover and not half a checkpoint.
                 leftover = partial_path(self.path(step))
-                os.replace(self.path(step), leftover)
+                try:
+                    rename(self.path(step), leftover, BRIEF_SECONDS)
+                except OSError as error:
+                    if is_held(error):
+                        continue  # Somebody is reading it. The next save tries again.
+                    raise
                 remove(leftover)
 
     def clear_leftovers(self) -> None:

@@ -94,7 +94,7 @@ class Mirror:
             *(run.shelf.path(step) for step in {position.step, position.best_step} if step),
         ]
         paths = [run.folder / RECORD, run.metrics, *(path for folder in folders for path in folder.glob("*"))]
-        files = [str(path.relative_to(run.folder)) for path in paths if path.is_file()]
+        files = [path.relative_to(run.folder).as_posix() for path in paths if path.is_file()]
         meta = to_plain({"record": record, "position": position})
         self.hub.push(self.part, run.folder, files, meta, position.step)
         self._pushed_at, self._held = time.monotonic(), (position.step, position.done)

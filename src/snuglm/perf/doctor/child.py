@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from snuglm.config.errors import first_line
 from snuglm.config.files import to_plain
+from snuglm.runtime.parent import child_environment, follow_parent
 
 
 class Fault(Exception):
@@ -67,7 +68,7 @@ class Child:
         command = [sys.executable, "-P", "-m", __name__, self.module]
         pipe = subprocess.PIPE
         # On a busy machine, threads that spin while they wait make the checks several times slower.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **child_environment()}
         self.process = subprocess.Popen(
             command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self.log, env=environment
         )
@@ -92,8 +93,9 @@ def _forward(stream: IO[bytes], answers: queue.Queue[bytes]) -> None:
 
 
 def serve(module: str) -> None:
+    follow_parent()  # A call that hangs never sees its input end.
     # Drivers print to standard output, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w")
+    answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
     for line in sys.stdin:
         function, arguments = json.loads(line)

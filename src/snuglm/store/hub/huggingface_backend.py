@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from snuglm.config.errors import UserError
-from snuglm.config.files import partial_path, remove
+from snuglm.config.files import partial_path, remove, rename
 from snuglm.store.hub.backend import FOLDER, Backend
 from snuglm.store.hub.manifest import blob_name
 
@@ -124,7 +124,7 @@ class HuggingFaceBackend(Backend):
                 file = api.hf_hub_download(
                     self.repository, path, revision=self._head, local_dir=scratch, force_download=True
                 )
-            os.replace(file, target)
+            rename(file, target)
         finally:
             remove(scratch)
 

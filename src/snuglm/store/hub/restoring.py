@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snuglm.config.errors import SnugError, UserError
 from snuglm.config.events import Notice, Progress, Report
-from snuglm.config.files import Damaged, clear_partials, partial_path, remove, sha256_of
+from snuglm.config.files import Damaged, clear_partials, partial_path, remove, rename, sha256_of
 from snuglm.config.units import format_size
 from snuglm.store.hub.catalog import Catalog
 from snuglm.store.hub.manifest import Snapshot, StoredFile, blob_name, position
@@ -118,4 +118,4 @@ def _move_into(source: Path, target: Path) -> None:
         for child in sorted(source.iterdir(), key=lambda path: (path.suffix == ".json", path.is_dir(), path)):
             _move_into(child, target / child.name)
     else:
-        os.replace(source, target)
+        rename(source, target)
