@@ -1,0 +1,176 @@
+"""The parts of the device report. To add one, write a function of a `Trial` and add a line to `PARTS`."""
+
+import functools
+import importlib.util
+import json
+import sys
+import time
+from pathlib import Path
+
+from device_trial import ROOT, Failed, Part, Skipped, Trial, end
+from running import GIB, SNUG, metrics, verdict
+
+# Python's standard library is the text, so nothing is downloaded.
+TEXT = ["--max-mb", 2, "--vocab-size", 2048]
+# Flags for a CPU, and for a GPU. Compiling alone would take a part's time.
+STEP = ("--preset 5m --batch-size 4", "--preset 30m --batch-size 16")
+PREDICTED = [
+    ("--preset 5m --batch-size 4 --steps 8", "--preset 30m --batch-size 16 --steps 20"),
+    (
+        "--preset 15m --batch-size 2 --optimizer adamw --grad-checkpoint --steps 4",
+        "--preset 135m --batch-size 2 --optimizer adamw --grad-checkpoint --steps 10",
+    ),
+]
+MEMORY_TARGET, SPEED_TARGET = 0.1, 0.25
+STEPS = 60
+# A GPU's kernels need not add in the same order twice.
+RESUMED_TOLERANCE = 0.02
+
+
+@functools.cache
+def device(trial: Trial) -> str:
+    if trial.device != "auto":
+        return trial.device
+    return trial.snug("plan", "--preset", "tiny", "--steps", 1)["execution"]["device"]
+
+
+def sized(trial: Trial, flags: tuple[str, str]) -> list[object]:
+    on_cpu, on_gpu = flags
+    chosen = on_cpu if device(trial) == "cpu" else on_gpu
+    return [*chosen.split(), "--device", device(trial), "--nproc", 1, "--no-compile"]
+
+
+@functools.cache
+def prepared(trial: Trial) -> Path:
+    trial.snug("prepare", *TEXT, "--out", trial.folder / "data")
+    return trial.folder / "data"
+
+
+@functools.cache
+def base_model(trial: Trial) -> Path:
+    """Made on the CPU, so that a fault in pretraining on the device does not fail the other parts."""
+    run, model = trial.folder / "base-run", trial.folder / "base"
+    flags = ["--preset", "tiny", "--steps", 30, "--batch-size", 4, "--device", "cpu", "--no-compile"]
+    trial.snug("train", "--data", prepared(trial), "--out", run, *flags)
+    trial.snug("export", run, "--out", model)
+    return model
+
+
+def doctor(trial: Trial) -> None:
+    trial.say(trial.run(*SNUG, "doctor", "--device", trial.device, "--timeout", 40))
+
+
+def pretraining(trial: Trial) -> None:
+    """Through `auto`, which has the worker processes, the samples and the export as well."""
+    killed_and_resumed(trial, "auto", *TEXT, "--preset", "tiny")
+
+
+def lora(trial: Trial) -> None:
+    sums = [(a, b) for a in range(2, 22) for b in range(2, 12)]
+    rows = [
+        [
+            {"role": "user", "content": f"What is the sum of {a} and {b}?"},
+            {"role": "assistant", "content": f"The sum of {a} and {b} is {a + b}."},
+        ]
+        for a, b in sums
+    ]
+    chats = trial.folder / "chats.jsonl"
+    chats.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows), encoding="utf-8")
+    killed_and_resumed(trial, "sft", "--init", base_model(trial), "--data", chats, "--lora-rank", 8)
+
+
+def killed_and_resumed(trial: Trial, name: str, *flags: object) -> None:
+    command = [name, *flags, "--steps", STEPS, "--batch-size", 8, "--device", trial.device, "--no-compile"]
+    unbroken, broken = trial.folder / f"{name}-unbroken", trial.folder / f"{name}-killed"
+    trial.snug(*command, "--out", unbroken)
+    expected = [row["loss"] for row in metrics(unbroken)]
+    trial.say(f"Unbroken: the loss went from {expected[0]} to {expected[-1]} in {len(expected)} steps.")
+    if None in (expected[0], expected[-1]) or expected[-1] >= expected[0]:
+        raise Failed("The loss did not fall.")
+
+    command += ["--out", broken, "--save-every", 2]
+    with trial.started(*SNUG, *command) as process:
+        while not any(broken.glob("checkpoints/step-*")):
+            if process.poll() is not None:
+                raise Failed("The run ended before it could be killed.")
+            trial.check_time()
+            time.sleep(0.01)
+        end(process)
+    saved = max(int(path.name.removeprefix("step-")) for path in broken.glob("checkpoints/step-*"))
+    trial.say(f"Killed with step {saved} saved.")
+    if saved == STEPS:
+        raise Failed("The kill came after the last step, so there was nothing to resume.")
+
+    result = trial.snug(*command, "--resume")
+    rows = metrics(broken)
+    losses = [row["loss"] for row in rows]
+    same = "the same as" if losses == expected else "not exactly"
+    trial.say(f"Resumed: ended at {losses[-1]}. Its losses are {same} the unbroken run's.")
+    trial.say(f"Execution: {json.dumps(result['execution'])}")
+    if [row["step"] for row in rows] != list(range(1, STEPS + 1)):
+        raise Failed("The log does not have each step once.")
+    if abs(losses[-1] / expected[-1] - 1) > RESUMED_TOLERANCE:
+        raise Failed(f"The last losses differ by more than {RESUMED_TOLERANCE:.0%}.")
+
+
+def gpu_tests(trial: Trial) -> None:
+    require("pytest")
+    if device(trial) == "cpu":
+        raise Skipped("They need a GPU.")
+    files = sorted(ROOT.glob("tests/**/*_on_gpu.py"))
+    options = ["-v", "--no-header", "--tb=short", "-p", "no:cacheprovider"]
+    trial.say(trial.run(sys.executable, "-m", "pytest", *options, *files))
+
+
+def predictions(trial: Trial) -> str:
+    met = True
+    for number, case in enumerate(PREDICTED):
+        flags = sized(trial, case)
+        plan = trial.snug("plan", "--data", prepared(trial), *flags)
+        trial.say(" ".join(map(str, flags)))
+        if not plan["fits"]:
+            trial.say(f"  {plan['advice']}")
+            continue
+        run = trial.snug("train", "--data", prepared(trial), *flags, "--out", trial.folder / f"case-{number}")
+        for key, show, target in (
+            ("peak_memory_bytes", lambda size: f"{size / GIB:.2f} GiB", MEMORY_TARGET),
+            ("tokens_per_second", "{:,.0f} tokens/s".format, SPEED_TARGET),
+        ):
+            error = plan[key] / run[key] - 1
+            met = met and abs(error) <= target
+            aim = f"within {target:.0%}: {verdict(abs(error) <= target)}"
+            trial.say(f"  predicted {show(plan[key])}, measured {show(run[key])}: {error:+.0%} ({aim})")
+    return "ok" if met else "off target"
+
+
+def bench(trial: Trial) -> None:
+    for flags in (["step", *sized(trial, STEP)], ["matmul", "--device", trial.device]):
+        trial.say(trial.run(*SNUG, "bench", *flags) + "\n")
+
+
+def against_transformers(trial: Trial) -> None:
+    require("transformers")
+    folder, where = Path(__file__).parent, ["--device", device(trial)]
+    flags = ["--model", base_model(trial), "--tokens", 32, "--rounds", 3, *where]
+    trial.say("Greedy decoding of a tiny model, which must give the same text:")
+    trial.say(trial.run(sys.executable, folder / "generate_vs_transformers.py", *flags))
+    flags = ["--presets", "5m", "--tokens", 512] if device(trial) == "cpu" else ["--presets", "30m"]
+    trial.say("\nA training step:")
+    trial.say(trial.run(sys.executable, folder / "step_vs_transformers.py", *flags, "--seconds", 3, *where))
+
+
+def require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise Skipped(f"{package} is not installed.")
+
+
+# Most telling first: the limits add up to more than the whole may take.
+PARTS = {
+    "doctor": Part("doctor", 90, doctor),
+    "pretraining": Part("Pretraining, killed and resumed", 110, pretraining),
+    "lora": Part("LoRA, killed and resumed", 100, lora),
+    "tests": Part("The GPU tests", 150, gpu_tests),
+    "plan": Part("Predicted against measured", 100, predictions),
+    "bench": Part("bench", 70, bench),
+    "transformers": Part("Against transformers", 120, against_transformers),
+}
