@@ -59,12 +59,12 @@ def test_in_backward_takes_its_batch_from_the_micro_batch():
     assert "to fit" not in plan["reasons"]["batch_size"]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_any_flags_give_a_plan_or_a_refusal(seed):
-    pick = random.Random(seed)
-    for _ in range(10):
+@pytest.mark.parametrize("always", ["", "--in-backward --micro-batch 2"])
+def test_any_flags_give_a_plan_or_a_refusal(always):
+    pick = random.Random(0)
+    for _ in range(20):
         flags = [pick.choice(group) for group in CHOICES if pick.random() < 0.45]
-        check(" ".join(["--gpu", pick.choice(["T4", "M2", "H100"]), *flags]))
+        check(" ".join(["--gpu", pick.choice(["T4", "M2", "H100"]), *flags, always]))
 
 
 @pytest.mark.parametrize("lower", [False, True])
