@@ -29,9 +29,9 @@ RESUMED_TOLERANCE = 0.02
 
 @functools.cache
 def device(trial: Trial) -> str:
-    if trial.device != "auto":
-        return trial.device
-    return trial.snug("plan", "--preset", "tiny", "--steps", 1)["execution"]["device"]
+    """Fails if the device asked for is absent, where the GPU tests would only skip themselves."""
+    plan = trial.snug("plan", "--preset", "tiny", "--steps", 1, "--device", trial.device)
+    return plan["execution"]["device"]
 
 
 def sized(trial: Trial, flags: tuple[str, str]) -> list[object]:
