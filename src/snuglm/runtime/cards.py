@@ -55,6 +55,8 @@ INTEL = {
     "Arc A770": (16, 19.7, 157, 560, False),
     "Arc B580": (12, 13.7, 116, 456, True),
 }
+# macOS lets the GPU have about this much of the memory.
+APPLE_GPU_SHARE = 2 / 3
 # Name: GiB of the smallest model sold, TFLOP/s, GB/s. `--memory-limit` stands in for a larger one.
 APPLE = {
     "M1": (8, 2.6, 68),
@@ -97,8 +99,7 @@ def named(name: str, count: int = 1) -> Hardware:
         if count > 1:
             raise UserError(f"A Mac has one GPU, not {count}. Drop --gpus.")
         gib, single, bandwidth = APPLE[card]
-        # macOS lets the GPU have about two thirds of the memory.
-        kind, half, flash, share = "mps", single, False, 2 / 3
+        kind, half, flash, share = "mps", single, False, APPLE_GPU_SHARE
         native = ("fp32", "fp16") if card[1] in "12" else ("fp32", "bf16", "fp16")
     return Hardware(
         kind=kind,
