@@ -59,7 +59,8 @@ class Engine:
         self.device = activate(hardware, execution.memory_limit)
         if hardware.is_cpu:
             tune_allocator(keeps_freed_memory(spec, recipe, execution))
-        execution = dataclasses.replace(execution, nproc=group.size, shard=execution.shard and group.size > 1)
+        shard = execution.shard and group.size > 1 and hardware.collectives
+        execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, stored, report)
         self.execution = dataclasses.replace(execution, compile=self.model.blocks[0].compiled is not None)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}

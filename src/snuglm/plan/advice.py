@@ -22,6 +22,9 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     flags, hardware, execution, recipe = fitter.flags, fitter.machine.hardware, plan.execution, plan.recipe
     to_fit = f"to fit in {format_size(plan.limit)}"
     reasons = {"precision": "{}: {}".format(*policy.precision(hardware, flags.precision))}
+    if flags.nproc is None and execution.nproc < hardware.most_processes:
+        why = "the others are unlike" if hardware.collectives else "this PyTorch has no NCCL to join them"
+        reasons["nproc"] = f"{execution.nproc} of {hardware.most_processes} GPUs: {why}; --nproc adds them"
     if flags.micro_batch is None:
         whole = execution.accumulation(recipe.batch_size) == 1
         why = "the whole batch in one pass" if whole else f"the fastest found {to_fit}"

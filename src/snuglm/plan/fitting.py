@@ -105,8 +105,9 @@ class Fitter:
         nproc, flags = self.machine.nproc, self.flags
         if in_backward and "clip" in changeable:
             recipe = dataclasses.replace(recipe, clip=0.0)
+        can_shard = nproc > 1 and self.machine.hardware.collectives
         compiles = (True, False) if flags.compile is None and self.worth_compiling else (bool(flags.compile),)
-        for shard, compile in itertools.product(self._choices(flags.shard if nproc > 1 else False), compiles):
+        for shard, compile in itertools.product(self._choices(flags.shard if can_shard else False), compiles):
             plans = []
             for batch_size, rows in self._cuts(recipe, in_backward, "batch_size" in changeable):
                 if in_backward and in_backward_conflict(

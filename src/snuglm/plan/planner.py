@@ -43,6 +43,12 @@ class Planner:
 
     def __post_init__(self) -> None:
         check_together(self.recipe, self.flags, self.machine.nproc)
+        sharded = self.flags.shard or self.flags.in_backward
+        if sharded and self.machine.nproc > 1 and not self.machine.hardware.collectives:
+            raise UserError(
+                "On several GPUs, --shard and --in-backward need NCCL, which this PyTorch lacks. "
+                "Drop them, or use --nproc 1."
+            )
 
     def pretraining(
         self, shape: Shape, vocab_size: int, data_tokens: int | None = None, start: Start | None = None

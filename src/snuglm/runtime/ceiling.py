@@ -19,7 +19,8 @@ def timings(
     action()
     synchronise(device)
     found: list[float] = []
-    while len(found) < at_least or sum(found) < seconds:
+    deadline = time.perf_counter() + seconds
+    while len(found) < at_least or time.perf_counter() < deadline:
         started = time.perf_counter()
         action()
         synchronise(device)
