@@ -108,6 +108,7 @@ def test_users_text_stays_text(opened, tmp_path):
     assert page.locator("pre").first.text_content() == f"{HOSTILE}\n  {HOSTILE}"
     assert page.locator("h1").inner_text() == f"{name}, {name}/chat"
     assert page.locator("#settings").text_content().count(HOSTILE) == 2
+    assert set(page.locator("g > title").all_text_contents()) == {name, f"{name}/chat"}
 
 
 def test_a_long_run_stays_small_and_keeps_its_spike(opened, tmp_path):

@@ -1,16 +1,14 @@
-"""Line charts as inline SVG, which needs no script and prints well."""
+"""The geometry of line charts. They are drawn as inline SVG, which needs no script and prints well."""
 
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from html import escape
+from functools import cached_property
 
 from snuglm.perf.page.history import Point
 
-WIDTH, HEIGHT = 520, 240
-LEFT, RIGHT, TOP, BOTTOM = 52, 18, 10, 24
 MOST_POINTS = 300
 
 
@@ -20,6 +18,45 @@ class Curve:
     run: int  # Chooses the colour.
     points: Sequence[Point]
     style: str = "line"  # Or "faint", "dashed" or "dots".
+
+    @property
+    def dots(self) -> Sequence[Point]:
+        """A line through one point would not show."""
+        return self.points if self.style == "dots" or len(self.points) == 1 else ()
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The x axis runs from 0 to `last`, in `unit`."""
+
+    WIDTH, HEIGHT = 520, 240
+    LEFT, RIGHT, TOP, BOTTOM = 52, 502, 10, 216  # The edges of the plotted area.
+
+    title: str
+    note: str
+    curves: Sequence[Curve]
+    from_zero: bool
+    unit: str
+    last: float
+
+    @property
+    def x_ticks(self) -> list[float]:
+        return [x for x in ticks(0, self.last, whole=self.unit == "steps") if x <= self.last]
+
+    @cached_property
+    def y_ticks(self) -> list[float]:
+        ys = [y for curve in self.curves for _, y in curve.points]
+        return ticks(0 if self.from_zero else min(ys), max(ys))
+
+    def x_at(self, x: float) -> float:
+        return round(self.LEFT + x / self.last * (self.RIGHT - self.LEFT), 1)
+
+    def y_at(self, y: float) -> float:
+        low, high = self.y_ticks[0], self.y_ticks[-1]
+        return round(self.TOP + (high - y) / (high - low) * (self.BOTTOM - self.TOP), 1)
+
+    def polyline(self, curve: Curve) -> str:
+        return " ".join(f"{self.x_at(x)},{self.y_at(y)}" for x, y in curve.points)
 
 
 def thinned(
@@ -53,37 +90,3 @@ def label(number: float) -> str:
         if scale <= abs(number) < 1000 * scale:
             return f"{number / scale:.4g}{unit}"
     return f"{number:.4g}"
-
-
-def draw(title: str, curves: Sequence[Curve], across: str, last: float, from_zero: bool) -> str:
-    """The x axis runs from 0 to `last`, in the unit `across`. At least one curve must have a point."""
-    ys = [y for curve in curves for _, y in curve.points]
-    y_ticks = ticks(0 if from_zero else min(ys), max(ys))
-
-    def x_at(x: float) -> float:
-        return round(LEFT + x / last * (WIDTH - LEFT - RIGHT), 1)
-
-    def y_at(y: float) -> float:
-        return round(TOP + (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]) * (HEIGHT - TOP - BOTTOM), 1)
-
-    parts = []
-    for y in y_ticks:
-        parts.append(f'<path class="grid" d="M{LEFT} {y_at(y)}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text class="y" x="{LEFT - 6}" y="{y_at(y)}">{label(y)}</text>')
-    for x in ticks(0, last, whole=across == "steps"):
-        if x <= last:
-            parts.append(f'<text class="x" x="{x_at(x)}" y="{HEIGHT - 6}">{label(x) if x else across}</text>')
-    for curve in curves:
-        name = escape(curve.name)
-        path = " ".join(f"{x_at(x)},{y_at(y)}" for x, y in curve.points)
-        parts.append(f'<g class="{curve.style} run{curve.run}"><title>{name}</title>')
-        parts.append(f'<polyline points="{path}"/>')
-        if curve.style == "dots" or len(curve.points) == 1:
-            parts += [
-                f'<circle cx="{x_at(x)}" cy="{y_at(y)}" r="3">'
-                f"<title>{name}: {y:.4g} at {label(x)} {across}</title></circle>"
-                for x, y in curve.points
-            ]
-        parts.append("</g>")
-    description = escape(f"{title} by {across}")
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{description}">{"".join(parts)}</svg>'
