@@ -1,13 +1,12 @@
-"""A folder, usually on a mounted drive."""
+"""A folder, usually on a mounted drive. fsspec neither syncs its writes nor notices that a drive has gone."""
 
 import os
-import shutil
-from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from snuglm.config.errors import SnugError
-from snuglm.config.files import PARTIAL, clear_partials, partial_path, written_aside
-from snuglm.store.hub.backend import FOLDER, Backend
+from snuglm.config.files import clear_partials, partial_path, written_aside
+from snuglm.store.hub.backend import Backend
 
 
 class FolderBackend(Backend):
@@ -18,6 +17,11 @@ class FolderBackend(Backend):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self.root = Path(os.path.abspath(os.path.expanduser(location)))
+
+    def _connect(self) -> tuple[Any, str]:
+        from fsspec.implementations.local import LocalFileSystem
+
+        return LocalFileSystem(), self.root.as_posix()
 
     def prepare(self) -> str | None:
         had_parent = self.root.parent.exists()
@@ -35,42 +39,13 @@ class FolderBackend(Backend):
             "that drive is not mounted, and nothing stored there will outlive this machine."
         )
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        try:
-            entries = list(os.scandir(self.root / folder))
-        except FileNotFoundError:
-            return {}
-        return {
-            entry.name: entry.stat().st_size if entry.is_file(follow_symlinks=False) else FOLDER
-            for entry in entries
-            if PARTIAL not in entry.name
-        }
-
-    def read(self, path: str) -> bytes:
-        return (self.root / path).read_bytes()
-
-    def download(self, path: str, target: Path) -> None:
-        shutil.copyfile(self.root / path, target)
-
-    def change(self, put: Mapping[str, Path | bytes], delete: Collection[str] = ()) -> None:
-        for path in delete:
-            (self.root / path).unlink(missing_ok=True)
-        for path, source in put.items():
-            self._write(self.root / path, source)
-
-    def _write(self, target: Path, source: Path | bytes) -> None:
+    def _write(self, path: str, source: Path | bytes) -> None:
         self.root.stat()  # A drive that has gone must not be recreated on the disk beneath it.
+        target = self.root / path
         if target.is_symlink():
             target.unlink()  # Replace the link, never what it points at.
         try:
             with written_aside(target) as partial:
-                if isinstance(source, bytes):
-                    partial.write_bytes(source)
-                else:
-                    shutil.copyfile(source, partial)
+                self._put(source, str(partial))
         except SnugError as error:
             raise (error.__cause__ or error) from None  # The OSError tells whether to retry.
-
-    def tidy(self, folder: str) -> None:
-        # The process ids in their names may be another machine's, so they say nothing here.
-        clear_partials(self.root / folder, locked=True)

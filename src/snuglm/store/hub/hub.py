@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from snuglm.config.events import Notice, Report, silent
-from snuglm.config.files import PARTIAL, Damaged, to_plain
+from snuglm.config.files import PARTIAL, to_plain
 from snuglm.store.hub.catalog import Catalog
 from snuglm.store.hub.locations import backend_for
 from snuglm.store.hub.manifest import Snapshot, unsafe_path
 from snuglm.store.hub.pinning import pin
-from snuglm.store.hub.restoring import restore
+from snuglm.store.hub.restoring import latest, restore
 from snuglm.store.hub.retrying import retry
-from snuglm.store.hub.uploader import Job, Uploader
+from snuglm.store.hub.uploader import Push, Uploader
 
 
 class Hub:
@@ -32,22 +32,12 @@ class Hub:
 
     def check_access(self) -> None:
         """Create the location if need be, and prove that it can be written to."""
-        if warning := retry(self._backend, self._report, self._catalog.establish):
+        if warning := retry(self._backend, self._report, self._catalog.prepare):
             self._report(Notice(warning, warning=True))
 
     def latest(self, part: str) -> Snapshot | None:
         """The newest snapshot not known to be damaged, without downloading it. None only if there is none."""
-        _checked(part)
-        entries = retry(self._backend, self._report, lambda: self._catalog.listing(part)).entries
-        for entry in sorted(entries, key=lambda entry: not entry.trusted):
-            if entry.snapshot:
-                return entry.snapshot
-        if entries:
-            raise Damaged(
-                f"No {part} snapshot in {self.location} is sound. {entries[0].fault} "
-                "Put back a copy of the hub, or give another --hub location to start afresh."
-            )
-        return None
+        return latest(self._catalog, _checked(part), self._report)
 
     def restore(self, part: str, destination: Path) -> Snapshot:
         """Put the newest sound snapshot's files under `destination`. Other files there are left alone."""
@@ -66,12 +56,12 @@ class Hub:
             raise ValueError(f"The sequence {sequence} is negative.")
         meta = json.loads(json.dumps(to_plain(meta)))  # As it will read back, and no longer the caller's.
         try:
-            pinned = pin(root, list(names))
+            pinned = pin(root, names)
             sizes = {name: (pinned / name).stat().st_size for name in names}
         except OSError as error:
             self._uploader.lose(part, str(error))
         else:
-            self._uploader.submit(Job(part, sequence, meta, pinned, sizes))
+            self._uploader.submit(Push(part, sequence, meta, pinned, sizes))
 
     @property
     def min_interval(self) -> float:

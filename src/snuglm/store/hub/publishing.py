@@ -8,7 +8,7 @@ from snuglm.config.errors import UserError
 from snuglm.config.events import Notice, Report, silent
 from snuglm.config.files import PARTIAL
 from snuglm.config.units import format_size
-from snuglm.store.hub.backend import FOLDER, Backend
+from snuglm.store.hub.backend import NOT_A_FILE, Backend
 from snuglm.store.hub.folder_backend import FolderBackend
 from snuglm.store.hub.locations import backend_for
 from snuglm.store.hub.retrying import retry
@@ -18,7 +18,7 @@ SIGNATURE = "snug.json"
 NOT_CONTENT = {".gitattributes", ".DS_Store", "desktop.ini", "lost+found"}
 # Files that loaders would pick up, wrongly, if an earlier export's stayed beside a new one's.
 LOADED = re.compile(
-    r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json|chat_template\.jinja"
 )
 CONFIGS = ("config.json", "adapter_config.json")
@@ -27,7 +27,7 @@ CONFIGS = ("config.json", "adapter_config.json")
 def check_publish(location: str, report: Report = silent) -> None:
     """Fail now, not after training, if `publish` could not write to this location."""
     backend = backend_for(location)
-    if SIGNATURE in _open(backend, report):
+    if SIGNATURE in _prepare(backend, report):
         report(Notice(f"{backend.location} holds an earlier export, which will be replaced."))
 
 
@@ -47,14 +47,14 @@ def publish(folder: Path, location: str, report: Report = silent) -> str:
     # The config goes last, so that until then nothing loads as a model.
     names.sort(key=lambda name: (name != SIGNATURE, name in CONFIGS, name))
     files = {name: folder / name for name in names if PARTIAL not in name}
-    _open(backend, report)
+    _prepare(backend, report)
     size = format_size(sum(path.stat().st_size for path in files.values()))
     report(Notice(f"Publishing {size} to {backend.location}."))
     retry(backend, report, lambda: _upload(backend, files))
     return backend.location
 
 
-def _open(backend: Backend, report: Report) -> list[str]:
+def _prepare(backend: Backend, report: Report) -> list[str]:
     """Prove that the location is ours to write to. Returns the files it holds."""
     present = retry(backend, report, lambda: _earlier_export(backend))
     if warning := retry(backend, report, backend.prepare):
@@ -64,23 +64,21 @@ def _open(backend: Backend, report: Report) -> list[str]:
 
 def _earlier_export(backend: Backend) -> list[str]:
     present = backend.sizes("")
-    if SIGNATURE not in present and (others := sorted(present.keys() - NOT_CONTENT)):
+    others = [name for name in present if name not in NOT_CONTENT and PARTIAL not in name]
+    if others and SIGNATURE not in present:
         raise UserError(
-            f"{backend.location} holds files that are not a snuglm export, such as {others[0]}. "
+            f"{backend.location} holds files that are not a snuglm export, such as {min(others)}. "
             "Publish to a new or empty location, other than the one given to --hub."
         )
-    return [name for name, size in present.items() if size != FOLDER]
+    return [name for name, size in present.items() if size != NOT_A_FILE]
 
 
 def _upload(backend: Backend, files: dict[str, Path]) -> None:
-    stale = [
-        name
-        for name in _earlier_export(backend)
-        if name in CONFIGS or (LOADED.fullmatch(name) and name not in files)
-    ]
-    backend.change(files, sorted(stale, key=lambda name: name not in CONFIGS))
+    earlier = _earlier_export(backend)
+    configs = [name for name in earlier if name in CONFIGS]
+    stale = [name for name in earlier if LOADED.fullmatch(name) and name not in files]
+    backend.commit(files, delete=configs + stale)  # Without its config, a half-replaced export does not load.
     stored = {folder: backend.sizes(folder) for folder in set(map(posixpath.dirname, files))}
     for name, path in files.items():
-        folder, base = posixpath.split(name)
-        if stored[folder].get(base) != path.stat().st_size:
+        if stored[posixpath.dirname(name)].get(path.name) != path.stat().st_size:
             raise ConnectionError(f"the upload ended, but {name} is not there")

@@ -11,38 +11,50 @@ from snuglm.config.events import Notice, Progress, Report
 from snuglm.config.files import Damaged, clear_partials, partial_path, remove, sha256_of
 from snuglm.config.units import format_size
 from snuglm.store.hub.catalog import Catalog
-from snuglm.store.hub.manifest import Snapshot, StoredFile, blob_name, position
+from snuglm.store.hub.manifest import Snapshot, StoredFile, blob_name
 from snuglm.store.hub.retrying import retry
+
+NONE_SOUND = (
+    "No {part} snapshot in {location} is sound. {faults} "
+    "Put back a copy of the hub, or give another --hub location to start afresh."
+)
+
+
+def latest(catalog: Catalog, part: str, report: Report) -> Snapshot | None:
+    entries, _ = retry(catalog.backend, report, lambda: catalog.listing(part))
+    trusted = [entry for entry in entries if entry.trusted]
+    for entry in trusted or entries:
+        if entry.snapshot:
+            return entry.snapshot
+    if not entries:
+        return None
+    raise Damaged(NONE_SOUND.format(part=part, location=catalog.backend.location, faults=entries[0].fault))
 
 
 def restore(catalog: Catalog, part: str, destination: Path, report: Report) -> Snapshot:
     backend = catalog.backend
-    entries = retry(backend, report, lambda: catalog.listing(part)).entries
+    entries, _ = retry(backend, report, lambda: catalog.listing(part))
     if not entries:
         raise UserError(f"{backend.location} holds no {part} snapshot. Check the location given to --hub.")
     faults: list[str] = []
     for entry in entries:
-        mark = f"{part}/{entry.name}.damaged"
         fault = entry.fault
         if entry.snapshot and not fault:
             fault = _fetch(catalog, part, entry.snapshot, destination, report)
             # The mark tells later pushes not to reuse these files. A read-only hub still restores.
+            mark = f"{part}/{entry.name}.damaged"
             with contextlib.suppress(Exception):
                 if fault and not entry.marked_damaged:
-                    backend.change({mark: fault.encode()})
+                    backend.commit({mark: fault.encode("utf-8")})
                 elif entry.marked_damaged and not fault:
-                    backend.change({}, [mark])
+                    backend.commit(delete=[mark])
             if not fault:
                 if faults:
-                    using = f"Using snapshot {entry.snapshot.sequence} instead."
-                    text = f"The newest {part} snapshot in {backend.location} is damaged. {faults[0]} {using}"
-                    report(Notice(text, warning=True))
+                    damage = f"The newest {part} snapshot in {backend.location} is damaged. {faults[0]}"
+                    report(Notice(f"{damage} Using snapshot {entry.sequence} instead.", warning=True))
                 return entry.snapshot
-        faults.append(f"Snapshot {position(entry.name)[0]}: {fault}")
-    raise Damaged(
-        f"No {part} snapshot in {backend.location} is sound. {' '.join(faults)} "
-        "Put back a copy of the hub, or give another --hub location to start afresh."
-    )
+        faults.append(f"Snapshot {entry.sequence}: {fault}")
+    raise Damaged(NONE_SOUND.format(part=part, location=backend.location, faults=" ".join(faults)))
 
 
 def _fetch(catalog: Catalog, part: str, snapshot: Snapshot, destination: Path, report: Report) -> str | None:

@@ -7,8 +7,7 @@ import threading
 import time
 
 import pytest
-from store import test_hub_fixtures as fixtures
-from store.test_hub_fixtures import push, read, state, warnings, write
+from store.hub.snapshots import push, read, state, warnings, write
 
 from snuglm.config.errors import SnugError, UserError
 from snuglm.config.files import PARTIAL
@@ -16,8 +15,7 @@ from snuglm.store.hub import Hub
 from snuglm.store.hub.folder_backend import FolderBackend
 from snuglm.store.hub.locations import backend_for
 from snuglm.store.hub.manifest import blob_name
-
-impatient, location, events, hub = fixtures.impatient, fixtures.location, fixtures.events, fixtures.hub
+from snuglm.store.hub.retrying import BACK_OFF
 
 
 @pytest.fixture
@@ -27,15 +25,16 @@ def uploads(monkeypatch):
     class Uploads(list):
         gate, waiting = threading.Event(), threading.Event()
 
-    def change(self, put, delete=()):
+    def commit(self, put=None, delete=()):
+        put = put or {}
         if not Uploads.gate.is_set():
             Uploads.waiting.set()
             assert Uploads.gate.wait(20)
         real(self, put, delete)
         written.extend(put)
 
-    real, written = FolderBackend.change, Uploads()
-    monkeypatch.setattr(FolderBackend, "change", change)
+    real, written = FolderBackend.commit, Uploads()
+    monkeypatch.setattr(FolderBackend, "commit", commit)
     written.gate.set()
     yield written
     written.gate.set()
@@ -139,6 +138,42 @@ def test_a_vanished_drive_is_an_outage_reported_once(hub, tmp_path, events):
     assert hub.flush(20)
     assert hub.latest("run").sequence == 3
     assert "work again" in events[-1].text
+
+
+def test_a_flush_cuts_short_the_pause_of_a_long_outage(hub, tmp_path, monkeypatch):
+    def unplugged(*arguments):
+        monkeypatch.setattr(FolderBackend, "_write", real)
+        failed.set()
+        raise OSError(errno.EIO, "Input/output error")
+
+    real, failed = FolderBackend._write, threading.Event()
+    monkeypatch.setattr(FolderBackend, "_write", unplugged)
+    monkeypatch.setattr(BACK_OFF, "min", 60)
+    hub.push("run", tmp_path / "a", write(tmp_path / "a", state(1)), {}, 1)
+    assert failed.wait(20)
+    assert hub.flush(20)
+
+
+def test_patience_starts_at_the_first_failure(hub, tmp_path, monkeypatch):
+    def breaks_late(*arguments):
+        if faults:
+            time.sleep(0.15)  # Longer than the patience.
+            raise faults.pop()
+        real(*arguments)
+
+    push(hub, tmp_path / "a", 1)
+    real, faults = FolderBackend.download, [OSError(errno.EIO, "Input/output error")]
+    monkeypatch.setattr(FolderBackend, "download", breaks_late)
+    hub.restore("run", tmp_path / "b")
+    assert read(tmp_path / "b") == state(1)
+
+
+def test_a_folder_name_is_not_read_as_a_pattern_or_a_chain_of_urls(tmp_path):
+    hub = Hub(str(tmp_path / "a::b [1]*%20é"))
+    push(hub, tmp_path / "a", 1, 2, 3)
+    hub.restore("run", tmp_path / "b")
+    assert read(tmp_path / "b") == state(3)
+    assert (tmp_path / "a::b [1]*%20é/snug-hub.json").is_file()
 
 
 def full_drive(*arguments):

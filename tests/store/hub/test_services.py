@@ -19,13 +19,11 @@ from hub_servers import (
     s3_server,
     use_here,
 )
-from store import test_hub_fixtures as fixtures
 
 from snuglm.config.errors import SnugError, UserError
 from snuglm.store.hub import Hub, check_publish, publish
 
 REPO = "someone/run"
-impatient, events = fixtures.impatient, fixtures.events
 
 
 @pytest.fixture

@@ -12,15 +12,12 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from store import test_hub_fixtures as fixtures
-from store.test_hub_fixtures import push, read, state, warnings, write
+from store.hub.snapshots import push, read, state, warnings, write
 
 from snuglm.config.errors import UserError
-from snuglm.config.files import PARTIAL, Damaged
+from snuglm.config.files import PARTIAL, Damaged, sha256_of_json
 from snuglm.store.hub import Hub, Snapshot
 from snuglm.store.hub.manifest import StoredFile, blob_name, encode, unsafe_path
-
-impatient, events, hub = fixtures.impatient, fixtures.events, fixtures.hub
 
 
 def weights_blob(hub, tmp_path):
@@ -117,6 +114,27 @@ def test_a_malformed_checksum_cannot_name_a_file_on_the_hub(hub, tmp_path):
         hub.latest("run")
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sequence": "1"},
+        {"meta": []},
+        {"files": None},
+        {"files": {"x": {"size": 1}}},
+        {"files": {"x": {"size": 1.5, "sha256": "0" * 64}}},
+        {"files": {"x": {"size": 1, "sha256": "0" * 64 + "\n"}}},
+        {"files": {"x": {"size": 1, "sha256": "\ud800"}}},
+        {"files": {"\ud800": {"size": 1, "sha256": "0" * 64}}},
+    ],
+)
+def test_a_manifest_with_a_wrong_field_is_damaged_despite_its_checksum(hub, tmp_path, fields):
+    content = {"sequence": 1, "meta": {}, "files": {}} | fields
+    record = {"format": "snuglm-hub-snapshot", "version": 1, "sha256": sha256_of_json(content)} | content
+    write(tmp_path / "hub", {"run/snapshot-00000001-1.json": json.dumps(record).encode()})
+    with pytest.raises(Damaged, match=r"malformed|not a plain relative path"):
+        hub.latest("run")
+
+
 def test_restoring_follows_no_link_inside_the_destination(hub, tmp_path):
     push(hub, tmp_path / "a", 1)
     for name in ("b", "outside"):
@@ -130,38 +148,52 @@ def test_restoring_follows_no_link_inside_the_destination(hub, tmp_path):
     assert read(tmp_path / "outside") == state(1)
 
 
-# Kills itself just before its Nth rename or deletion, the only moments at which what is stored changes.
-VICTIM = """
-import os, signal, sys
+# For each line it reads, forks a child that kills itself just before its Nth rename or deletion,
+# the only moments at which what is stored changes. Forking saves the imports.
+VICTIMS = """
+import json, os, signal, sys
 from pathlib import Path
+import fsspec.implementations.local
 from snuglm.store.hub import Hub
 
-action, location, root, left, *files = sys.argv[1:]
-left = int(left)
+def victim(action, location, root, left, *files):
+    def count(event, arguments):
+        nonlocal left
+        if event == "os.rename" or (event == "os.remove" and os.path.exists(arguments[0])):
+            left -= 1
+            if left < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-def count(event, arguments):
-    global left
-    if event == "os.rename" or (event == "os.remove" and os.path.exists(arguments[0])):
-        left -= 1
-        if left < 0:
-            os.kill(os.getpid(), signal.SIGKILL)
+    signal.alarm(60)
+    sys.addaudithook(count)
+    hub = Hub(location)
+    if action == "push":
+        hub.push("run", Path(root), files, {"step": 3}, 3)
+        sys.exit(not hub.flush(None))
+    hub.restore("run", Path(root))
+    sys.exit(0)
 
-sys.addaudithook(count)
-hub = Hub(location)
-if action == "push":
-    hub.push("run", Path(root), files, {"step": 3}, 3)
-    sys.exit(not hub.flush(None))
-hub.restore("run", Path(root))
+for line in sys.stdin:
+    if os.fork() == 0:
+        victim(*json.loads(line))
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
-def killed(*arguments):
-    code = subprocess.run([sys.executable, "-c", VICTIM, *map(str, arguments)], timeout=60).returncode
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
+@pytest.fixture
+def killed():
+    def run(*arguments):
+        print(json.dumps(arguments, default=str), file=parent.stdin, flush=True)
+        code = int(parent.stdout.readline())
+        assert code in (0, -signal.SIGKILL)
+        return code != 0
+
+    command = [sys.executable, "-c", VICTIMS]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:
+        yield run
 
 
-def test_a_kill_at_each_point_of_an_upload_loses_nothing(hub, tmp_path):
+def test_a_kill_at_each_point_of_an_upload_loses_nothing(hub, tmp_path, killed):
     push(hub, tmp_path / "a", 1, 2)
     files, survivors = write(tmp_path / "a", state(3)), []
     for point in range(30):
@@ -178,7 +210,7 @@ def test_a_kill_at_each_point_of_an_upload_loses_nothing(hub, tmp_path):
     assert survivors == sorted(survivors) and min(survivors.count(2), survivors.count(3)) >= 3
 
 
-def test_a_kill_at_each_point_of_a_restore_loses_nothing(hub, tmp_path):
+def test_a_kill_at_each_point_of_a_restore_loses_nothing(hub, tmp_path, killed):
     push(hub, tmp_path / "a", 2)
     for point in range(30):
         destination = tmp_path / f"b{point}"

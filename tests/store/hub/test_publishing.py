@@ -1,17 +1,16 @@
 """Uploading a finished export."""
 
 import errno
+import os
 import shutil
 
 import pytest
-from store import test_hub_fixtures as fixtures
-from store.test_hub_fixtures import read, write
+from store.hub.snapshots import read, write
 
 from snuglm.config.errors import SnugError, UserError
+from snuglm.config.files import PARTIAL
 from snuglm.store.hub import check_publish, publish
 from snuglm.store.hub.locations import backend_for
-
-impatient, location, events = fixtures.impatient, fixtures.location, fixtures.events
 
 
 def test_publishing_replaces_only_an_earlier_export(location, tmp_path, events):
@@ -22,14 +21,14 @@ def test_publishing_replaces_only_an_earlier_export(location, tmp_path, events):
     check_publish(location)
     assert publish(tmp_path / "first", location) == location
     backend = backend_for(location)
-    backend.change({"notes.txt": b"mine"})
+    backend.commit({"notes.txt": b"mine"})
     check_publish(location, events.append)
     assert "will be replaced" in events[-1].text
     publish(tmp_path / "second", location)
     names = backend.sizes("").keys() - {".gitattributes", "more"} | {"more/scores"}
     assert {name: backend.read(name) for name in names} == second | {"notes.txt": b"mine"}
 
-    backend.change({}, ["snug.json"])
+    backend.commit(delete=["snug.json"])
     with pytest.raises(UserError, match="not a snuglm export"):
         check_publish(location)
     with pytest.raises(UserError, match="not a snuglm export"):
@@ -44,7 +43,7 @@ def test_an_interrupted_publication_does_not_load_and_can_be_finished(tmp_path, 
     copy = shutil.copyfile
 
     def full_disk(source, target):
-        if source.name == "model.safetensors":
+        if os.path.basename(source) == "model.safetensors":
             raise OSError(errno.ENOSPC, "No space left on device")
         copy(source, target)
 
@@ -52,6 +51,13 @@ def test_an_interrupted_publication_does_not_load_and_can_be_finished(tmp_path, 
         patch.setattr(shutil, "copyfile", full_disk)
         publish(tmp_path / "export", str(tmp_path / "out"))
     assert not (tmp_path / "out/config.json").exists()
+    publish(tmp_path / "export", str(tmp_path / "out"))
+    assert read(tmp_path / "out") == read(tmp_path / "export")
+
+
+def test_what_a_killed_publication_left_is_not_somebody_elses(tmp_path):
+    write(tmp_path / "export", {"snug.json": b"1"})
+    write(tmp_path / "out", {f".snug.json{PARTIAL}{os.getpid()}": b""})
     publish(tmp_path / "export", str(tmp_path / "out"))
     assert read(tmp_path / "out") == read(tmp_path / "export")
 
