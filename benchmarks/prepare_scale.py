@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from snuglm.data.readers import read_documents
+from snuglm.data.read.readers import read_documents
 
 FORMS = ("file", "files", "jsonl")
 RECORD_CHARS = 1000

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from snuglm.data.readers import read_documents
-from snuglm.data.shards import Dataset
+from snuglm.data.read.readers import read_documents
+from snuglm.data.text.shards import Dataset
 
 
 def prepare(*arguments: object) -> float:

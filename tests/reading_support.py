@@ -13,8 +13,8 @@ import pytest
 
 from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
-from snuglm.data.readers import read_documents, read_records
-from snuglm.data.tally import Tally
+from snuglm.data.read.log import ReadLog
+from snuglm.data.read.readers import read_documents, read_records
 
 TEXTS = [
     "The café opens at nine, and closes at five.",
@@ -40,10 +40,10 @@ def write_tree(root, files):
 def survey(*sources, **reading):
     """The whole documents of some sources, the reasons for skipping by file name, and the notices."""
     notices, documents = [], []
-    tally = Tally(notices.append)
-    for text, continues in read_documents(list(map(str, sources)), Reading(**reading), tally=tally):
+    log = ReadLog(notices.append)
+    for text, continues in read_documents(list(map(str, sources)), Reading(**reading), tally=log):
         documents.append(documents.pop() + text if continues else text)
-    skipped = {item.path.removeprefix(f"{sources[0]}/"): item.reason for item in tally.skipped}
+    skipped = {item.path.removeprefix(f"{sources[0]}/"): item.reason for item in log.skipped}
     return documents, skipped, "\n".join(notice.text for notice in notices)
 
 

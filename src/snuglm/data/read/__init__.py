@@ -1,0 +1,1 @@
+"""From people's files, folders and archives to documents and records."""

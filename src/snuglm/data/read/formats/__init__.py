@@ -1,0 +1,1 @@
+"""One module for each way that text is stored, and what they share. `registry` has the table."""

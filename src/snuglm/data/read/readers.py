@@ -1,0 +1,69 @@
+"""Documents and records from people's files: the one way in for every command."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from snuglm.config.events import Report, silent
+from snuglm.config.reading import Reading
+from snuglm.data.read.documents import documents_in
+from snuglm.data.read.files import SourceFile
+from snuglm.data.read.formats.base import Record, Unwanted, normalize_text
+from snuglm.data.read.formats.decoding import check_encoding
+from snuglm.data.read.log import ReadLog
+from snuglm.data.read.open_file import TextFile
+from snuglm.data.read.sniffing import sniff_records
+from snuglm.data.read.sources import find_files
+from snuglm.data.read.splitting import Document
+from snuglm.data.read.unpacking import Content, Unpacker
+
+__all__ = ["Document", "Record", "read_documents", "read_records"]
+_DEFAULTS = Reading()
+
+
+def read_documents(
+    sources: Sequence[str],
+    reading: Reading = _DEFAULTS,
+    report: Report = silent,
+    *,
+    tally: ReadLog | None = None,
+    avoid: Mapping[Path, str] | None = None,
+) -> Iterator[Document]:
+    """The text of the sources, with long documents in pieces. `avoid` maps paths to reasons to skip them."""
+    check_encoding(reading.encoding)
+    log = tally or ReadLog(report)
+    unpacker = Unpacker(functools.partial(documents_in, reading, log), reading, log, strict=False)
+    yield from unpacker.read(find_files(sources, reading, log, avoid))
+    if tally is None:
+        log.finish(list_skipped=True)
+
+
+def read_records(
+    sources: Sequence[str], reading: Reading = _DEFAULTS, report: Report = silent
+) -> Iterator[Record]:
+    """Every row or object of the sources. A table's cells are strings; JSON and Parquet keep their types."""
+    check_encoding(reading.encoding)
+    log = ReadLog(report)
+    unpacker = Unpacker(functools.partial(_records_in, reading), reading, log, strict=True)
+    yield from unpacker.read(find_files(sources, reading, log))
+    log.finish(list_skipped=True)
+
+
+def _records_in(reading: Reading, file: SourceFile, content: Content) -> Iterator[Record]:
+    if isinstance(content, TextFile):
+        records = sniff_records(content, file.name, reading, insist=file.among == "named")
+        if records is None and content.head.strip():
+            raise Unwanted("it holds no records; give JSONL, JSON, CSV with a header, xlsx or Parquet")
+        content = records or iter(())
+    for record in content:
+        yield dataclasses.replace(record, fields=_normalized(record.fields))
+
+
+def _normalized(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _normalized(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_normalized(item) for item in value]
+    return normalize_text(value) if isinstance(value, str) else value

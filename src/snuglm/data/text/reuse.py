@@ -1,0 +1,73 @@
+"""Decides whether a folder already holds what `prepare` was asked to make."""
+
+import os
+from pathlib import Path
+
+from snuglm.config.errors import UserError
+from snuglm.config.files import Damaged
+from snuglm.config.reading import Preparing
+from snuglm.data.text.corpus import Corpus
+from snuglm.data.text.manifest import Provenance
+from snuglm.data.text.shards import MANIFEST, Dataset
+from snuglm.data.tokenizer import Tokenizer
+
+_REMEDY = "Choose another --out, or delete that folder."
+
+
+def earlier_dataset(out: Path) -> Dataset | None:
+    """The prepared data in a folder, or None if the place is free. Anything else there is refused."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        # The finished folder is renamed into place, which these two do not allow.
+        if out.exists() and (out.samefile(".") or os.path.ismount(out)):
+            raise UserError(f"{out} is the current folder or a mounted drive. Try --out {out / 'data'}.")
+        return None
+    if not (out / MANIFEST).is_file():
+        raise UserError(f"{out} exists and is not prepared data. Give --out a new or empty folder.")
+    try:
+        return Dataset(out)
+    except Damaged as error:
+        raise UserError(
+            f"{out} has a {MANIFEST} that is damaged or is not that of prepared data. {_REMEDY}"
+        ) from error
+
+
+def provenance_of(corpus: Corpus, options: Preparing, given: Tokenizer | None) -> Provenance:
+    """It names no path or time, so it is the same on any machine."""
+    return Provenance(
+        text=corpus.train.digest,
+        val=corpus.val.digest if corpus.val else None,
+        max_mb=options.max_mb,
+        tokenizer=_identity(given) if given else None,
+        vocab_size=options.vocab_size,
+        documents=corpus.train.documents + (corpus.val.documents if corpus.val else 0),
+    )
+
+
+def check_tokenizer(earlier: Dataset, options: Preparing, given: Tokenizer | None) -> None:
+    was_given, was_size = earlier.origin.tokenizer, earlier.origin.vocab_size
+    if given is not None:
+        if _identity(given) != (was_given or _identity(earlier.tokenizer)):
+            raise UserError(f"{earlier.folder} was prepared with another tokenizer. {_REMEDY}")
+    elif was_given:
+        raise UserError(f"{earlier.folder} was prepared with --tokenizer. Give that again. {_REMEDY}")
+    elif options.vocab_size not in (was_size, earlier.vocab_size):
+        size = was_size or earlier.vocab_size
+        raise UserError(f"{earlier.folder} was prepared with --vocab-size {size}. {_REMEDY}")
+
+
+def check_text(earlier: Dataset, now: Provenance) -> None:
+    was = earlier.origin
+    if was.val != now.val:
+        raise UserError(f"{earlier.folder} was prepared with other validation text (--val). {_REMEDY}")
+    if was.text == now.text:
+        return
+    if was.max_mb != now.max_mb:
+        raise UserError(f"{earlier.folder} was prepared with another --max-mb. {_REMEDY}")
+    raise UserError(
+        f"{earlier.folder} holds different data: the text of the sources has changed "
+        f"(documents then: {was.documents}, now: {now.documents}). {_REMEDY}"
+    )
+
+
+def _identity(tokenizer: Tokenizer) -> str:
+    return f"{tokenizer.fingerprint}:{tokenizer.start_id}"
