@@ -19,7 +19,7 @@ import transformers
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example, TextBatches
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate

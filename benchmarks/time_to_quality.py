@@ -23,7 +23,7 @@ from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import TextBatches
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 from snuglm.plan import sizing
 from snuglm.plan.fitting import Machine
 from snuglm.plan.workload import plan_workload

@@ -19,7 +19,7 @@ from snuglm.runtime.host import prepare_environment
 from snuglm.training.result import Conditions, TrainResult
 
 if TYPE_CHECKING:
-    from snuglm.data.prepare import PrepareResult
+    from snuglm.data.text.prepare import PrepareResult
     from snuglm.exports.export import Exported
     from snuglm.infer.model import Model
     from snuglm.infer.score import Score

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snuglm.data.batches import TextBatches, shuffled
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 
 
 @settings(max_examples=50, derandomize=True)

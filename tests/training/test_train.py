@@ -9,7 +9,7 @@ from runs import SMALL, assert_identical, checkpoints, command, metrics, tensors
 from support import prose, snug, snug_process
 
 import snuglm
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 from snuglm.engine.engine import Engine
 
 

@@ -12,7 +12,7 @@ from snuglm.config.settings import REQUIRED, setting
 from snuglm.config.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from snuglm.data.prepare import PrepareResult
+    from snuglm.data.text.prepare import PrepareResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Settings:
 
 
 def run(settings: Settings, report: Report) -> "PrepareResult":
-    from snuglm.data.prepare import prepare
+    from snuglm.data.text.prepare import prepare
 
     tokenizer = None
     if settings.preparing.tokenizer is not None:

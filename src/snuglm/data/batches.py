@@ -7,7 +7,7 @@ import numpy as np
 
 from snuglm.config.errors import UserError
 from snuglm.config.seeds import derive
-from snuglm.data.shards import Dataset, Split
+from snuglm.data.text.shards import Dataset, Split
 
 
 @dataclass(frozen=True)

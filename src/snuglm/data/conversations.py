@@ -11,7 +11,7 @@ from typing import Any
 from snuglm.config.errors import UserError
 from snuglm.config.events import Notice, Report, silent
 from snuglm.config.reading import Reading
-from snuglm.data.readers import read_records
+from snuglm.data.read.readers import read_records
 
 # Where a row has several of a kind, the first one listed that is not empty is used.
 TURN_KEYS = ("messages", "conversations", "conversation", "dialog", "dialogue", "turns")

@@ -10,9 +10,9 @@ import torch
 from snuglm.config.errors import SnugError, UserError
 from snuglm.config.events import Notice, Progress, Report, silent
 from snuglm.config.model_jobs import EvalJob
-from snuglm.data.pieces import Document
-from snuglm.data.readers import read_documents
-from snuglm.data.tally import Tally
+from snuglm.data.read.log import ReadLog as Tally
+from snuglm.data.read.readers import read_documents
+from snuglm.data.read.splitting import Document
 from snuglm.data.tokenizer import Tokenizer
 from snuglm.infer.loaded import Loaded, load_stored
 from snuglm.infer.locate import open_model

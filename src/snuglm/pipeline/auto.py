@@ -12,7 +12,7 @@ from snuglm.config.model_jobs import ExportJob
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.data.conversations import read_conversations
-from snuglm.data.prepare import sources_available
+from snuglm.data.text.prepare import sources_available
 from snuglm.pipeline.launch import under_torchrun
 from snuglm.pipeline.ready import get_ready
 from snuglm.pipeline.train import process_count, train

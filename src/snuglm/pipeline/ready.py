@@ -12,8 +12,8 @@ from snuglm.config.files import remove
 from snuglm.config.jobs import AutoJob
 from snuglm.config.shape import Shape
 from snuglm.config.units import format_size
-from snuglm.data.prepare import prepare, sources_available
-from snuglm.data.shards import MANIFEST
+from snuglm.data.text.prepare import prepare, sources_available
+from snuglm.data.text.shards import MANIFEST
 from snuglm.infer.locate import load_tokenizer, open_model
 from snuglm.runtime.count import gpu_count
 from snuglm.store.hub import Hub

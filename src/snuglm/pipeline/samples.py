@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from snuglm.config.events import silent
 from snuglm.config.reading import Reading
 from snuglm.data.conversations import read_conversations
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 from snuglm.infer.model import load
 from snuglm.store.run import RunFolder
 

@@ -7,7 +7,7 @@ from snuglm.config.errors import UserError
 from snuglm.config.events import Report, silent
 from snuglm.config.jobs import PlanJob, Workload
 from snuglm.config.shape import DEFAULT_VOCAB_SIZE
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 from snuglm.plan.fitting import Machine, Plan
 from snuglm.plan.planner import Planner
 from snuglm.runtime.cards import named

@@ -7,7 +7,7 @@ from pathlib import Path
 from snuglm.config.errors import UserError
 from snuglm.config.events import Notice, Report
 from snuglm.config.files import Damaged, to_plain, written_aside
-from snuglm.data.shards import MANIFEST, Dataset
+from snuglm.data.text.shards import MANIFEST, Dataset
 from snuglm.store.hub import Hub
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RECORD, RunFolder

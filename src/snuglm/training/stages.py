@@ -15,7 +15,7 @@ from snuglm.config.spec import EMBEDDING, ModelSpec
 from snuglm.data.batches import BatchSource, TextBatches
 from snuglm.data.chat import chat_tokenizer
 from snuglm.data.chat_batches import ChatBatches, ChatData, default_context, load_chat_data
-from snuglm.data.shards import Dataset
+from snuglm.data.text.shards import Dataset
 from snuglm.data.tokenizer import Tokenizer
 from snuglm.infer.locate import StoredModel, open_model, open_run
 from snuglm.plan.fitting import Plan
