@@ -11,9 +11,9 @@ from snuglm.config.errors import SnugError, UserError
 from snuglm.config.events import Notice, Progress, Report, silent
 from snuglm.config.model_jobs import EvalJob
 from snuglm.config.units import format_size
-from snuglm.data.pieces import Document
-from snuglm.data.readers import read_documents
-from snuglm.data.tally import Tally
+from snuglm.data.read.log import ReadLog as Tally
+from snuglm.data.read.readers import read_documents
+from snuglm.data.read.splitting import Document
 from snuglm.data.tokenizer import Tokenizer
 from snuglm.infer import room
 from snuglm.infer.loaded import Loaded, load_stored
