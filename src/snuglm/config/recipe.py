@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from snuglm.config.adapter import AdapterRecipe
 from snuglm.config.errors import UserError
 from snuglm.config.settings import setting
 from snuglm.config.spec import ModelSpec
@@ -66,11 +67,11 @@ class RecipeFlags:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(AdapterRecipe):
     """The flags with every choice made. Exactly one of `steps` and `minutes` is set."""
 
     batch_size: int
-    context: int
+    context: int  # The most tokens in one example.
     steps: int | None = None
     minutes: float | None = None
     optimizer: str = "muon"
@@ -85,7 +86,6 @@ class Recipe:
     clip: float = 1.0
     weights_dtype: str = "fp32"
     seed: int = 0
-    lora_rank: int = 0
     priors: bool = False
     negatives: int = 0
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from snuglm.config.errors import UserError
 from snuglm.config.settings import setting
@@ -71,20 +72,18 @@ class Shape:
         width = self._width(layers, base)
         heads, head_dim = self._heads(width, base)
         context = self.context or (base.context if base else default_context(width))
-        sizes = ModelSpec(
-            vocab_size=vocab_size,
-            layers=layers,
-            width=width,
-            heads=heads,
-            kv_heads=self.kv_heads or _kv_heads(heads, base),
-            head_dim=head_dim,
-            mlp=self.mlp or (base.mlp if base and base.width == width else default_mlp(width)),
-            context=context,
-            tie=self.tie if self.tie is not None else bool(base and base.tie),
-        )
-        if base:
-            kept = ("qk_norm", "qkv_bias", "rope_theta", "rope_scaling", "norm_eps", "window", "short_layers")
-            sizes = dataclasses.replace(sizes, **{name: getattr(base, name) for name in kept})
+        chosen: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "layers": layers,
+            "width": width,
+            "heads": heads,
+            "kv_heads": self.kv_heads or _kv_heads(heads, base),
+            "head_dim": head_dim,
+            "mlp": self.mlp or (base.mlp if base and base.width == width else default_mlp(width)),
+            "context": context,
+            "tie": self.tie if self.tie is not None else bool(base and base.tie),
+        }
+        sizes = dataclasses.replace(base, **chosen) if base else ModelSpec(**chosen)
         if self.window_pattern is None:
             return sizes
         pattern = self.window_pattern.upper()

@@ -12,6 +12,12 @@ from snuglm.config.units import format_count
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
+# By transformers' `model_type`: the fields of a `ModelSpec` that tell the family from the others.
+FAMILIES = {
+    "qwen3": {"qk_norm": True},
+    "qwen2": {"qkv_bias": True},
+    "llama": {},
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class ModelSpec:
 
     @property
     def family(self) -> str:
-        return "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias else "llama"
+        return next(name for name, traits in FAMILIES.items() if traits.items() <= vars(self).items())
 
     def window_of(self, layer: int) -> int:
         """How many tokens a position of this layer sees, itself included; 0 means all before it."""

@@ -1,28 +1,26 @@
-"""The one order in which a model is built: meta device, recomputation, compile, FSDP2, memory, weights."""
+"""The one order in which a model is built: meta device, compile, recomputation, FSDP2, memory, weights."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from snuglm.config.adapter import is_adapter
 from snuglm.config.events import Notice, Report
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.engine import parallel
-from snuglm.engine.compiling import compile_block
+from snuglm.engine.compiling import compiles
+from snuglm.model.causal_lm import CausalLM
 from snuglm.model.dropout import Dropout
-from snuglm.model.transformer import Transformer
-from snuglm.model.weights import empty_model, first_weight, materialise
+from snuglm.model.init import first_weight
+from snuglm.model.weights import WeightSource, empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime import policy
 from snuglm.runtime.device import DTYPES
 from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
-
-# The whole stored tensor of that name, or None for one that starts afresh. Only the leader's is called.
-Stored = Callable[[str], Tensor | None]
 
 
 def build_model(
@@ -32,40 +30,35 @@ def build_model(
     hardware: Hardware,
     device: torch.device,
     group: Group,
-    stored: Stored | None,
+    weights: WeightSource | None,
     report: Report,
-) -> Transformer:
+) -> CausalLM:
+    """Only the leader's `weights` are read. Without any they are random, and an adapter is always new."""
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
-    model = empty_model(spec, kernels, DTYPES[recipe.weights_dtype], recipe.lora_rank)
-    compiled = None
+    model = empty_model(spec, kernels, DTYPES[recipe.weights_dtype], recipe.adapter)
+    if recipe.dropout:
+        model.dropout = Dropout(recipe.dropout, spec.width, recipe.seed, device)
     if execution.compile and not hardware.can_compile:
         report(
             Notice("Found no C++ compiler or Triton for this device, so running uncompiled.", warning=True)
         )
     elif execution.compile:
-        compiled = compile_block(model, recipe, execution.rows(recipe.batch_size), device, report)
-    for block in model.blocks:
-        # The first blocks: by the time backward reaches them, the others' activations are gone.
-        block.recompute = block.index < execution.recompute_layers
-        block.compiled = compiled
+        model.compiled = compiles(model, recipe, execution.rows(recipe.batch_size), device, report)
+    model.recomputed_blocks = execution.recompute_layers
     if execution.shard:
         parallel.shard(model, device, group)
         model.to_empty(device=device)
     else:
         materialise(model, device)
 
-    def weight(name: str, shape: torch.Size) -> Tensor:
-        found = stored(name) if stored else None
-        if found is None:
-            return first_weight(name, tuple(shape), spec, recipe.seed, recipe.unit_embedding(spec))
-        return found
+    def random(name: str, shape: torch.Size) -> Tensor:
+        return first_weight(name, tuple(shape), spec, recipe.seed, recipe.unit_embedding(spec))
 
     for name, parameter in model.named_parameters():
-        read = functools.partial(weight, name, parameter.shape)
-        if stored:
-            parallel.fill(local(parameter), parameter.shape, read, group, execution.shard)
+        if weights and not is_adapter(name):
+            parallel.fill(
+                local(parameter), parameter.shape, functools.partial(weights, name), group, execution.shard
+            )
         else:
-            local(parameter).copy_(parallel.own_rows(read(), group, execution.shard))
-    if recipe.dropout:
-        model.dropout = Dropout(recipe.dropout, spec.width, recipe.seed, device)
+            local(parameter).copy_(parallel.own_rows(random(name, parameter.shape), group, execution.shard))
     return model

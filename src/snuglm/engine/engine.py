@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snuglm.config.adapter import is_adapter
 from snuglm.config.events import Report, silent
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
@@ -17,9 +18,11 @@ from snuglm.config.seeds import derive
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
 from snuglm.engine import parallel, shortlist
-from snuglm.engine.build import Stored, build_model
-from snuglm.engine.micro import Batch, Room, cut
+from snuglm.engine.build import build_model
+from snuglm.engine.micro import MicroBatch, PassLimits, split_batch
+from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
+from snuglm.model.weights import WeightSource
 from snuglm.optim.base import Optimizer, Update, local
 from snuglm.optim.scaler import LossScaler
 from snuglm.runtime.device import activate
@@ -27,14 +30,23 @@ from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import tune_allocator
 from snuglm.runtime.policy import keeps_freed_memory
-from snuglm.store.checkpoint import STATE
+from snuglm.store.checkpoint import STATE, Checkpoint
 
 Phase = Callable[[str], contextlib.AbstractContextManager[Any]]
 SCALER = f"{STATE}loss_scaler/"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Batch:
+    """A batch on its way to the device. The counts are of the whole batch, over all processes."""
+
+    parts: list[MicroBatch]
+    divisor: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class StepResult:
     """Still on the device: reading any of these waits for the step."""
 
     loss: Tensor
@@ -52,17 +64,18 @@ class Engine:
         execution: Execution,
         hardware: Hardware,
         group: Group = Group(),  # noqa: B008
-        stored: Stored | None = None,
+        weights: WeightSource | None = None,
         report: Report = silent,
+        objective: Objective = Objective(),  # noqa: B008
     ) -> None:
-        self.recipe, self.group = recipe, group
+        self.recipe, self.group, self.objective = recipe, group, objective
         self.device = activate(hardware, execution.memory_limit)
         if hardware.is_cpu:
             tune_allocator(keeps_freed_memory(spec, recipe, execution))
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
-        self.model = build_model(spec, recipe, execution, hardware, self.device, group, stored, report)
-        self.execution = dataclasses.replace(execution, compile=self.model.blocks[0].compiled is not None)
+        self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report)
+        self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizers = build_optimizers(self.parameters, recipe, execution, hardware)
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
@@ -79,20 +92,22 @@ class Engine:
         if negatives:
             seed = derive(self.recipe.seed, "negatives", step)
             listed = shortlist.draw(examples, self.model.spec.vocab_size, negatives, seed)
-        return cut(examples, self._room, self.group, self.device, noise_seed, listed)
+        parts = split_batch(examples, self._limits, self.group, self.device, noise_seed, listed)
+        tokens = sum(len(example.tokens) - 1 for example in examples)
+        return Batch(parts, max(1, self.objective.count(examples)), tokens)
 
-    def step(self, batch: Batch, step: int, rate: float = 1.0) -> Outcome:
+    def step(self, batch: Batch, step: int, rate: float = 1.0) -> StepResult:
         """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
         if self._early:
             assert len(batch.parts) == 1, "Updating in backward cannot accumulate."
             self._early.begin(step, rate)
-        # DDP and FSDP2 average over the processes, and the whole batch's targets are the one divisor.
-        weight = self.scaler.scale * (self.group.size / max(1, batch.targets))
+        # DDP and FSDP2 average over the processes, and the whole batch's count is the one divisor.
+        weight = self.scaler.scale * (self.group.size / batch.divisor)
         total = torch.zeros((), device=self.device)
         for part in batch.parts:
             with parallel.syncing(self._forward, last=part is batch.parts[-1]):
                 with self.phase("forward"):
-                    loss = self._forward(**vars(part))
+                    loss = self._forward(self.objective.loss, part)
                 with self.phase("backward"):
                     (loss * weight).backward()
             total += loss.detach()
@@ -100,7 +115,7 @@ class Engine:
             norm = self._early.norm() if self._early else self._update(step, rate)
             applied = norm.isfinite().float()
             self.scaler.update(applied)
-        return Outcome(self.group.sum(total) / max(1, batch.targets), norm, applied)
+        return StepResult(self.group.sum(total) / batch.divisor, norm, applied)
 
     def _update(self, step: int, rate: float) -> Tensor:
         grads = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
@@ -118,35 +133,40 @@ class Engine:
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
-        """The summed loss of the examples' targets, in passes no larger than training's."""
+        """The objective's summed loss, in passes no larger than training's."""
         total = torch.zeros((), device=self.device)
-        for part in cut(examples, self._room, self.group, self.device).parts:
-            total += self.model(**vars(part))
+        for part in split_batch(examples, self._limits, self.group, self.device):
+            total += self.model(self.objective.loss, part)
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]
         return float(self.group.sum(total))
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole CPU tensors, one at a time, on the leader. The others get none, but must iterate too."""
-        weights = ((name, local(p), p.shape) for name, p in self.parameters.items())
-        for name, own, shape in (*weights, *self._extra_state()):
+        for name, own, shape in self._saved_tensors():
             whole = parallel.gather(own, shape, self.group, self.execution.shard)
             if whole is not None:
                 yield name, whole
 
-    def load_state(self, stored: Stored) -> None:
-        """Take up the optimizers' and the scaler's state. The weights are loaded when the engine is built."""
+    def load_state(self, checkpoint: Checkpoint | None) -> None:
+        """Take up the adapter, the optimizers' state and the loss scale. Only the leader has the checkpoint."""
 
         def read(name: str, own: Tensor) -> Tensor:
-            found = stored(name)
-            # A run saved in another precision has no loss scale.
-            assert found is not None or name.startswith(SCALER), f"The checkpoint has no {name}."
-            return own.cpu() if found is None else found
+            assert checkpoint is not None
+            if name.startswith(SCALER) and name not in checkpoint.names:  # It was saved in another precision.
+                return own.cpu()
+            return checkpoint.tensor(name)
 
-        for name, own, shape in self._extra_state():
-            parallel.fill(own, shape, functools.partial(read, name, own), self.group, self.execution.shard)
+        for name, own, shape in self._saved_tensors():
+            if name.startswith(STATE) or is_adapter(name):
+                parallel.fill(
+                    own, shape, functools.partial(read, name, own), self.group, self.execution.shard
+                )
 
-    def _extra_state(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
+    def _saved_tensors(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
+        """Each with this process's part of it, and the shape of the whole."""
+        for name, parameter in self.parameters.items():
+            yield name, local(parameter), parameter.shape
         for optimizer in self.optimizers:
             for name, slot in optimizer.slots.items():
                 for key, own in optimizer.state[name].items():
@@ -155,9 +175,14 @@ class Engine:
             yield SCALER + key, own, own.shape
 
     @property
-    def _room(self) -> Room:
-        execution, few_shapes = self.execution, self.model.kernels.few_shapes
-        return Room(execution.micro_batch, self.recipe.context, few_shapes, one_pass=execution.in_backward)
+    def _limits(self) -> PassLimits:
+        return PassLimits(
+            rows=self.execution.micro_batch,
+            context=self.recipe.context,
+            few_shapes=self.model.kernels.few_shapes,
+            one_pass=self.execution.in_backward,
+            together=self.objective.together,
+        )
 
 
 def _norm(grads: list[Tensor], shards: Group) -> Tensor:

@@ -1,4 +1,4 @@
-"""Cutting a step's batch into this process's forward passes."""
+"""Splitting a step's batch into this process's forward passes."""
 
 import itertools
 from collections.abc import Sequence
@@ -20,101 +20,100 @@ Noise = np.ndarray | None
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The arguments of `Transformer.forward`."""
+    """One forward pass on the device. `CausalLM.hidden` describes `lengths`, `noise` and `where`."""
 
+    examples: Sequence[Example]
     tokens: Tensor
-    targets: Tensor
+    targets: Tensor  # Flat, in the order of the examples. With a shortlist, they are places in it.
     where: Tensor | None
     lengths: list[int] | None
     noise: Tensor | None
-    shortlist: tuple[Tensor, Tensor] | None
-    counted: Tensor | None
+    shortlist: tuple[Tensor, Tensor] | None  # The only ids to score, and their log weights.
+    counted: Tensor | None  # False for the targets at the end that are only padding, if there may be any.
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A batch on its way to the device. The counts are of the whole batch, over all processes."""
-
-    parts: list[MicroBatch]
-    targets: int
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Room:
+class PassLimits:
     """What one forward pass may hold."""
 
     rows: int
     context: int
     few_shapes: bool = False  # Whether examples are padded to one of a few lengths, and not packed.
     one_pass: bool = False  # Whether a batch that fits must stay whole.
+    together: int = 1  # So many consecutive examples are never parted.
 
     def padded(self, length: int) -> int:
         return min(size_above(length), self.context) if length <= self.context else size_above(length)
 
 
-def cut(
+def split_batch(
     examples: Sequence[Example],
-    room: Room,
+    limits: PassLimits,
     group: Group,
     device: torch.device,
     noise_seed: int | None = None,
     shortlist: Shortlist | None = None,
-) -> Batch:
+) -> list[MicroBatch]:
     """Deal the examples out to the processes, and fill each one's passes."""
     sizes = [len(example.tokens) - 1 for example in examples]
-    longest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-    fill = _fill_rows if room.few_shapes else _fill
-    shares = [fill(longest_first[rank :: group.size], sizes, room) for rank in range(group.size)]
+    units = [range(first, first + limits.together) for first in range(0, len(sizes), limits.together)]
+    units.sort(key=lambda unit: -sum(sizes[at] for at in unit))
+    fill = _in_padded_rows if limits.few_shapes else _packed
+    shares = [fill(units[rank :: group.size], sizes, limits) for rank in range(group.size)]
     noise: list[Noise] = [None] * len(sizes)
     if noise_seed is not None:
         drawn = np.random.default_rng(noise_seed).integers(2**31, size=sum(sizes))
         noise = list(np.split(drawn, np.cumsum(sizes)[:-1]))
     parts = [
-        _tensors([examples[at] for at in chosen], [noise[at] for at in chosen], room, shortlist, device)
+        _on_device([examples[at] for at in chosen], [noise[at] for at in chosen], limits, shortlist, device)
         for chosen in shares[group.rank]
     ]
     # Every process must take part in every collective, so one with less work adds passes with no target.
+    idle = [Example(examples[0].tokens, np.zeros(sizes[0] + 1, bool))] * limits.together
     while len(parts) < max(map(len, shares)):
-        idle = Example(examples[0].tokens, np.zeros(sizes[0] + 1, bool))
-        parts.append(_tensors([idle], noise[:1], room, shortlist, device))
-    return Batch(parts, sum(example.targets for example in examples), sum(sizes))
+        parts.append(_on_device(idle, noise[:1] * limits.together, limits, shortlist, device))
+    return parts
 
 
-def _fill(indices: Sequence[int], sizes: Sequence[int], room: Room) -> list[list[int]]:
+def _packed(units: Sequence[range], sizes: Sequence[int], limits: PassLimits) -> list[list[int]]:
     """First fit."""
     passes: list[list[int]] = []
     free: list[int] = []
-    for index in indices:
-        at = next((at for at, tokens in enumerate(free) if tokens >= sizes[index]), len(free))
+    for unit in units:
+        size = sum(sizes[index] for index in unit)
+        at = next((at for at, tokens in enumerate(free) if tokens >= size), len(free))
         if at == len(free):
             passes.append([])
-            free.append(room.rows * room.context)
-        passes[at].append(index)
-        free[at] -= sizes[index]
+            free.append(limits.rows * limits.context)
+        passes[at] += unit
+        free[at] -= size
     return passes
 
 
-def _fill_rows(indices: Sequence[int], sizes: Sequence[int], room: Room) -> list[list[int]]:
+def _in_padded_rows(units: Sequence[range], sizes: Sequence[int], limits: PassLimits) -> list[list[int]]:
     """Examples of like length go together, so that little of a pass is padding."""
-    passes = []
-    while indices:
-        length = room.padded(sizes[indices[0]])
-        fitting = indices[: max(1, room.rows * room.context // length)]
-        count = sum(3 * room.padded(sizes[index]) >= 2 * length for index in fitting)
-        if room.one_pass:
+
+    def length_of(unit: range) -> int:
+        return limits.padded(max(sizes[index] for index in unit))
+
+    passes, units = [], sorted(units, key=length_of, reverse=True)
+    while units:
+        length = length_of(units[0])
+        fitting = units[: max(1, limits.rows * limits.context // (length * limits.together))]
+        count = sum(3 * length_of(unit) >= 2 * length for unit in fitting)
+        if limits.one_pass:
             count = len(fitting)
-        elif count != room.rows:
+        elif count * limits.together != limits.rows:
             count = size_below(count)
-        passes.append(list(indices[:count]))
-        indices = indices[count:]
+        passes.append([index for unit in units[:count] for index in unit])
+        units = units[count:]
     return passes
 
 
-def _tensors(
+def _on_device(
     examples: Sequence[Example],
     noise: Sequence[Noise],
-    room: Room,
+    limits: PassLimits,
     shortlist: Shortlist | None,
     device: torch.device,
 ) -> MicroBatch:
@@ -122,8 +121,8 @@ def _tensors(
         return send(torch.from_numpy(array.astype(np.int64, copy=False)), device)
 
     lengths = [len(example.tokens) - 1 for example in examples]
-    if room.few_shapes:
-        lengths = [room.padded(max(lengths))] * len(lengths)
+    if limits.few_shapes:
+        lengths = [limits.padded(max(lengths))] * len(lengths)
 
     def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
         flat = np.zeros(sum(lengths), arrays[0].dtype)
@@ -136,7 +135,7 @@ def _tensors(
     if sum(example.targets for example in examples) < len(targets):
         marks = [np.ones(len(e.tokens), bool) if e.trained is None else e.trained for e in examples]
         where = np.flatnonzero(joined([each[1:] for each in marks]))
-        if room.few_shapes:
+        if limits.few_shapes:
             counted = np.arange(min(len(targets), size_above(len(where)))) < len(where)
             where = np.pad(where, (0, len(counted) - len(where)))
         targets = targets[where]
@@ -147,6 +146,7 @@ def _tensors(
     drawn = [each for each in noise if each is not None]
     in_rows = len(set(lengths)) == 1
     return MicroBatch(
+        examples=examples,
         tokens=sent(joined([e.tokens[:-1] for e in examples]).reshape(len(examples) if in_rows else 1, -1)),
         targets=sent(targets),
         where=None if where is None else sent(where),

@@ -29,7 +29,7 @@ def build_optimizers(
         elif name == EMBEDDING:
             rest[name] = Slot(parameter, recipe.embedding_lr)
         else:
-            rest[name] = Slot(parameter, recipe.lr, recipe.weight_decay * is_matrix)
+            rest[name] = Slot(parameter, recipe.lr, recipe.weight_decay if is_matrix else 0.0)
     trained = sum(parameter.numel() for parameter in parameters.values())
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if recipe.optimizer == "lion":

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from snuglm.model.transformer import Transformer
+from snuglm.model.causal_lm import CausalLM
 from snuglm.optim.exchange import rows_of
 from snuglm.runtime.group import Group
 
 
-def shard(model: Transformer, device: torch.device, group: Group) -> None:
+def shard(model: CausalLM, device: torch.device, group: Group) -> None:
     """FSDP2, a block at a time. The embedding and the head stay with the root, so they can be tied."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -27,7 +27,7 @@ def shard(model: Transformer, device: torch.device, group: Group) -> None:
     fully_shard(model, mesh=mesh)
 
 
-def replicate(model: Transformer) -> nn.Module:
+def replicate(model: CausalLM) -> nn.Module:
     """DDP. The copies are equal already, so nothing is broadcast."""
     return nn.parallel.DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
 

@@ -14,6 +14,21 @@ from torch.autograd import Function
 
 from snuglm.model.projection import Weights, project, project_backward
 
+# Autograd sees only the tensors that are arguments themselves, so `Weights` are passed field by field.
+FIELDS = len(Weights._fields)
+
+
+def _save(ctx: Any, *values: Any) -> None:
+    """`save_for_backward`, which also keeps what is not a tensor, such as a frozen weight's handle."""
+    ctx.others = [None if isinstance(each, Tensor) else each for each in values]
+    ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in values))
+
+
+def _saved(ctx: Any) -> list[Any]:
+    return [
+        other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+    ]
+
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
@@ -55,18 +70,19 @@ class _NormedLinears(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, *flat: Any) -> Any:
         inverse_rms = _inverse_rms(x, eps)
-        ctx.save_for_backward(x, inverse_rms, gain, *flat)
+        _save(ctx, x, inverse_rms, gain, *flat)
         normed = (x * inverse_rms).mul_(gain).to(dtype)
-        return tuple(project(normed, Weights(*flat[at : at + 4])) for at in range(0, len(flat), 4))
+        return tuple(project(normed, Weights(*flat[at : at + FIELDS])) for at in range(0, len(flat), FIELDS))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, inverse_rms, gain, *flat = ctx.saved_tensors
+        x, inverse_rms, gain, *flat = _saved(ctx)
         normed = (x * inverse_rms).mul_(gain).to(grads[0].dtype)
         grad_normed: Any = None
         weight_grads: list[Tensor | None] = []
-        for at, grad in zip(range(0, len(flat), 4), grads, strict=True):
-            weights, needed = Weights(*flat[at : at + 4]), ctx.needs_input_grad[at + 4 : at + 8]
+        flat_needed = ctx.needs_input_grad[-len(flat) :]
+        for at, grad in zip(range(0, len(flat), FIELDS), grads, strict=True):
+            weights, needed = Weights(*flat[at : at + FIELDS]), flat_needed[at : at + FIELDS]
             grad_normed, more = project_backward(grad, normed, weights, needed, grad_normed)
             weight_grads += more
         grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, ctx.needs_input_grad[1])
@@ -76,12 +92,12 @@ class _NormedLinears(Function):
 class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
-        ctx.save_for_backward(x, *flat)
+        _save(ctx, x, *flat)
         return project(x, Weights(*flat))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, *flat = ctx.saved_tensors
+        x, *flat = _saved(ctx)
         grad_x, weight_grads = project_backward(grad, x, Weights(*flat), ctx.needs_input_grad[1:])
         return grad_x, *weight_grads
 
@@ -89,12 +105,12 @@ class _Linear(Function):
 class _GatedLinear(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, *flat: Any) -> Tensor:
-        ctx.save_for_backward(gate, up, *flat)
+        _save(ctx, gate, up, *flat)
         return project(F.silu(gate).mul_(up), Weights(*flat))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        gate, up, *flat = ctx.saved_tensors
+        gate, up, *flat = _saved(ctx)
         opened = F.silu(gate)
         grad_product, weight_grads = project_backward(
             grad, opened * up, Weights(*flat), ctx.needs_input_grad[2:]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from snuglm.model.frozen import FrozenWeight, dense
+
 
 class _ChunkedLoss(Function):
     """Each chunk's gradients are taken while its logits are at hand; backward only scales them."""
@@ -14,7 +16,7 @@ class _ChunkedLoss(Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor,
+        head: Tensor | FrozenWeight,
         targets: Tensor,
         offsets: Tensor | None,
         counted: Tensor | None,
@@ -22,9 +24,11 @@ class _ChunkedLoss(Function):
         rows: int,
         learn: bool,
     ) -> Tensor:
-        weight, inputs = head.to(dtype), hidden.to(dtype)
+        weight, inputs = dense(head, dtype), hidden.to(dtype)
         grad_hidden = torch.empty_like(inputs) if learn else None
-        grad_head = torch.zeros_like(head, dtype=torch.float32) if learn and head.requires_grad else None
+        grad_head = (
+            torch.zeros_like(weight, dtype=torch.float32) if learn and ctx.needs_input_grad[1] else None
+        )
         picked = hidden.new_empty(len(hidden), 1)
         minus_one = hidden.new_full((1, 1), -1.0)
         buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
@@ -47,7 +51,7 @@ class _ChunkedLoss(Function):
                 grad_head.addmm_(error.T, chunk)
             elif grad_head is not None:
                 grad_head.add_(error.T @ chunk)
-        ctx.grads, ctx.head_dtype = (grad_hidden, grad_head), head.dtype
+        ctx.grads, ctx.head_dtype = (grad_hidden, grad_head), head.dtype if isinstance(head, Tensor) else None
         if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
             picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
         if counted is not None:
@@ -64,7 +68,7 @@ class _ChunkedLoss(Function):
 
 def summed_loss(
     hidden: Tensor,
-    head: Tensor,
+    head: Tensor | FrozenWeight,
     targets: Tensor,
     dtype: torch.dtype,
     rows: int,

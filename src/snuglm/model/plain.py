@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snuglm.model.projection import LORA_SCALE, Weights
+from snuglm.model.frozen import dense
+from snuglm.model.projection import Weights
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -14,12 +15,11 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def linear(x: Tensor, weights: Weights) -> Tensor:
-    weight, bias, lora_a, lora_b = (None if part is None else part.to(x.dtype) for part in weights)
-    assert weight is not None
-    out = F.linear(x, weight, bias)
+    weight, bias, lora_a, lora_b, scale = weights
+    out = F.linear(x, dense(weight, x.dtype), None if bias is None else bias.to(x.dtype))
     if lora_a is None or lora_b is None:
         return out
-    return out + F.linear(F.linear(x, lora_a), lora_b) * LORA_SCALE
+    return out + F.linear(F.linear(x, lora_a.to(x.dtype)), lora_b.to(x.dtype)) * scale
 
 
 def normed_linears(

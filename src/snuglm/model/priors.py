@@ -13,7 +13,7 @@ from snuglm.config.seeds import derive
 from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
 from snuglm.model.copying import Channels, wire_attention, wire_tables
 from snuglm.model.counts import fit_bigrams
-from snuglm.model.weights import MARKERS, first_weight
+from snuglm.model.init import MARKERS, first_weight
 
 # Of an embedding's length, the share in the channel that stands in for the biases this architecture lacks.
 CONSTANT_SHARE = 0.35

@@ -28,16 +28,16 @@ class Memory:
 
 
 def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
-    if recipe.lora_rank:
-        return sum(recipe.lora_rank * sum(shape) for shape in spec.block_matrices().values())
+    if recipe.adapter:
+        return recipe.adapter.parameters(spec.block_matrices())
     return spec.block_parameters
 
 
 def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
     """The trained weights and the optimizer's state: together, one checkpoint."""
     hidden = spec.layers * trained_per_block(spec, recipe)
-    rest = 0 if recipe.lora_rank else spec.parameters - hidden
-    size = 4 if recipe.lora_rank else BYTES[recipe.weights_dtype]
+    rest = 0 if recipe.adapter else spec.parameters - hidden
+    size = 4 if recipe.adapter else BYTES[recipe.weights_dtype]
     states = {
         "adamw": 2 * size * (hidden + rest),
         "muon": size * (hidden + 2 * rest),
@@ -49,7 +49,7 @@ def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
 def predict(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> Memory:
     shards = execution.nproc if execution.shard else 1
     trained, state = stored_bytes(spec, recipe)
-    weights = trained + (spec.parameters * BYTES[recipe.weights_dtype] if recipe.lora_rank else 0)
+    weights = trained + (spec.parameters * BYTES[recipe.weights_dtype] if recipe.adapter else 0)
     gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
     if execution.nproc > 1 and not execution.shard:
         gradients += trained  # DDP's buckets.
@@ -75,9 +75,9 @@ def _moments(
     shards = execution.nproc if execution.shard else 1
     table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))
     casts = execution.precision != recipe.weights_dtype
-    learns_tables = not recipe.lora_rank
+    learns_tables = not recipe.adapter
 
-    block_grad = trained_per_block(spec, recipe) * (4 if recipe.lora_rank else stored)
+    block_grad = trained_per_block(spec, recipe) * (4 if recipe.adapter else stored)
     table_grad = table * stored * learns_tables
     all_grads = stored_bytes(spec, recipe)[0] / shards
     earlier = all_grads if execution.accumulation(recipe.batch_size) > 1 else 0
@@ -134,8 +134,8 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
 
 
 def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
-    trained = spec.layers * trained_per_block(spec, recipe) if recipe.lora_rank else spec.parameters
-    narrow = recipe.weights_dtype == "bf16" and not recipe.lora_rank
+    trained = spec.layers * trained_per_block(spec, recipe) if recipe.adapter else spec.parameters
+    narrow = recipe.weights_dtype == "bf16" and not recipe.adapter
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if not bucket:
         wide = 4 * min(SLICE, spec.parameters) * (6 if recipe.weights_dtype == "bf16" else 2)
@@ -143,7 +143,7 @@ def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, har
         wide = 0
     else:  # The weights, their gradients, two states and two temporaries.
         wide = 4 * 6 * min(bucket, trained)
-    if recipe.optimizer != "muon" or recipe.lora_rank:
+    if recipe.optimizer != "muon" or recipe.adapter:
         return wide
     together, needs = policy.muon_stack_elements(hardware, trained, execution.in_backward), []
     for shape in set(spec.block_matrices().values()):

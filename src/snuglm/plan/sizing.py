@@ -103,13 +103,14 @@ def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> 
 def tuning_rates(start: Start, recipe: Recipe, steps: int) -> dict[str, Any]:
     """The numbers for changing a trained model gently."""
     width = start.spec.width
-    lr = min(5e-3, 1e-3 * 576 / width) if recipe.lora_rank else min(3e-3, 3e-4 * (576 / width) ** 1.5)
+    lr = min(5e-3, 1e-3 * 576 / width) if recipe.adapter else min(3e-3, 3e-4 * (576 / width) ** 1.5)
+    trained_matrix = recipe.adapter.shapes(width, width)[0] if recipe.adapter else (width, width)
     if recipe.optimizer == "lion":
         lr /= 5
     return {
         "lr": lr,
         # The same size of step as AdamW's typical one (Liu et al. 2025).
-        "muon_lr": 0.2 * lr * (recipe.lora_rank or width) ** 0.5,
+        "muon_lr": 0.2 * lr * trained_matrix[0] ** 0.5,
         "embedding_lr": lr if start.spec.tie else lr * max(1.0, start.embedding_rms * width**0.5),
         "warmup_steps": min(100, steps // 20),
         "weight_decay": 0.0,

@@ -65,7 +65,7 @@ class Speed:
         count = execution.accumulation(recipe.batch_size)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         blocks = spec.layers + execution.recompute_layers / 3
-        share = 2 / 3 if recipe.lora_rank else 1
+        share = 2 / 3 if recipe.adapter else 1
         dense = 6 * (blocks - (1 - share) * spec.layers) * spec.block_parameters
         scored = scored_tokens(spec, recipe)
         dense += 6 * share * scored * spec.width
@@ -85,10 +85,10 @@ class Speed:
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         rates = nominal_rates(self.hardware)
-        trained = stored_bytes(spec, recipe)[0] / (4 if recipe.lora_rank else BYTES[recipe.weights_dtype])
+        trained = stored_bytes(spec, recipe)[0] / (4 if recipe.adapter else BYTES[recipe.weights_dtype])
         passes = {"adamw": 9, "muon": 20, "lion": 18}[recipe.optimizer] + 8 * (recipe.weights_dtype == "bf16")
         seconds = 4 * trained * passes / rates.bandwidth / (execution.nproc if execution.shard else 1)
-        if recipe.optimizer == "muon" and not recipe.lora_rank:
+        if recipe.optimizer == "muon" and not recipe.adapter:
             for rows, columns in spec.block_matrices().values():
                 work = orthogonal.flops(rows, columns, execution.muon_precision == "fp32")
                 short = min(rows, columns)

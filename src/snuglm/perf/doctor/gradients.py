@@ -21,19 +21,28 @@ from snuglm.runtime.hardware import Hardware
 # Grouped heads, and one layer with a window that the longer examples exceed.
 SPEC = Shape(layers=2, width=128, heads=4, kv_heads=2, context=96, window_pattern="SL").resolve(256)
 LENGTHS, PROMPT_TOKENS, LOSS_ROWS = (97, 61, 38, 20), 5, 48
+RECIPES = [
+    Recipe(len(LENGTHS), SPEC.context, steps=1, optimizer="adamw", **flags)
+    for flags in ({}, {"lora_rank": 8})
+]
 
 
-def compared(hardware: Hardware, precision: str, lora_rank: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+def compared(hardware: Hardware, precision: str, recipe: Recipe) -> Iterator[tuple[str, Tensor, Tensor]]:
     """By name, each trained weight's gradient on the device and on the CPU. The loss comes first."""
     draw = np.random.default_rng(0)
     examples = [
         Example(draw.integers(SPEC.vocab_size, size=n), np.arange(n) >= PROMPT_TOKENS) for n in LENGTHS
     ]
-    weights, wanted = _reference(examples, lora_rank)
-    recipe = Recipe(len(examples), SPEC.context, steps=1, optimizer="adamw", lora_rank=lora_rank)
+    weights, wanted = _reference(examples, recipe)
     engine = Engine(
-        SPEC, recipe, Execution(len(examples), hardware.device, precision), hardware, stored=weights.get
+        SPEC,
+        recipe,
+        Execution(len(examples), hardware.device, precision),
+        hardware,
+        weights=weights.__getitem__,
     )
+    for name, parameter in engine.parameters.items():  # A new adapter is zero, and would prove little.
+        parameter.detach().copy_(weights[name])
     engine.model.kernels = dataclasses.replace(engine.model.kernels, loss_rows=LOSS_ROWS)
     engine.scaler.scale.clamp_(max=256)  # A run would lower it by itself if it overflowed.
     found = {}
@@ -50,9 +59,9 @@ def compared(hardware: Hardware, precision: str, lora_rank: int) -> Iterator[tup
     return ((name, found[name], exact) for name, exact in wanted.items())
 
 
-def _reference(examples: list[Example], lora_rank: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _reference(examples: list[Example], recipe: Recipe) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Weights that all matter, and their gradients: an example at a time, with PyTorch's own loss."""
-    model = empty_model(SPEC, Kernels(), torch.float32, lora_rank)
+    model = empty_model(SPEC, Kernels(), torch.float32, recipe.adapter)
     materialise(model, torch.device("cpu"))
     for name, parameter in model.named_parameters():
         generator = torch.Generator().manual_seed(derive(name))

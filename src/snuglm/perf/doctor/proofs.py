@@ -15,7 +15,7 @@ from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.model.attention import attend
 from snuglm.perf.bench.mlp import Problem, train
-from snuglm.perf.doctor.gradients import compared
+from snuglm.perf.doctor.gradients import RECIPES, compared
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate
@@ -70,7 +70,7 @@ def transformer(device_name: str) -> Verdict:
 def gradients(device_name: str, precision: str) -> Verdict:
     """Of the real step, with packed examples and several loss chunks: for all weights, and for adapters."""
     hardware = _hardware(device_name)
-    pairs = [pair for rank in (0, 8) for pair in compared(hardware, precision, rank)]
+    pairs = [pair for recipe in RECIPES for pair in compared(hardware, precision, recipe)]
     worst, name = max((_relative_error(found, exact), name) for name, found, exact in pairs)
     # Rounding errors add up over the layers.
     tolerance = 2 * _tolerance(hardware, precision)
