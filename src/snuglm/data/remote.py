@@ -25,6 +25,8 @@ def find_remote(source: str, screen: Screen, tally: Tally) -> list[Found]:
     hub = HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), skip_instance_cache=True)
     with downloading(source):
         listing: Any = hub.glob(path, detail=True) if glob.has_magic(path) else hub.find(path, detail=True)
+        # Older versions of huggingface_hub find a single file without its details.
+        listing = {name: info or hub.info(name) for name, info in listing.items()}
         files = {name: info for name, info in sorted(listing.items()) if info["type"] == "file"}
         if not files:
             raise FileNotFoundError(path)
