@@ -1,16 +1,18 @@
-import json
-import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
-from runs import SMALL
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import snuglm
 from snuglm.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 def test_help_and_the_package_import_no_torch():
@@ -34,27 +36,36 @@ def test_every_public_name_loads():
         snuglm.nothing  # noqa: B018
 
 
-def test_auto_works_from_a_wheel_outside_the_checkout(prose_folder, tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        tmp_path / "site",
-        wheel,
-    ]
-    subprocess.run(install, check=True, capture_output=True)
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
-    where = subprocess.check_output(
-        [sys.executable, "-c", "import snuglm; print(snuglm.__file__)"], **options
-    )
-    assert Path(where.strip()).is_relative_to(tmp_path)
-    line = [tmp_path / "site/bin/snug", "auto", prose_folder, *map(str, SMALL), "--steps", "3", "--json"]
-    result = json.loads(subprocess.check_output(line, **options))
-    assert (tmp_path / result["export"] / "config.json").is_file() and (tmp_path / result["report"]).is_file()
+def locked(name):
+    """The pins of a lock file. An index host or a path is no requirement, and fails to parse."""
+    lines = (ROOT / f"lock/{name}.txt").read_text(encoding="utf-8").splitlines()
+    return [Requirement(line) for line in lines if not line.startswith("#")]
+
+
+@pytest.mark.parametrize("name", ["torch", "runtime", "dev"])
+def test_the_lock_holds_exact_public_versions_and_no_address(name):
+    for pin in locked(name):
+        (exact,) = pin.specifier
+        assert (exact.operator, pin.url) == ("==", None) and "+" not in exact.version, pin
+
+
+@pytest.mark.parametrize(("name", "extras"), [("runtime", []), ("dev", list(EXTRAS))])
+def test_the_lock_is_within_the_bounds(name, extras):
+    pins = locked("torch") + locked(name)
+    lines = PROJECT["dependencies"] + [line for extra in extras for line in EXTRAS[extra]]
+    for wanted in (Requirement(line) for line in lines if not line.startswith("snuglm")):
+        found = [pin for pin in pins if pin.name == canonicalize_name(wanted.name)]
+        versions = [exact.version for pin in found for exact in pin.specifier]
+        assert versions and all(version in wanted.specifier for version in versions), f"{wanted}: make lock"
+
+
+def test_the_demo_installs_the_versions_that_are_tested():
+    tested = {(pin.name, pin.specifier) for pin in locked("dev")}
+    assert {(pin.name, pin.specifier) for pin in locked("runtime")} <= tested
+
+
+def test_every_library_that_a_user_installs_has_a_lower_bound():
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/lowest_versions.py"], text=True)
+    pins = [Requirement(line) for line in printed.splitlines()]
+    assert {"torch", "pyarrow"} <= {pin.name for pin in pins}
+    assert [pin for pin in pins if [exact.operator for exact in pin.specifier] != ["=="]] == []

@@ -39,7 +39,8 @@ def make_run(folder, steps=40, batch_size=8, stage="pretrain", text="to be", cha
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    programs = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, programs)), None)
     if path is None:
         pytest.skip("needs Chromium or Chrome on the PATH")
     with playwright.sync_playwright() as driver:
