@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import time
@@ -16,8 +15,11 @@ from snuglm.cli import main as cli
 SMALL = ["--layers", 2, "--width", 32, "--context", 32, "--batch-size", 6]
 
 # Children are forked from a server that has imported torch, which saves seconds on each.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["snuglm.training.run", "torch.distributed.fsdp", "torch._dynamo"])
+if "forkserver" in multiprocessing.get_all_start_methods():
+    PROCESSES = multiprocessing.get_context("forkserver")
+    PROCESSES.set_forkserver_preload(["snuglm.training.run", "torch.distributed.fsdp", "torch._dynamo"])
+else:
+    PROCESSES = multiprocessing.get_context("spawn")
 
 
 def command(data, out, *flags, steps=8):
@@ -93,8 +95,8 @@ def snug_main(arguments, log=None, before=None, *setup):
     cli.main()
 
 
-def signal_at(target, call, number=signal.SIGKILL):
-    """Send this process a real signal just before the nth call of a function, named as `module:path`."""
+def signal_at(target, call, number=None):
+    """Send this process a signal, or SIGKILL, just before the nth call of a function, named `module:path`."""
     module, _, path = target.partition(":")
     *owners, name = path.split(".")
     owner = sys.modules[module]
@@ -105,7 +107,7 @@ def signal_at(target, call, number=signal.SIGKILL):
     def counted(*arguments, **options):
         calls.append(1)
         if len(calls) == call:
-            os.kill(os.getpid(), number)
+            os.kill(os.getpid(), number or signal.SIGKILL)
         return real(*arguments, **options)
 
     setattr(owner, name, counted)
@@ -143,4 +145,6 @@ def interrupt_twice():
 
 def limit_file_size(size):
     """Writes beyond this size fail, as they would on a full disk."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
