@@ -18,7 +18,8 @@ import transformers
 
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
-from snuglm.data.batches import Example, TextBatches
+from snuglm.data.batches import Example
+from snuglm.data.text.batches import TextBatches
 from snuglm.data.text.shards import Dataset
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect

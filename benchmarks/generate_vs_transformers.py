@@ -12,8 +12,8 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from snuglm.infer.locate import open_model
 from snuglm.infer.model import load
+from snuglm.weights.locate import open_model
 
 PROMPT = (
     "A robe takes 2 bolts of blue fiber and half that much white fiber. To find how many bolts it takes, we"

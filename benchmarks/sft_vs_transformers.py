@@ -16,9 +16,9 @@ import time
 from pathlib import Path
 
 from snuglm.config.reading import Reading
-from snuglm.data.chat_batches import ChatBatches, default_context, load_chat_data
-from snuglm.infer.locate import open_model
+from snuglm.data.chat.batches import ChatBatches, default_context, load_chat_data
 from snuglm.runtime.host import resident_sizes
+from snuglm.weights.locate import open_model
 
 RATE, SEED = 1e-3, 0
 

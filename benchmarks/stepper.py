@@ -6,13 +6,13 @@ import json
 import sys
 from collections.abc import Iterator
 
-from snuglm.config.events import silent
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.jobs import Workload
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
+from snuglm.core.events import silent
 from snuglm.data.batches import SyntheticBatches
-from snuglm.perf.rehearsal import rehearsal
+from snuglm.perf.synthetic_run import synthetic_run
 from snuglm.runtime.detect import detect
 
 VOCABULARY = 8192
@@ -22,7 +22,7 @@ def ours(options: argparse.Namespace) -> Iterator[tuple[float, int]]:
     recipe = RecipeFlags(optimizer="adamw", batch_size=options.batch_size)
     execution = ExecutionFlags(device=options.device, compile=options.compile)
     workload = Workload(VOCABULARY, shape=Shape(preset=options.preset), recipe=recipe, execution=execution)
-    with rehearsal(workload, silent) as ready:
+    with synthetic_run(workload, silent) as ready:
         if ready.plan.execution.compile != options.compile:
             sys.exit("snuglm could not compile here.")
         while True:

@@ -8,7 +8,6 @@ model, on all the held-out text.
 """
 
 import argparse
-import json
 import math
 import sys
 import tempfile
@@ -22,13 +21,14 @@ from snuglm.config.jobs import Workload
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
-from snuglm.data.batches import TextBatches
+from snuglm.data.text.batches import TextBatches
 from snuglm.data.text.shards import Dataset
 from snuglm.plan import sizing
 from snuglm.plan.fitting import Machine
 from snuglm.plan.workload import plan_workload
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import activate
+from snuglm.store.run import RunFolder
 
 # Up to so many seconds on two cores: layers, width and rate.
 BASELINES = {240: (2, 64, 2.5e-3), 720: (2, 128, 2e-3), math.inf: (3, 128, 1.5e-3)}
@@ -40,7 +40,7 @@ def ours(name: str, data: Path, minutes: float, *flags: object) -> tuple[float, 
         result = snug("train", "--data", data, "--out", run, "--minutes", minutes, *flags)
         steps = metrics(run)
         snug("export", run, "--out", export)
-        spec = ModelSpec.from_plain(json.loads((run / "run.json").read_text())["spec"])
+        spec = RunFolder(run).record().spec
         device, held_out = activate(detect("auto")), TextBatches(Dataset.open(data), 1, spec.context, 0)
         score = bits_per_byte(AutoModelForCausalLM.from_pretrained(export).to(device), held_out, device)
     show(name, score, result["seconds"], spec.layers, spec.width, result)

@@ -10,6 +10,8 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.shape import Shape
 from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
+from snuglm.engine.microbatch import MicroBatch
+from snuglm.engine.objectives import Objective
 from snuglm.optim.base import local
 from snuglm.runtime.detect import detect
 from snuglm.runtime.group import Group
@@ -30,6 +32,10 @@ def engine(shape=None, group=None, device="cpu", **settings):
 def examples(seed=0, lengths=(17,) * 4):
     draw = np.random.default_rng(seed)
     return [Example(draw.integers(VOCABULARY, size=length)) for length in lengths]
+
+
+def loss_of(model, tokens, targets):
+    return Objective().loss(model, MicroBatch([], tokens, targets.flatten(), None, None, None, None, None))
 
 
 def steps(trained, batches):

@@ -8,9 +8,9 @@ import torch
 import transformers
 from support import prose
 
-from snuglm.config.errors import UserError
-from snuglm.data.bpe import train_tokenizer
-from snuglm.infer.locate import open_model
+from snuglm.core.errors import UserError
+from snuglm.data.tokenizer.bpe import train_tokenizer
+from snuglm.weights.locate import open_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AWKWARD = (

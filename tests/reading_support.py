@@ -11,8 +11,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
 from snuglm.data.read.log import ReadLog
 from snuglm.data.read.readers import read_documents, read_records
 
@@ -41,7 +41,7 @@ def survey(*sources, **reading):
     """The whole documents of some sources, the reasons for skipping by file name, and the notices."""
     notices, documents = [], []
     log = ReadLog(notices.append)
-    for text, continues in read_documents(list(map(str, sources)), Reading(**reading), tally=log):
+    for text, continues in read_documents(list(map(str, sources)), Reading(**reading), log=log):
         documents.append(documents.pop() + text if continues else text)
     skipped = {item.path.removeprefix(f"{sources[0]}/"): item.reason for item in log.skipped}
     return documents, skipped, "\n".join(notice.text for notice in notices)

@@ -10,15 +10,15 @@ import pytest
 import torch
 from meta_guard import Guard, absent
 
-from snuglm.config.events import silent
 from snuglm.config.execution import Execution
 from snuglm.config.model_jobs import Loading
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.core.events import silent
 from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
-from snuglm.infer import loaded
-from snuglm.infer.decoder import Decoder
+from snuglm.infer import loading
+from snuglm.infer.generator import Generator
 from snuglm.runtime import policy
 
 CARDS = {
@@ -34,7 +34,7 @@ def engine_on(hardware, spec=SMALL, recompute_layers=0, in_backward=False, **rec
     precision = policy.precision(hardware)[0]
     execution = Execution(4, hardware.device, precision, precision, recompute_layers, in_backward=in_backward)
     recipe = Recipe(4, spec.context, steps=10, **recipe)
-    return Engine(spec, recipe, execution, hardware, stored=lambda name: torch.empty((), device="meta"))
+    return Engine(spec, recipe, execution, hardware, weights=lambda name: torch.empty((), device="meta"))
 
 
 def conversations(lengths):
@@ -52,8 +52,10 @@ def training(examples, **settings):
 def decoder_on(hardware):
     stored = SimpleNamespace(spec=SMALL, weight=lambda name: torch.empty((), device="meta"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loaded, "detect", lambda device: hardware)
-        return Decoder(loaded.load_stored(stored, Loading(dtype=policy.precision(hardware)[0]), silent), 512)
+        patch.setattr(loading, "detect", lambda device: hardware)
+        return Generator(
+            loading.load_stored(stored, Loading(dtype=policy.precision(hardware)[0]), silent), 512, silent
+        )
 
 
 def decoding(hardware):
@@ -133,7 +135,7 @@ def test_the_update_of_a_large_model_is_under_a_thousand_operations(
 def test_packed_attention_is_one_call_for_each_layer(card):
     engine = engine_on(CARDS[card], optimizer="adamw", lora_rank=16)
     with Guard(CARDS[card]) as guard, torch.no_grad():
-        engine.model(**vars(engine.load(conversations((300, 40, 77, 9)), 1).parts[0]))
+        engine.objective.loss(engine.model, engine.load(conversations((300, 40, 77, 9)), 1).parts[0])
     kernel = "_flash_attention_forward" if CARDS[card].flash else "_efficient_attention_forward"
     assert guard.launches[kernel] == SMALL.layers and not guard.launches["bmm"]
 

@@ -17,10 +17,10 @@ from support import SNUG, snug
 
 import snuglm
 from snuglm.cli.console import quoted
-from snuglm.config import files
-from snuglm.config.errors import SnugError
+from snuglm.core import files
+from snuglm.core.errors import SnugError
 from snuglm.runtime.parent import PARENT
-from snuglm.store import shelf
+from snuglm.store import checkpoint_folder
 
 SOURCE = Path(snuglm.__file__).parent
 
@@ -103,11 +103,11 @@ def test_a_run_and_its_export_outlast_a_scanner(prose_data, tmp_path, monkeypatc
 
 
 def test_an_old_checkpoint_that_stays_open_is_pruned_later(tmp_path, monkeypatch):
-    kept = shelf.Shelf(tmp_path)
+    kept = checkpoint_folder.CheckpointFolder(tmp_path)
     for step in range(1, 5):
         kept.path(step).mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(shelf, "BRIEF_SECONDS", 0)
+        patch.setattr(checkpoint_folder, "BRIEF_SECONDS", 0)
         held(patch, "replace", lambda path: path == kept.path(1))
         kept.prune()
     assert kept.steps() == [1, 3, 4]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snuglm.api import auto, evaluate, export, load, prepare, sft, train
-    from snuglm.config.errors import SnugError, UserError
+    from snuglm.core.errors import SnugError, UserError
     from snuglm.runtime.meter import StepMeter
-    from snuglm.store.own import CheckpointStore
+    from snuglm.store.checkpoint_store import CheckpointStore
 
 __all__ = [
     "CheckpointStore",
@@ -27,10 +27,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CheckpointStore": "store.own",
-    "SnugError": "config.errors",
+    "CheckpointStore": "store.checkpoint_store",
+    "SnugError": "core.errors",
     "StepMeter": "runtime.meter",
-    "UserError": "config.errors",
+    "UserError": "core.errors",
 }
 
 

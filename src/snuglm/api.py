@@ -8,89 +8,79 @@ from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from snuglm.cli import prepare as preparing
-from snuglm.cli.console import Reporter
-from snuglm.config.errors import UserError
-from snuglm.config.events import Report
-from snuglm.config.jobs import AutoJob, SftJob, TrainJob
+from snuglm.config.jobs import AutoJob, PrepareJob
 from snuglm.config.model_jobs import EvalJob, ExportJob
 from snuglm.config.settings import build
+from snuglm.core.errors import UserError
+from snuglm.core.events import Reporter
+from snuglm.methods.pretrain import TrainJob
+from snuglm.methods.sft import SftJob
+from snuglm.pipeline.jobs import run_job
+from snuglm.progress import ConsoleReporter
 from snuglm.runtime.host import prepare_environment
-from snuglm.training.result import Conditions, TrainResult
+from snuglm.training.result import TrainResult
 
 if TYPE_CHECKING:
     from snuglm.data.text.prepare import PrepareResult
-    from snuglm.exports.export import Exported
+    from snuglm.evals.text import Score
     from snuglm.infer.model import Model
-    from snuglm.infer.score import Score
     from snuglm.pipeline.auto import AutoResult
+    from snuglm.pipeline.export import Exported
 
 Place = str | PathLike[str]
 Places = Place | Sequence[Place]
 
 
 @contextlib.contextmanager
-def _reporting(report: Report | None) -> Iterator[Report]:
+def _reporting(report: Reporter | None) -> Iterator[Reporter]:
     prepare_environment()
-    with contextlib.closing(Reporter(stream_text=False)) as default:
+    with contextlib.closing(ConsoleReporter(stream_text=False)) as default:
         yield report or default
 
 
-def auto(sources: Places = (), *, report: Report | None = None, **flags: Any) -> "AutoResult":
-    """Prepare, train, evaluate and export. The same call again continues the run."""
-    conditions = Conditions()
-    from snuglm.pipeline.auto import auto
-
+def _run(command: str, job: object, report: Reporter | None) -> Any:
     with _reporting(report) as report:
-        return auto(build(AutoJob, flags | {"sources": sources}), conditions, report)
+        return run_job(command, job, report)
+
+
+def auto(sources: Places = (), *, report: Reporter | None = None, **flags: Any) -> "AutoResult":
+    """Prepare, train, evaluate and export. The same call again continues the run."""
+    return _run("auto", build(AutoJob, flags | {"sources": sources}), report)
 
 
 def prepare(
-    sources: Places = (), *, out: Place, report: Report | None = None, **flags: Any
+    sources: Places = (), *, out: Place, report: Reporter | None = None, **flags: Any
 ) -> "PrepareResult":
     """Turn files and folders into a tokenizer and token shards."""
-    with _reporting(report) as report:
-        return preparing.run(build(preparing.Settings, flags | {"sources": sources, "out": out}), report)
+    return _run("prepare", build(PrepareJob, flags | {"sources": sources, "out": out}), report)
 
 
-def train(data: Place, *, report: Report | None = None, **flags: Any) -> TrainResult:
+def train(data: Place, *, report: Reporter | None = None, **flags: Any) -> TrainResult:
     """Pretrain on prepared data. The same call again continues the run."""
-    return _trained(build(TrainJob, flags | {"data": data}), report)
+    return _run("train", build(TrainJob, flags | {"data": data}), report)
 
 
-def sft(init: Place, data: Places, *, report: Report | None = None, **flags: Any) -> TrainResult:
+def sft(init: Place, data: Places, *, report: Reporter | None = None, **flags: Any) -> TrainResult:
     """Tune a model on conversations. The same call again continues the run."""
     job = build(SftJob, flags | {"init": init, "data": data})
     if job.preview:
         raise UserError("A preview is shown by the command line: `snug sft --preview`.")
-    return _trained(job, report)
+    return _run("sft", job, report)
 
 
-def _trained(job: TrainJob | SftJob, report: Report | None) -> TrainResult:
-    conditions = Conditions()
-    from snuglm.pipeline.train import train
-
-    with _reporting(report) as report:
-        return train(job, conditions, report)
-
-
-def evaluate(model: Place, text: Places, *, report: Report | None = None, **flags: Any) -> "Score":
+def evaluate(model: Place, text: Places, *, report: Reporter | None = None, **flags: Any) -> "Score":
     """Loss, perplexity and bits per byte of a model on files or folders of text."""
-    with _reporting(report) as report:
-        from snuglm.infer.score import evaluate
-
-        return evaluate(build(EvalJob, flags | {"model": model, "text": text}), report)
+    return _run("eval", build(EvalJob, flags | {"model": model, "text": text}), report)
 
 
-def export(model: Place, *, out: Place, report: Report | None = None, **flags: Any) -> "Exported":
+def export(model: Place, *, out: Place, report: Reporter | None = None, **flags: Any) -> "Exported":
     """Write a Hugging Face folder, a GGUF file or a PEFT adapter."""
-    with _reporting(report) as report:
-        from snuglm.exports.export import export
-
-        return export(build(ExportJob, flags | {"model": model, "out": out}), report)
+    return _run("export", build(ExportJob, flags | {"model": model, "out": out}), report)
 
 
-def load(model: Place, *, device: str = "auto", dtype: str = "auto", report: Report | None = None) -> "Model":
+def load(
+    model: Place, *, device: str = "auto", dtype: str = "auto", report: Reporter | None = None
+) -> "Model":
     """A run folder, a Hugging Face folder or a Hugging Face id, ready to generate and chat."""
     with _reporting(report) as report:
         from snuglm.infer.model import load

@@ -2,10 +2,10 @@ import pytest
 from support import snug
 
 from snuglm.cli.parser import parse
-from snuglm.config.jobs import TrainJob
 from snuglm.config.settings import build, given_values
 from snuglm.config.shape import Shape
-from snuglm.config.units import parse_size
+from snuglm.core.units import parse_size
+from snuglm.methods.pretrain import TrainJob
 
 
 def test_presets_have_their_parameter_counts():

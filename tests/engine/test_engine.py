@@ -4,7 +4,8 @@ import torch
 from engines import differing, engine, examples, state, steps
 
 from snuglm.data.batches import Example
-from snuglm.engine.compiling import compile_block
+from snuglm.engine.compiling import compiles
+from snuglm.model import transformer
 from snuglm.runtime.detect import available_devices
 from snuglm.runtime.host import cpp_compiler
 
@@ -148,7 +149,9 @@ def test_a_failing_compiler_costs_one_line(monkeypatch):
         raise OSError("the compiler crashed\nat length")
 
     compile, events = torch.compile, []
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=broken))
+    monkeypatch.setattr(
+        transformer, "_compiled_block", lambda: compile(transformer.Block.compute, backend=broken)
+    )
     trained = engine()
-    assert compile_block(trained.model, trained.recipe, 4, trained.device, events.append) is None
+    assert not compiles(trained.model, trained.recipe, 4, trained.device, events.append)
     assert len(events) == 1 and "uncompiled" in events[0].text and "\n" not in events[0].text

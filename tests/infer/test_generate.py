@@ -5,14 +5,15 @@ import torch
 from models import KINDS, assert_close, logits_of, reference_model, small_tokenizer, some_ids
 from support import prose, snug
 
-from snuglm.config.events import silent
 from snuglm.config.model_jobs import Loading
 from snuglm.config.sampling import Sampling
-from snuglm.infer import decoder, score
-from snuglm.infer.loaded import load_stored
-from snuglm.infer.locate import open_model
+from snuglm.core.events import silent
+from snuglm.evals import text as text_eval
+from snuglm.infer import generator
+from snuglm.infer.loading import load_stored
 from snuglm.infer.model import load
 from snuglm.infer.sampler import Sampler
+from snuglm.weights.locate import open_model
 
 
 def loaded_from(folder, dtype="fp32"):
@@ -22,10 +23,10 @@ def loaded_from(folder, dtype="fp32"):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("one_token_path", [True, False])
 def test_cached_decoding_equals_uncached_also_after_going_back(tmp_path, kind, one_token_path, monkeypatch):
-    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
+    monkeypatch.setattr(generator, "PREFILL_TOKENS", 19)
     reference, ids = reference_model(tmp_path, kind), some_ids(60)
-    cached = decoder.Decoder(
-        load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, one_token_path), 64
+    cached = generator.Generator(
+        load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, one_token_path), 64, silent
     )
     for tokens in (ids[:45], ids[:46], ids[:47], ids, ids, ids[:20] + ids[30:], ids[5:6]):
         assert_close(cached.logits_after(tokens).cpu(), logits_of(reference, tokens)[-1])
@@ -72,7 +73,7 @@ def test_tokens_are_drawn_in_the_right_shares(options, expected):
 def test_an_emoji_split_over_tokens_streams_whole():
     tokenizer = small_tokenizer()
     assert len(tokenizer.encode("𝄞")) > 2 < len(tokenizer.encode("🎉"))
-    assert list(decoder.whole_characters(tokenizer.encode("a🎉𝄞"), tokenizer)) == ["a", "🎉", "𝄞"]
+    assert list(generator.whole_characters(tokenizer.encode("a🎉𝄞"), tokenizer)) == ["a", "🎉", "𝄞"]
 
 
 def test_generation_goes_on_past_the_context(tmp_path):
@@ -102,7 +103,7 @@ def test_half_precision_generates_and_scores_like_fp32(tmp_path, dtype):
 def test_eval_equals_scoring_each_document_in_windows_with_transformers(
     tmp_path, context, joined, monkeypatch
 ):
-    monkeypatch.setattr(score, "JOINED_CHARS", joined)
+    monkeypatch.setattr(text_eval, "JOINED_CHARS", joined)
     reference, tokenizer = reference_model(tmp_path / "m", "qwen3-windowed"), small_tokenizer()
     # With a context given, one document is long enough to be read in pieces.
     texts = [prose(5, 2400 if context else 40), prose(6, 2), "x", "naïve 🎉 <|endoftext|>"]

@@ -12,7 +12,7 @@ from snuglm.config.shape import Shape
 from snuglm.config.spec import HEAD
 from snuglm.model.priors import Priors
 from snuglm.model.weights import load_model
-from snuglm.plan.shortcuts import PRIORS_ROPE_THETA
+from snuglm.plan.pretraining import PRIORS_ROPE_THETA
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 
@@ -28,7 +28,7 @@ def untrained(text, vocabulary=VOCABULARY, seed=0, **shape):
 
 def losses(model, ids):
     tokens = torch.from_numpy(ids)
-    return F.cross_entropy(model(tokens[None, :-1])[0], tokens[1:], reduction="none")
+    return F.cross_entropy(model.logits(model.hidden(tokens[None, :-1])), tokens[1:], reduction="none")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from engines import loss_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import KINDS, reference_model
@@ -8,9 +9,10 @@ from torch.profiler import profile
 
 from snuglm.config.execution import Kernels
 from snuglm.config.shape import Shape
-from snuglm.infer.locate import open_model
+from snuglm.model.init import first_weight
 from snuglm.model.loss import summed_loss
-from snuglm.model.weights import empty_model, first_weight, load_model
+from snuglm.model.weights import empty_model, load_model
+from snuglm.weights.locate import open_model
 
 CPU = torch.device("cpu")
 
@@ -28,7 +30,7 @@ def test_hand_written_gradients_equal_those_of_transformers(kind, tmp_path):
     stored = open_model(str(tmp_path))
     model = load_model(stored.spec, stored.weight, Kernels(loss_rows=7), torch.float32, CPU).requires_grad_()
     tokens = torch.randint(stored.spec.vocab_size, (3, 41), generator=torch.Generator().manual_seed(0))
-    ours, theirs = model(tokens[:, :-1], tokens[:, 1:]) / 120, reference(tokens, labels=tokens).loss
+    ours, theirs = loss_of(model, tokens[:, :-1], tokens[:, 1:]) / 120, reference(tokens, labels=tokens).loss
     (ours + theirs).backward()
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
     for name, parameter in model.named_parameters():
@@ -53,7 +55,7 @@ def test_the_full_logits_never_exist():
     model = model_of(Shape(layers=1, width=16, context=128).resolve(65536), Kernels(loss_rows=256))
     tokens = torch.zeros(16, 128, dtype=torch.long)
     with profile(profile_memory=True) as profiled:
-        model(tokens, tokens).backward()
+        loss_of(model, tokens, tokens).backward()
     largest = max(event.self_cpu_memory_usage for event in profiled.events())
     assert 2**20 < largest <= 4 * tokens.numel() * 65536 / 8
 
@@ -63,7 +65,7 @@ def test_attention_stays_in_the_fused_kernel(grouped):
     spec = Shape(layers=2, width=32, heads=4, kv_heads=2, context=64, window_pattern="SL").resolve(97)
     model, tokens = model_of(spec, Kernels("fp32", grouped, grouped)), torch.zeros(2, 64, dtype=torch.long)
     with profile() as profiled:
-        model(tokens, tokens).backward()
+        loss_of(model, tokens, tokens).backward()
     names = " ".join(event.key for event in profiled.key_averages())
     assert "flash_attention" in names and "attention_math" not in names
 
@@ -71,9 +73,11 @@ def test_attention_stays_in_the_fused_kernel(grouped):
 def test_packed_examples_do_not_see_each_other():
     model = model_of(Shape(layers=2, width=32, context=16).resolve(97))
     first, second = torch.arange(5), torch.arange(10, 17)
-    packed = [model(torch.cat((each, second))[None], lengths=[5, 7])[0, 5:] for each in (first, first + 40)]
+    packed = [
+        model.hidden(torch.cat((each, second))[None], lengths=[5, 7])[5:] for each in (first, first + 40)
+    ]
     assert torch.equal(*packed)
-    torch.testing.assert_close(packed[0], model(second[None])[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(packed[0], model.hidden(second[None]), atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_is_described_without_memory():

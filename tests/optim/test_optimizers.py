@@ -5,7 +5,7 @@ import torch
 
 from snuglm.config.recipe import Recipe
 from snuglm.optim.adamw import AdamW
-from snuglm.optim.base import Slot, Update
+from snuglm.optim.base import Trainable, Update
 from snuglm.optim.lion import Lion
 from snuglm.optim.muon import Muon
 from snuglm.optim.orthogonal import CLASSIC, orthogonalise
@@ -21,8 +21,8 @@ def weights(dtype=torch.float32):
     return [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in SHAPES]
 
 
-def slots(parameters, lr=0.01, decay=0.1):
-    return {f"w{at}": Slot(parameter, lr, decay) for at, parameter in enumerate(parameters)}
+def trainables(parameters, lr=0.01, decay=0.1):
+    return {f"w{at}": Trainable(parameter, lr, decay) for at, parameter in enumerate(parameters)}
 
 
 def give_gradients(parameters, step):
@@ -41,7 +41,9 @@ def movements(make, take_step):
 
 
 def ours(make):
-    return movements(lambda parameters: make(slots(parameters)), lambda o, step: o.step(Update.plain(step)))
+    return movements(
+        lambda parameters: make(trainables(parameters)), lambda o, step: o.step(Update.plain(step))
+    )
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -77,7 +79,7 @@ def test_a_gradient_of_low_rank_stays_bounded():
 
 def test_lion_moves_each_weight_by_exactly_the_rate():
     parameters = [torch.zeros(50, 40, requires_grad=True)]
-    lion = Lion(slots(parameters, lr=0.125, decay=0.0))
+    lion = Lion(trainables(parameters, lr=0.125, decay=0.0))
     for step in (1, 2, 3):
         before = parameters[0].detach().clone()
         give_gradients(parameters, step)
@@ -87,7 +89,7 @@ def test_lion_moves_each_weight_by_exactly_the_rate():
 
 def test_lion_state_stays_bf16_through_a_plain_load():
     parameters = weights()
-    first, second = Lion(slots(parameters)), Lion(slots(weights()))
+    first, second = Lion(trainables(parameters)), Lion(trainables(weights()))
     give_gradients(parameters, 1)
     first.step(Update.plain(1))
     second.load_state_dict(first.state_dict())
@@ -100,7 +102,7 @@ def test_lion_state_stays_bf16_through_a_plain_load():
 @pytest.mark.parametrize("make", [AdamW, Lion, Muon, lambda given: AdamW(given, fused=False)])
 def test_a_step_that_is_not_kept_changes_nothing(make, dtype):
     parameters = weights(dtype)
-    optimizer = make(slots(parameters))
+    optimizer = make(trainables(parameters))
     give_gradients(parameters, 1)
     optimizer.step(Update.plain(1))
     held = [*parameters, *(tensor for state in optimizer.state.values() for tensor in state.values())]
@@ -119,7 +121,7 @@ def test_the_buckets_of_a_gpu_change_nothing(make, dtype):
         parameters = weights(dtype)
         if make is not Muon:  # One that is cut into slices.
             parameters.insert(2, torch.ones(SLICE // 32 + 8, 32, dtype=dtype, requires_grad=True))
-        optimizer = make(slots(parameters), bucket_elements=elements)
+        optimizer = make(trainables(parameters), bucket_elements=elements)
         for step in (1, 2):
             give_gradients(parameters, step)
             optimizer.step(Update.plain(step))
@@ -137,7 +139,7 @@ def test_stochastic_rounding_keeps_the_mean_and_repeats():
 
 def test_updates_far_below_bf16_resolution_add_up():
     weight = torch.ones(100, 100, dtype=torch.bfloat16, requires_grad=True)
-    lion = Lion({"w": Slot(weight, 1e-4)})
+    lion = Lion({"w": Trainable(weight, 1e-4)})
     for step in range(1, 201):
         weight.grad = torch.ones_like(weight)
         lion.step(Update.plain(step))

@@ -9,7 +9,7 @@ import torch
 from support import snug
 
 from snuglm.engine.engine import Engine
-from snuglm.perf import rehearsal
+from snuglm.perf import synthetic_run
 from snuglm.perf.bench import matmul
 from snuglm.perf.bench.mlp import Problem
 from snuglm.perf.spread import median_and_spread
@@ -94,7 +94,7 @@ def test_step_times_the_real_engine_after_its_warm_up(monkeypatch):
 
 
 def test_without_steps_it_times_for_a_while(monkeypatch):
-    monkeypatch.setattr(rehearsal, "ENOUGH_SECONDS", 1e-6)
+    monkeypatch.setattr(synthetic_run, "ENOUGH_SECONDS", 1e-6)
     assert "over 3 steps" in snug(*STEP).out
 
 

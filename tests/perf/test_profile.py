@@ -13,11 +13,11 @@ from snuglm.config.jobs import Workload
 from snuglm.config.recipe import Recipe
 from snuglm.config.settings import build, flag, settings_of
 from snuglm.config.shape import Shape
-from snuglm.config.units import GIB, MIB
+from snuglm.core.units import GIB, MIB
 from snuglm.engine.engine import Engine
 from snuglm.perf.profile.advice import Figures, advise
 from snuglm.perf.profile.phases import watch_step
-from snuglm.perf.rehearsal import rehearsal
+from snuglm.perf.synthetic_run import synthetic_run
 from snuglm.plan.fitting import Plan
 from snuglm.plan.memory import predict
 from snuglm.runtime import tracing
@@ -121,7 +121,7 @@ def test_only_the_chosen_phase_lies_between_cudas_start_and_stop(monkeypatch, ca
     named_range, captured = tracing.named_range, tracing.captured
     monkeypatch.setattr(tracing, "named_range", lambda device, name: named_range(cuda, name))
     monkeypatch.setattr(tracing, "captured", lambda device: captured(cuda))
-    with rehearsal(build(Workload, SMALL | {"micro_batch": 1}), lambda event: None) as ready:
+    with synthetic_run(build(Workload, SMALL | {"micro_batch": 1}), lambda event: None) as ready:
         watch_step(ready, capture)
     assert " ".join(calls) == expected
 

@@ -26,7 +26,8 @@ from runs import (
 )
 from support import SNUG, snug
 
-from snuglm.config.errors import OutOfMemory, SnugError
+from snuglm.core.errors import OutOfMemory, SnugError
+from snuglm.methods import by_command
 from snuglm.pipeline import train as supervisor
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Needs Linux's limits on memory.")
@@ -41,8 +42,8 @@ def in_this_process(monkeypatch):
     """Skips starting a worker, where the worker is not what is tested."""
     from snuglm.training.run import run_training
 
-    def launch(task, job, nproc, conditions, report):
-        return vars(run_training(job, conditions, report))
+    def launch(command, job, nproc, report, resolved):
+        return vars(run_training(by_command()[command], job, resolved, report))
 
     monkeypatch.setattr(supervisor, "launch", launch)
 

@@ -6,14 +6,15 @@ import random
 import pytest
 from support import snug
 
-from snuglm.config.errors import UserError
+from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.shape import Shape
+from snuglm.core.errors import UserError
 from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
-from snuglm.plan.sizing import Start
+from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime.cards import named
 
 CHOICES = [
@@ -85,9 +86,15 @@ def test_tuning_and_resuming_too(lower):
         )
         nproc = pick.choice([1, 2])
         try:
-            planner = Planner(learned, flags, Machine(named("T4", nproc), nproc, nproc), lower=lower)
+            planner = Planner(learned, flags, Machine(named("T4", nproc), nproc, nproc), flags_give_way=lower)
             plans = [
-                planner.tuning(Start(spec, True, 1.0), pick.choice([3, 5000]), 64, None, pick.choice([0, 4])),
+                planner.tuning(
+                    BaseTraits(spec, True, 1.0),
+                    pick.choice([3, 5000]),
+                    64,
+                    None,
+                    AdapterFlags(pick.choice([None, 4])),
+                ),
                 planner.resumed(spec, recipe, 5),
             ]
         except UserError as error:

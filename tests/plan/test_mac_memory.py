@@ -6,7 +6,7 @@ import pytest
 from support import snug
 
 from snuglm.config.execution import ExecutionFlags
-from snuglm.config.units import GIB
+from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
 from snuglm.runtime.cards import named
 

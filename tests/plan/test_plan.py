@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 from support import snug
 from torch.profiler import profile
 
+from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import Execution, ExecutionFlags
 from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.shape import PRESETS, Shape
-from snuglm.config.units import GIB
+from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict
 from snuglm.plan.planner import Planner
-from snuglm.plan.sizing import Start, regularisation
+from snuglm.plan.sizing import BaseTraits, regularisation
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 
@@ -123,8 +124,10 @@ def test_a_run_that_has_begun_keeps_what_it_learns():
 
 
 def test_tuning_takes_muon_where_adamw_would_not_fit():
-    start = Start(LARGE, native=False, embedding_rms=0.02)
-    chosen = [planner(card).tuning(start, 5000, 512, None, 0).recipe for card in ("A100", "RTX 4090")]
+    start = BaseTraits(LARGE, native=False, embedding_rms=0.02)
+    chosen = [
+        planner(card).tuning(start, 5000, 512, None, AdapterFlags()).recipe for card in ("A100", "RTX 4090")
+    ]
     assert [recipe.optimizer for recipe in chosen] == ["adamw", "muon"] and chosen[1].clip == 1
 
 

@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 
-from snuglm.config.errors import UserError
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
+from snuglm.core.errors import UserError
 from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.runtime.cards import named

@@ -7,7 +7,7 @@ from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import Shape
 from snuglm.plan import speed
-from snuglm.plan.speed import Speed
+from snuglm.plan.speed import SpeedModel
 from snuglm.runtime.cards import named
 
 SPEC, RECIPE = Shape(preset="385m").resolve(32768), Recipe(64, 1024, steps=100)
@@ -21,7 +21,7 @@ def test_a_gpus_prediction_follows_the_card_and_not_the_host(monkeypatch, card, 
 
     def predicted(launch_seconds, slowness):
         def timed(spec, recipe, execution, *_):
-            work = slowness * Speed(hardware).work_seconds(spec, recipe, execution)
+            work = slowness * SpeedModel(hardware).work_seconds(spec, recipe, execution)
             return overlap(work, 200 * spec.layers * launch_seconds), 300 * launch_seconds
 
         monkeypatch.setattr(speed, "_timed_steps", timed)
@@ -35,4 +35,4 @@ def test_a_gpus_prediction_follows_the_card_and_not_the_host(monkeypatch, card, 
 def test_a_stand_in_that_stays_all_launches_says_nothing(monkeypatch):
     monkeypatch.setattr(speed, "_timed_steps", lambda *_: (0.05, 0.01))
     hardware = dataclasses.replace(named("H100"), memory=2**32)
-    assert speed.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0) == Speed(hardware)
+    assert speed.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0) == SpeedModel(hardware)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from snuglm.config.errors import UserError
-from snuglm.config.units import GIB
+from snuglm.core.errors import UserError
+from snuglm.core.units import GIB
 from snuglm.runtime import policy
 from snuglm.runtime.cards import AMD, APPLE, INTEL, NVIDIA, named
 from snuglm.runtime.device import activate

@@ -25,7 +25,7 @@ from runs import (
 from support import snug
 
 from snuglm.engine.engine import Engine
-from snuglm.training.watch import Watch
+from snuglm.training.health import HealthCheck
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +60,8 @@ KILL_POINTS = [
     ("snuglm.store.checkpoint:sha256_of", 5),
     ("snuglm.store.checkpoint:write_versioned", 3),
     *(("os:replace", call) for call in range(1, 14)),
-    ("snuglm.store.shelf:Shelf.prune", 3),
-    ("snuglm.store.shelf:remove", 1),
+    ("snuglm.store.checkpoint_folder:CheckpointFolder.prune", 3),
+    ("snuglm.store.checkpoint_folder:remove", 1),
 ]
 
 
@@ -192,7 +192,7 @@ def test_a_loss_that_stays_non_finite_stops_with_the_last_good_checkpoint(prose_
 
 def test_a_sudden_slowdown_is_explained_once():
     events = []
-    watch = Watch(False, events.append, 0)
+    watch = HealthCheck(False, events.append, 0)
     for seconds in [9.0, *[1.0] * 30, 20.0, *[1.2] * 10]:
         watch.timing(seconds)
     assert events == []

@@ -4,24 +4,14 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from snuglm.cli.console import out, show_table
-from snuglm.cli.preview import VISIBLE
+from snuglm.cli.console import VISIBLE, out, show_table
 from snuglm.cli.train import figures, next_step
-from snuglm.config.events import Report
 from snuglm.config.jobs import AutoJob
-from snuglm.training.result import Conditions
 
 if TYPE_CHECKING:
     from snuglm.pipeline.auto import AutoResult
 
 Settings = AutoJob
-
-
-def run(settings: AutoJob, report: Report) -> "AutoResult":
-    conditions = Conditions()
-    from snuglm.pipeline.auto import auto
-
-    return auto(settings, conditions, report)
 
 
 def show(result: "AutoResult") -> None:

@@ -3,23 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from snuglm.cli.console import out, show_table
-from snuglm.cli.workers import in_workers
-from snuglm.config.events import Report
 from snuglm.config.perf_jobs import BenchJob
-from snuglm.config.units import format_size
+from snuglm.core.units import format_size
 
 if TYPE_CHECKING:
     from snuglm.perf.bench.compare import Comparison
     from snuglm.perf.bench.run import Benchmark
 
 Settings = BenchJob
-
-
-def run(job: BenchJob, report: Report) -> "Benchmark":
-    plain = in_workers("bench", job, report) if job.kind == "step" else None
-    from snuglm.perf.bench.run import StepBenchmark, bench
-
-    return StepBenchmark.from_plain(plain) if plain else bench(job, report)
 
 
 def _flops(rate: float) -> str:
@@ -45,7 +36,9 @@ def _figure(case: Any, name: str) -> str:
 
 
 def _label(case: Any) -> str:
-    return case.precision + " (TF32)" * getattr(case, "tf32", False) + " (emulated)" * (not case.native)
+    if getattr(case, "tf32", False):
+        return f"{case.precision} (TF32)"
+    return case.precision if case.native else f"{case.precision} (emulated)"
 
 
 def show(result: "Benchmark") -> None:
@@ -103,9 +96,9 @@ def _show_comparison(comparison: "Comparison") -> None:
     rows = []
     for pair in comparison.pairs:
         label, shown = FIGURES[pair.figure]
-        ratio = (
-            "" if pair.ratio is None else f"{pair.ratio:.3f}" + " (within the spread)" * pair.within_spread
-        )
+        ratio = "" if pair.ratio is None else f"{pair.ratio:.3f}"
+        if ratio and pair.within_spread:
+            ratio += " (within the spread)"
         rows.append((pair.case, label, shown(pair.saved), shown(pair.today), ratio))
     if rows:
         title = f"Against {comparison.file} ({comparison.device})"

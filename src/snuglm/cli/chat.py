@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from snuglm.cli import generate
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Report, Text
 from snuglm.config.model_jobs import ChatJob
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter, Text
 
 if TYPE_CHECKING:
     from snuglm.infer.chat import Chat
@@ -24,14 +24,14 @@ class Transcript:
     messages: list[dict[str, str]]
 
 
-def run(job: ChatJob, report: Report) -> "Generated | Transcript":
+def run(job: ChatJob, report: Reporter) -> "Generated | Transcript":
     from snuglm.infer.chat import start_chat
 
     chat = start_chat(job, report)
     return _converse(chat, report) if job.prompt is None else chat.say(job.prompt)
 
 
-def _converse(chat: "Chat", report: Report) -> Transcript:
+def _converse(chat: "Chat", report: Reporter) -> Transcript:
     if sys.stdin.isatty():
         report(Notice("Ctrl-C ends a reply, /clear forgets the conversation, /exit or Ctrl-D leaves."))
     text, stopped = "", False

@@ -1,16 +1,11 @@
 """snug doctor"""
 
 from snuglm.cli.console import out, show_table
-from snuglm.config.events import Report
 from snuglm.config.perf_jobs import DoctorJob
-from snuglm.config.units import format_size
-from snuglm.perf.doctor.examine import Examination, doctor
+from snuglm.core.units import format_size
+from snuglm.perf.doctor.examine import Examination
 
 Settings = DoctorJob
-
-
-def run(job: DoctorJob, report: Report) -> Examination:
-    return doctor(job, report)
 
 
 def show(result: Examination) -> None:

@@ -3,20 +3,13 @@
 from typing import TYPE_CHECKING
 
 from snuglm.cli.console import quoted, show_table
-from snuglm.config.events import Report
 from snuglm.config.model_jobs import ExportJob
-from snuglm.config.units import format_size
+from snuglm.core.units import format_size
 
 if TYPE_CHECKING:
-    from snuglm.exports.export import Exported
+    from snuglm.pipeline.export import Exported
 
 Settings = ExportJob
-
-
-def run(job: ExportJob, report: Report) -> "Exported":
-    from snuglm.exports.export import export
-
-    return export(job, report)
 
 
 def show(result: "Exported") -> None:

@@ -3,19 +3,12 @@
 import sys
 from typing import TYPE_CHECKING
 
-from snuglm.config.events import Report
 from snuglm.config.model_jobs import GenerateJob
 
 if TYPE_CHECKING:
     from snuglm.infer.generate import Generated
 
 Settings = GenerateJob
-
-
-def run(job: GenerateJob, report: Report) -> "Generated":
-    from snuglm.infer.generate import generate
-
-    return generate(job, report)
 
 
 def show(result: "Generated") -> None:

@@ -3,20 +3,13 @@
 from typing import TYPE_CHECKING
 
 from snuglm.cli.console import quoted, show_table
-from snuglm.config.events import Report
 from snuglm.config.model_jobs import GrowJob
-from snuglm.config.units import format_count
+from snuglm.core.units import format_count
 
 if TYPE_CHECKING:
-    from snuglm.exports.grow import Grown
+    from snuglm.pipeline.grow import Grown
 
 Settings = GrowJob
-
-
-def run(job: GrowJob, report: Report) -> "Grown":
-    from snuglm.exports.grow import grow
-
-    return grow(job, report)
 
 
 def show(result: "Grown") -> None:

@@ -3,20 +3,14 @@
 from typing import TYPE_CHECKING
 
 from snuglm.cli.console import show_table
-from snuglm.config.events import Report
 from snuglm.config.model_jobs import InfoJob
-from snuglm.config.units import format_count, format_duration, format_size
+from snuglm.core.units import format_count, format_duration, format_size
+from snuglm.methods import method_named
 
 if TYPE_CHECKING:
-    from snuglm.infer.info import Info, Stage
+    from snuglm.pipeline.info import Info, StageInfo
 
 Settings = InfoJob
-
-
-def run(job: InfoJob, report: Report) -> "Info":
-    from snuglm.infer.info import describe
-
-    return describe(job, report)
 
 
 def show(info: "Info") -> None:
@@ -24,7 +18,10 @@ def show(info: "Info") -> None:
     rows = [
         ("Model", info.name),
         ("Shape", spec.describe()),
-        ("Layout", info.architecture.capitalize() + ", scaled rotary positions" * bool(spec.rope_scaling)),
+        (
+            "Layout",
+            info.architecture.capitalize() + (", scaled rotary positions" if spec.rope_scaling else ""),
+        ),
         ("Weights", f"{info.parameters:,} in {info.dtype}, {format_size(info.weight_bytes)}"),
         ("Chat template", "yes" if info.chat_template else "none"),
         ("Stops at", " ".join(info.stop_tokens)),
@@ -35,14 +32,13 @@ def show(info: "Info") -> None:
         )
     show_table((), rows)
     for stage in info.stages:
-        show_table((), _stage_rows(stage), "Chat tuning" if stage.stage == "chat" else "Pretraining")
+        show_table((), _stage_rows(stage), method_named(stage.stage).title)
 
 
-def _stage_rows(stage: "Stage") -> list[tuple[str, str]]:
+def _stage_rows(stage: "StageInfo") -> list[tuple[str, str]]:
     recipe, position = stage.recipe, stage.position
     status = stage.status if position.done else f"{stage.status}, {position.progress:.0%} of the schedule"
     effort = f"{format_count(position.tokens)} tokens in {format_duration(position.elapsed_seconds)}"
-    adapters = f", LoRA rank {recipe.lora_rank}" if recipe.lora_rank else ""
     scores = {
         "training": position.train_loss,
         "validation": position.val_loss,
@@ -51,7 +47,7 @@ def _stage_rows(stage: "Stage") -> list[tuple[str, str]]:
     rows = {
         "Status": f"{status}; step {position.step:,}, {effort}",
         "Started from": stage.init or "scratch",
-        "Recipe": f"{recipe.optimizer}{adapters}, batches of {recipe.batch_size}, context {recipe.context}",
+        "Recipe": f"{recipe.describe_optimizer()}, batches of {recipe.batch_size}, context {recipe.context}",
         "Loss": ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if value is not None),
         "Checkpoints": ", ".join(f"step {step:,}" for step in stage.checkpoints),
     }

@@ -1,8 +1,10 @@
-"""The entry point. A command is a module here with `Settings`, `run(settings, report)` and `show(result)`.
+"""The entry point. A command is a module here with `Settings` and `show(result)`, or a method.
 
-A result may have an `exit_code` property. Command modules import torch only inside `run`, so help is instant.
+Its work is `pipeline.jobs.run_job`, unless the module has a `run` of its own. A result may have an
+`exit_code`. Nothing here imports torch, so help is instant.
 """
 
+import functools
 import gc
 import importlib
 import io
@@ -12,14 +14,14 @@ import signal
 import sys
 import traceback
 from importlib.metadata import version
+from types import SimpleNamespace
+from typing import Any
 
-from snuglm.config.errors import SnugError, Stopped, UserError, first_line
+from snuglm.core.errors import SnugError, Stopped, UserError, first_line
 
 COMMANDS = {
     "auto": "Go from text to an exported model: prepare, train, evaluate, export.",
     "prepare": "Turn files and folders into a tokenizer and token shards.",
-    "train": "Pretrain on prepared data, or continue a run.",
-    "sft": "Tune a model for chat.",
     "eval": "Score a model on text.",
     "generate": "Continue a prompt.",
     "chat": "Talk to a tuned model.",
@@ -87,28 +89,50 @@ def run(arguments: list[str]) -> int:
         return 1
 
 
+def all_commands() -> dict[str, str]:
+    from snuglm.methods import METHODS
+
+    first = {name: COMMANDS[name] for name in ("auto", "prepare")}
+    return first | {method.command: method.summary for method in METHODS} | COMMANDS
+
+
+def _command(name: str) -> tuple[str, Any]:
+    """Its summary, and what has its `Settings` and `show`."""
+    if name in COMMANDS:
+        return COMMANDS[name], importlib.import_module(f"snuglm.cli.{name}")
+    from snuglm.cli.train import show
+    from snuglm.methods import by_command
+
+    method = by_command().get(name)
+    if method is None:
+        raise UserError(f"Unknown command {name!r}. Choose from: {', '.join(all_commands())}.")
+    return method.summary, SimpleNamespace(
+        Settings=method.Settings, show=functools.partial(show, chats=method.chats)
+    )
+
+
 def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: snug COMMAND [options]\n\nTrain a language model on the machine you actually have.\n")
-        print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
+        print("\n".join(f"  {name:10}{summary}" for name, summary in all_commands().items()))
         print("\nStart with `snug auto FOLDER --minutes 5`. `snug COMMAND --help` lists a command's options.")
         return 0
     name, *rest = arguments
     if name == "--version":
         print(f"snuglm {version('snuglm')}")
         return 0
-    if name not in COMMANDS:
-        raise UserError(f"Unknown command {name!r}. Choose from: {', '.join(COMMANDS)}.")
 
-    from snuglm.cli.console import Reporter
     from snuglm.cli.parser import parse
-    from snuglm.config.files import to_plain
+    from snuglm.core.files import to_plain
+    from snuglm.pipeline.jobs import run_job
+    from snuglm.progress import ConsoleReporter
 
-    command = importlib.import_module(f"snuglm.cli.{name}")
-    invocation = parse(name, COMMANDS[name], command.Settings, rest)
-    reporter = Reporter(stream_text=not invocation.json)
+    summary, command = _command(name)
+    invocation = parse(name, summary, command.Settings, rest)
+    work = getattr(command, "run", functools.partial(run_job, name))
+    reporter = ConsoleReporter(stream_text=not invocation.json)
     try:
-        result = command.run(invocation.settings, reporter)
+        result = work(invocation.settings, reporter)
     finally:
         reporter.close()
     if not reporter.quiet:

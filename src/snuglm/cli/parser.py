@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from snuglm.config.errors import UserError
 from snuglm.config.settings import REQUIRED, Setting, build, flag, settings_of
+from snuglm.core.errors import UserError
 
 
 class Parser(argparse.ArgumentParser):

@@ -3,20 +3,13 @@
 from typing import TYPE_CHECKING
 
 from snuglm.cli.console import out, show_table
-from snuglm.config.events import Report
 from snuglm.config.jobs import PlanJob
-from snuglm.config.units import format_count, format_duration, format_size
+from snuglm.core.units import format_count, format_duration, format_size
 
 if TYPE_CHECKING:
     from snuglm.plan.workload import PlanResult
 
 Settings = PlanJob
-
-
-def run(settings: PlanJob, report: Report) -> "PlanResult":
-    from snuglm.plan.workload import plan
-
-    return plan(settings, report)
 
 
 def show(result: "PlanResult") -> None:

@@ -3,22 +3,13 @@
 from typing import TYPE_CHECKING
 
 from snuglm.cli.console import out, show_table
-from snuglm.cli.workers import in_workers
-from snuglm.config.events import Report
 from snuglm.config.perf_jobs import ProfileJob
-from snuglm.config.units import format_size
+from snuglm.core.units import format_size
 
 if TYPE_CHECKING:
     from snuglm.perf.profile.run import Profile
 
 Settings = ProfileJob
-
-
-def run(job: ProfileJob, report: Report) -> "Profile":
-    plain = in_workers("profile", job, report)
-    from snuglm.perf.profile.run import Profile, profile
-
-    return Profile.from_plain(plain) if plain else profile(job, report)
 
 
 def show(result: "Profile") -> None:

@@ -1,21 +1,12 @@
-"""snug train"""
+"""snug train, snug sft, and every other method."""
 
 import signal
 
+from snuglm.cli import preview
 from snuglm.cli.console import quoted, show_table
-from snuglm.config.events import Report
-from snuglm.config.jobs import TrainJob
-from snuglm.config.units import format_count, format_duration, format_size
-from snuglm.training.result import Conditions, TrainResult
-
-Settings = TrainJob
-
-
-def run(settings: TrainJob, report: Report) -> TrainResult:
-    conditions = Conditions()
-    from snuglm.pipeline.train import train
-
-    return train(settings, conditions, report)
+from snuglm.core.units import format_count, format_duration, format_size
+from snuglm.data.chat.preview import Preview
+from snuglm.training.result import TrainResult
 
 
 def figures(result: TrainResult) -> list[tuple[str, str]]:
@@ -41,5 +32,8 @@ def next_step(result: TrainResult, command: str) -> tuple[str, str]:
     return "Next", f"snug {command} {quoted(result.path)}"
 
 
-def show(result: TrainResult) -> None:
-    show_table((), [*figures(result), next_step(result, "generate")])
+def show(result: TrainResult | Preview, chats: bool) -> None:
+    if isinstance(result, Preview):
+        preview.show(result)
+    else:
+        show_table((), [*figures(result), next_step(result, "chat" if chats else "generate")])

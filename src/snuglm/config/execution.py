@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from snuglm.config.errors import UserError
+from snuglm.config.recipe import Recipe
 from snuglm.config.settings import setting
+from snuglm.core.errors import UserError
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps", "xpu"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
@@ -80,11 +81,13 @@ class Execution:
             return replace(self, micro_batch=math.ceil(rows / 2), in_backward=False)
         return None
 
-    def by_flag(self, batch_size: int) -> dict[str, object]:
+    def by_flag(self, recipe: Recipe) -> dict[str, object]:
         """The settings as results show them."""
         derived = {
             "grad_checkpoint": self.recompute_layers > 0,
-            "accumulation": self.accumulation(batch_size),
+            "accumulation": self.accumulation(recipe.batch_size),
+            "optimizer": recipe.optimizer,
+            "weights_dtype": recipe.weights_dtype,
         }
         return vars(self) | derived
 

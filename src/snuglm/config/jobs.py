@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from snuglm.config.errors import UserError
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.reading import Preparing, Reading
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.rules import check_together
 from snuglm.config.settings import REQUIRED, setting
 from snuglm.config.shape import Shape
+from snuglm.core.errors import UserError
 
 DEFAULT_MINUTES = 5.0
 
@@ -61,11 +61,11 @@ class PlanJob:
             raise UserError("--gpus counts the cards named by --gpu. Add --gpu NAME, or use --nproc.")
 
 
-@dataclass(frozen=True)
-class TrainJob:
-    data: Path = setting(REQUIRED, "A folder written by `snug prepare`.", metavar="DATA")
-    init: str | None = setting(None, "Continue pretraining from this model.", metavar="MODEL")
-    shape: Shape = Shape()
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob:
+    """What the settings of every method have."""
+
+    init: str | None = setting(None, "The model to start from.", metavar="MODEL")
     recipe: RecipeFlags = RecipeFlags()
     execution: ExecutionFlags = ExecutionFlags()
     run: RunFlags = RunFlags()
@@ -74,32 +74,17 @@ class TrainJob:
         check_together(self.recipe, self.execution, self.execution.nproc)
 
 
-@dataclass(frozen=True)
-class SftJob:
-    init: str = setting(REQUIRED, "The model to tune.", metavar="MODEL")
-    data: tuple[str, ...] = setting(REQUIRED, "Conversations: JSONL, JSON, CSV or Parquet.", metavar="FILE")
-    val: tuple[str, ...] = setting(
-        (), "Conversations to validate on. Default: a share of --data.", metavar="FILE"
+@dataclass(frozen=True, kw_only=True)
+class PrepareJob:
+    sources: tuple[str, ...] = setting(
+        (),
+        "Files, folders, archives, hf://datasets/OWNER/NAME/FILE, or - for standard input. "
+        "Default: Python's standard library.",
+        metavar="SOURCE",
+        positional=True,
     )
-    context: int | None = setting(None, "Most tokens in a conversation.", minimum=2)
-    epochs: float | None = setting(None, "Passes over the conversations.", above=0)
-    lora_rank: int | None = setting(None, "Train adapters of this rank on a frozen base.", minimum=1)
-    preview: bool = setting(False, "Show which tokens would be trained, and train nothing.")
-    reading: Reading = Reading()
-    recipe: RecipeFlags = RecipeFlags()
-    execution: ExecutionFlags = ExecutionFlags()
-    run: RunFlags = RunFlags()
-
-    def __post_init__(self) -> None:
-        if self.epochs and (self.recipe.steps or self.recipe.minutes):
-            raise UserError("Give only one of --epochs, --steps and --minutes.")
-        if self.recipe.context_warmup:
-            raise UserError("--context-warmup is for pretraining; conversations are never cut. Drop it.")
-        if self.recipe.priors:
-            raise UserError("--priors is for a new model; tuning starts from --init. Drop it.")
-        if self.recipe.negatives:
-            raise UserError("--negatives is for pretraining; tuning scores every token. Drop it.")
-        check_together(self.recipe, self.execution, self.execution.nproc)
+    out: Path = setting(REQUIRED, "The folder to write the tokenizer and tokens to.", metavar="DATA")
+    preparing: Preparing = Preparing()
 
 
 @dataclass(frozen=True)

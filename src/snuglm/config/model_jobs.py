@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from snuglm.config.errors import UserError
 from snuglm.config.execution import DeviceName, PrecisionName
 from snuglm.config.reading import Reading
 from snuglm.config.sampling import Sampling
 from snuglm.config.settings import REQUIRED, setting
+from snuglm.core.errors import UserError
 
 
 def _model() -> Any:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from snuglm.config.errors import UserError
 from snuglm.config.execution import DeviceName
 from snuglm.config.jobs import Workload
 from snuglm.config.settings import REQUIRED, flag, given_values, setting
+from snuglm.core.errors import UserError
 
 
 @dataclass(frozen=True)

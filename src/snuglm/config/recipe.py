@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from snuglm.config.adapter import AdapterRecipe
-from snuglm.config.errors import UserError
 from snuglm.config.settings import setting
 from snuglm.config.spec import ModelSpec
+from snuglm.core.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,9 @@ class Recipe(AdapterRecipe):
     @property
     def batch_tokens(self) -> int:
         return self.batch_size * self.context
+
+    def describe_optimizer(self) -> str:
+        return f"{self.optimizer}, {self.adapter.describe()}" if self.adapter else self.optimizer
 
     def unit_embedding(self, spec: ModelSpec) -> bool:
         """Whether a new model's embedding starts at unit variance, which needs a rate of its own."""

@@ -2,9 +2,9 @@
 
 import math
 
-from snuglm.config.errors import UserError
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.recipe import RecipeFlags
+from snuglm.core.errors import UserError
 
 
 def in_backward_conflict(

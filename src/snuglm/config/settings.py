@@ -14,8 +14,8 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from snuglm.config.errors import UserError
-from snuglm.config.units import parse_size
+from snuglm.core.errors import UserError
+from snuglm.core.units import parse_size
 
 T = TypeVar("T")
 REQUIRED: Any = MISSING

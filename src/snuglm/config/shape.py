@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from snuglm.config.errors import UserError
 from snuglm.config.settings import setting
 from snuglm.config.spec import ModelSpec, divisors
+from snuglm.core.errors import UserError
 
 DEFAULT_ASPECT_RATIO = 64
 DEFAULT_VOCAB_SIZE = 8192

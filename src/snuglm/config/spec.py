@@ -2,12 +2,10 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from snuglm.config.errors import UserError
-from snuglm.config.units import format_count
+from snuglm.core.errors import UserError
+from snuglm.core.units import counted, format_count
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -60,11 +58,6 @@ class ModelSpec:
                 f"Rotary positions need an even head size, not {self.head_dim}. "
                 "Choose --head-dim, or --width divided by --heads, from 16, 32, 64, 128."
             )
-
-    @classmethod
-    def from_plain(cls, record: Mapping[str, Any]) -> "ModelSpec":
-        scaling = record["rope_scaling"] and RopeScaling(**record["rope_scaling"])
-        return cls(**{**record, "rope_scaling": scaling, "short_layers": tuple(record["short_layers"])})
 
     @property
     def family(self) -> str:
@@ -126,10 +119,11 @@ class ModelSpec:
         return int(6 * self.matmul_parameters + 12 * self.heads * self.head_dim * seen)
 
     def describe(self) -> str:
-        heads = f"{self.heads} head{'s' * (self.heads > 1)}"
-        heads += f" ({self.kv_heads} KV)" if self.kv_heads != self.heads else ""
+        heads = counted(self.heads, "head") + (
+            f" ({self.kv_heads} KV)" if self.kv_heads != self.heads else ""
+        )
         return (
-            f"{format_count(self.parameters)} parameters: {self.layers} layer{'s' * (self.layers > 1)}, "
+            f"{format_count(self.parameters)} parameters: {counted(self.layers, 'layer')}, "
             f"width {self.width}, {heads}, MLP {self.mlp}, context {self.context}, "
             f"vocabulary {self.vocab_size:,}, {'tied' if self.tie else 'separate'} head"
         )

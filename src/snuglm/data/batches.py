@@ -5,9 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from snuglm.config.errors import UserError
-from snuglm.config.seeds import derive
-from snuglm.data.text.shards import Dataset, Split
+from snuglm.core.seeds import derive
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,8 @@ class Example:
 
 class BatchSource(Protocol):
     fingerprint: str
+    # False if a batch is drawn from the model, and so must wait for the step before it.
+    prefetch: bool = True
 
     def batch(self, step: int, pieces: int = 1) -> list[Example]:
         """The whole batch of a step, counted from 1; of text, in `pieces` times as many shorter sequences."""
@@ -50,44 +50,7 @@ def shuffled(index: int, count: int, seed: int) -> int:
             return index
 
 
-class TextBatches:
-    """Each epoch cuts the text into windows at a new offset, and visits every window once."""
-
-    def __init__(self, dataset: Dataset, batch_size: int, context: int, seed: int) -> None:
-        self.dataset, self.batch_size, self.context, self.seed = dataset, batch_size, context, seed
-        self.fingerprint = dataset.fingerprint
-        tokens = dataset.train.tokens
-        if tokens <= context:
-            raise UserError(
-                f"{dataset.folder} has {tokens:,} training tokens, and one sequence needs {context + 1:,}. "
-                "Add more text, or lower --context."
-            )
-
-    def batch(self, step: int, pieces: int = 1) -> list[Example]:
-        rows, length = self.batch_size * pieces, self.context // pieces
-        return [self._example(index, length) for index in range((step - 1) * rows, step * rows)]
-
-    def _example(self, index: int, length: int) -> Example:
-        tokens = self.dataset.train.tokens
-        windows = max(1, tokens // length - 1)
-        epoch, place = divmod(index, windows)
-        key = derive(self.seed, "epoch", epoch, length)
-        start = key % (tokens - windows * length) + shuffled(place, windows, key) * length
-        return Example(self.dataset.train.read(start, length + 1))
-
-    def validation(self, tokens: int) -> list[Example]:
-        split = self.dataset.val
-        windows = -(-(split.tokens - 1) // self.context)
-        chosen = (shuffled(index, windows, 0) for index in range(min(windows, -(-tokens // self.context))))
-        return [self._held_out(split, window * self.context) for window in chosen]
-
-    def _held_out(self, split: Split, start: int) -> Example:
-        tokens = split.read(start, min(self.context + 1, split.tokens - start))
-        # A start token stands for no text, so it is not scored.
-        return Example(tokens, tokens != self.dataset.tokenizer.start_id)
-
-
-class SyntheticBatches:
+class SyntheticBatches(BatchSource):
     """Random tokens, for measuring a step without data."""
 
     def __init__(self, vocab_size: int, batch_size: int, context: int, seed: int = 0) -> None:

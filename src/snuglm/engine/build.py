@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from snuglm.config.adapter import is_adapter
-from snuglm.config.events import Notice, Report
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.core.events import Notice, Reporter
 from snuglm.engine import parallel
 from snuglm.engine.compiling import compiles
 from snuglm.model.causal_lm import CausalLM
@@ -31,7 +31,7 @@ def build_model(
     device: torch.device,
     group: Group,
     weights: WeightSource | None,
-    report: Report,
+    report: Reporter,
 ) -> CausalLM:
     """Only the leader's `weights` are read. Without any they are random, and an adapter is always new."""
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)

@@ -5,16 +5,16 @@ import logging
 
 import torch
 
-from snuglm.config.errors import first_line
-from snuglm.config.events import Notice, Report
 from snuglm.config.recipe import Recipe
+from snuglm.core.errors import first_line
+from snuglm.core.events import Notice, Reporter
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime.device import DTYPES
 from snuglm.runtime.oom import is_out_of_memory
 
 
-def compiles(model: CausalLM, recipe: Recipe, rows: int, device: torch.device, report: Report) -> bool:
+def compiles(model: CausalLM, recipe: Recipe, rows: int, device: torch.device, report: Reporter) -> bool:
     """Compile on a throwaway block, so that a failure cannot leave a step or a collective half done."""
     spec = dataclasses.replace(model.spec, layers=1, vocab_size=8)
     trial = empty_model(spec, model.kernels, DTYPES[recipe.weights_dtype], recipe.adapter)

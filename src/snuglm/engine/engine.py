@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from snuglm.config.adapter import is_adapter
-from snuglm.config.events import Report, silent
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
-from snuglm.config.seeds import derive
 from snuglm.config.spec import ModelSpec
+from snuglm.core.events import Reporter, silent
+from snuglm.core.seeds import derive
 from snuglm.data.batches import Example
-from snuglm.engine import parallel, shortlist
+from snuglm.engine import parallel, sampled_softmax
 from snuglm.engine.build import build_model
-from snuglm.engine.micro import MicroBatch, PassLimits, split_batch
+from snuglm.engine.microbatch import MicroBatch, PassLimits, split_batch
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
 from snuglm.model.weights import WeightSource
@@ -65,7 +65,7 @@ class Engine:
         hardware: Hardware,
         group: Group = Group(),  # noqa: B008
         weights: WeightSource | None = None,
-        report: Report = silent,
+        report: Reporter = silent,
         objective: Objective = Objective(),  # noqa: B008
     ) -> None:
         self.recipe, self.group, self.objective = recipe, group, objective
@@ -91,7 +91,7 @@ class Engine:
         listed = None
         if negatives:
             seed = derive(self.recipe.seed, "negatives", step)
-            listed = shortlist.draw(examples, self.model.spec.vocab_size, negatives, seed)
+            listed = sampled_softmax.draw(examples, self.model.spec.vocab_size, negatives, seed)
         parts = split_batch(examples, self._limits, self.group, self.device, noise_seed, listed)
         tokens = sum(len(example.tokens) - 1 for example in examples)
         return Batch(parts, max(1, self.objective.count(examples)), tokens)
@@ -149,7 +149,7 @@ class Engine:
                 yield name, whole
 
     def load_state(self, checkpoint: Checkpoint | None) -> None:
-        """Take up the adapter, the optimizers' state and the loss scale. Only the leader has the checkpoint."""
+        """Take up the adapter, the optimizers' state and the loss scale from the leader's checkpoint."""
 
         def read(name: str, own: Tensor) -> Tensor:
             assert checkpoint is not None
@@ -168,9 +168,9 @@ class Engine:
         for name, parameter in self.parameters.items():
             yield name, local(parameter), parameter.shape
         for optimizer in self.optimizers:
-            for name, slot in optimizer.slots.items():
+            for name, trainable in optimizer.trainables.items():
                 for key, own in optimizer.state[name].items():
-                    yield f"{STATE}{name}/{key}", own, slot.parameter.shape if own.ndim else own.shape
+                    yield f"{STATE}{name}/{key}", own, trainable.parameter.shape if own.ndim else own.shape
         for key, own in self.scaler.state.items():
             yield SCALER + key, own, own.shape
 
@@ -197,9 +197,9 @@ class _EarlyUpdates:
         self.scaler, self.group = scaler, group
         self.begin(0, 0.0)
         for optimizer in optimizers:
-            for name, slot in optimizer.slots.items():
+            for name, trainable in optimizer.trainables.items():
                 hook = functools.partial(self._apply, optimizer, name)
-                slot.parameter.register_post_accumulate_grad_hook(hook)
+                trainable.parameter.register_post_accumulate_grad_hook(hook)
 
     def begin(self, step: int, rate: float) -> None:
         self.step, self.rate = step, rate
@@ -209,7 +209,7 @@ class _EarlyUpdates:
         return torch.linalg.vector_norm(torch.stack(self.norms)) / self.scaler.scale
 
     def _apply(self, optimizer: Optimizer, name: str, parameter: Tensor) -> None:
-        norm = _norm([optimizer.slots[name].grad], self.group)
+        norm = _norm([optimizer.trainables[name].grad], self.group)
         self.norms.append(norm)
         optimizer.step(Update(self.step, self.rate, norm.isfinite().float(), self.scaler.scale), [name])
         parameter.grad = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from snuglm.data.batches import Example
-from snuglm.engine.micro import MicroBatch
+from snuglm.engine.microbatch import MicroBatch
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import dense
 from snuglm.model.loss import summed_loss

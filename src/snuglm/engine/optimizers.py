@@ -8,7 +8,7 @@ from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import EMBEDDING
 from snuglm.optim.adamw import AdamW
-from snuglm.optim.base import Optimizer, Slot
+from snuglm.optim.base import Optimizer, Trainable
 from snuglm.optim.lion import Lion
 from snuglm.optim.muon import Muon
 from snuglm.runtime import policy
@@ -25,11 +25,11 @@ def build_optimizers(
     for name, parameter in parameters.items():
         is_matrix = parameter.ndim == 2
         if is_matrix and ".layers." in name and recipe.optimizer == "muon":
-            hidden[name] = Slot(parameter, recipe.muon_lr, recipe.weight_decay)
+            hidden[name] = Trainable(parameter, recipe.muon_lr, recipe.weight_decay)
         elif name == EMBEDDING:
-            rest[name] = Slot(parameter, recipe.embedding_lr)
+            rest[name] = Trainable(parameter, recipe.embedding_lr)
         else:
-            rest[name] = Slot(parameter, recipe.lr, recipe.weight_decay if is_matrix else 0.0)
+            rest[name] = Trainable(parameter, recipe.lr, recipe.weight_decay if is_matrix else 0.0)
     trained = sum(parameter.numel() for parameter in parameters.values())
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if recipe.optimizer == "lion":

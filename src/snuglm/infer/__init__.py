@@ -1,1 +1,1 @@
-"""Load, generate, chat and score."""
+"""Loading a model, generating and chatting."""

@@ -1,38 +1,31 @@
 """A conversation with a model: its history, and the KV cache that spares reading the history again."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Report, Text, silent
 from snuglm.config.model_jobs import ChatJob
 from snuglm.config.sampling import Sampling
-from snuglm.data.chat import Renderer, stop_ids
-from snuglm.data.conversations import Message
-from snuglm.infer.decoder import Decoder, whole_characters
-from snuglm.infer.generate import Generated, checked_text, remembered
-from snuglm.infer.loaded import Loaded, load_stored
-from snuglm.infer.locate import open_model
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter, Text, silent
+from snuglm.data.chat.conversations import Message
+from snuglm.data.chat.renderer import Renderer, stop_ids
+from snuglm.infer.generate import Generated, checked_text
+from snuglm.infer.generator import Generator, Request, whole_characters
+from snuglm.infer.loading import LoadedModel, load_stored
 from snuglm.infer.sampler import Sampler
+from snuglm.weights.locate import open_model
 
 LONGEST_DEFAULT_CONTEXT = 8192
-
-
-@dataclass
-class _Turn:
-    tokens: int = 0
-    stopped: bool = False
 
 
 class Chat:
     def __init__(
         self,
-        loaded: Loaded,
+        loaded: LoadedModel,
         sampling: Sampling,
         history: Sequence[Message] = (),
         context: int | None = None,
-        report: Report = silent,
+        report: Reporter = silent,
     ) -> None:
         stored = loaded.stored
         if context and context > stored.spec.context:
@@ -44,11 +37,11 @@ class Chat:
             report(Notice(f"This model has no chat template and was not tuned for chat. {advice}", True))
         self.renderer = Renderer(stored.tokenizer)
         self.stop_ids = {*stored.stop_ids, *stop_ids(self.renderer.tokenizer)}
-        self.context = remembered(
+        self.generator = Generator(
             loaded, context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT), report
         )
-        self.decoder, self.sample = Decoder(loaded, self.context), Sampler(sampling)
-        self.history, self.max_tokens, self.report = list(history), sampling.max_tokens, report
+        self.context, self.sampler = self.generator.context, Sampler(sampling)
+        self.history, self.report = list(history), report
 
     def forget(self) -> None:
         self.history = [message for message in self.history if message.role == "system"]
@@ -62,34 +55,22 @@ class Chat:
                 f"This message takes {len(alone):,} tokens with its template, and the context holds "
                 f"{self.context:,}. Shorten it."
             )
-        turn, pieces, started = _Turn(), [], time.perf_counter()
+        # Dropping turns means reading the rest again, so room for a fair reply is made at once.
+        for_prompt = self.context - min(self.sampler.sampling.max_tokens, self.context // 4)
+
+        def drop_turns(seen: list[int], reply: list[int]) -> list[int]:
+            return self._prompt_within(for_prompt - len(reply)) + reply
+
+        started, said = time.perf_counter(), ""
         self.history.append(asked)
         try:
-            for piece in whole_characters(self._reply(turn), self.renderer.tokenizer):
-                pieces.append(piece)
+            request = Request(self._prompt_within(for_prompt), self.sampler, self.stop_ids, drop_turns)
+            for piece in whole_characters(self.generator.tokens(request), self.renderer.tokenizer):
+                said += piece
                 self.report(Text(piece))
         finally:
-            self.history.append(Message("assistant", "".join(pieces)))
-        speed = turn.tokens / (time.perf_counter() - started)
-        return Generated(self.history[-1].content, turn.tokens, speed, turn.stopped)
-
-    def _reply(self, turn: _Turn) -> Iterator[int]:
-        # Dropping turns means reading the rest again, so room for a fair reply is made at once.
-        room = min(self.max_tokens, self.context // 4)
-        prompt = self._prompt_within(self.context - room)
-        reply: list[int] = []
-        while turn.tokens < self.max_tokens:
-            if len(prompt) + len(reply) > self.context:
-                prompt = self._prompt_within(self.context - len(reply) - room)
-            if len(prompt) + len(reply) > self.context:
-                return
-            token = self.sample(self.decoder.logits_after(prompt + reply))
-            turn.tokens += 1
-            if token in self.stop_ids:
-                turn.stopped = True
-                return
-            reply.append(token)
-            yield token
+            self.history.append(Message("assistant", said))
+        return Generated.of(request, said, started)
 
     def _prompt_within(self, limit: int) -> list[int]:
         """Drops the oldest exchanges until the prompt fits. The system message and the question stay."""
@@ -101,7 +82,7 @@ class Chat:
         return prompt
 
 
-def start_chat(job: ChatJob, report: Report = silent) -> Chat:
+def start_chat(job: ChatJob, report: Reporter = silent) -> Chat:
     loaded = load_stored(open_model(job.model, report), job.loading, report)
     history = [Message("system", checked_text(job.system))] if job.system else []
     return Chat(loaded, job.sampling, history, job.context, report)

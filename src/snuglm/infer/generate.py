@@ -4,17 +4,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Report, Text, silent
 from snuglm.config.model_jobs import GenerateJob
 from snuglm.config.sampling import Sampling
-from snuglm.data.chat import leading_ids
-from snuglm.data.tokenizer import Tokenizer
-from snuglm.infer.decoder import Decoder, whole_characters
-from snuglm.infer.loaded import Loaded, load_stored
-from snuglm.infer.locate import open_model
-from snuglm.infer.room import decoding_context
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter, Text, silent
+from snuglm.data.chat.renderer import leading_ids
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.infer.generator import Generator, Request, whole_characters
+from snuglm.infer.loading import LoadedModel, load_stored
 from snuglm.infer.sampler import Sampler
+from snuglm.weights.locate import open_model
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,11 @@ class Generated:
     tokens: int
     tokens_per_second: float  # Reading the prompt included, loading not.
     stopped: bool  # Whether the model ended the text itself.
+
+    @classmethod
+    def of(cls, request: Request, text: str, started: float) -> "Generated":
+        tokens = request.tokens_generated
+        return cls(text, tokens, tokens / (time.perf_counter() - started), request.stopped)
 
 
 def checked_text(text: str) -> str:
@@ -38,50 +42,32 @@ def prompt_ids(prompt: str, tokenizer: Tokenizer) -> list[int]:
     return leading_ids(tokenizer) + tokenizer.encode(checked_text(prompt)) or [tokenizer.start_id]
 
 
-def remembered(loaded: Loaded, wanted: int, report: Report) -> int:
-    """The tokens to keep in the KV cache."""
-    context = decoding_context(loaded, wanted)
-    if context < wanted:
-        text = f"{wanted:,} tokens do not fit in memory, so the model remembers at most {context:,}."
-        report(Notice(text, warning=True))
-    return context
-
-
-def continuation(loaded: Loaded, prompt: str, sampling: Sampling, report: Report = silent) -> Iterator[int]:
-    """The new tokens, up to a stop token, which is the last one given."""
+def continuation(
+    loaded: LoadedModel, prompt: str, sampling: Sampling, report: Reporter
+) -> tuple[Request, Iterator[str]]:
     stored = loaded.stored
     tokens = prompt_ids(prompt, stored.tokenizer)
-    context = remembered(loaded, min(stored.spec.context, len(tokens) + sampling.max_tokens), report)
+    generator = Generator(loaded, min(stored.spec.context, len(tokens) + sampling.max_tokens), report)
+    context = generator.context
     if len(tokens) > context:
         report(Notice(f"The prompt has {len(tokens):,} tokens; the model sees its last {context:,}.", True))
-        tokens = tokens[-context:]
-    decoder = Decoder(loaded, context)
-    sample = Sampler(sampling)
-    for _ in range(sampling.max_tokens):
-        if len(tokens) > context:
-            # Sliding means reading the window again, so it moves by half at a time.
-            tokens = tokens[-max(1, context // 2) :]
-        tokens.append(sample(decoder.logits_after(tokens)))
-        yield tokens[-1]
-        if tokens[-1] in stored.stop_ids:
-            return
+
+    def slide(seen: list[int], reply: list[int]) -> list[int]:
+        # Sliding means reading the window again, so it moves by half at a time.
+        return seen[-max(1, context // 2) :]
+
+    request = Request(tokens[-context:], Sampler(sampling), stored.stop_ids, slide)
+    return request, whole_characters(generator.tokens(request), stored.tokenizer)
 
 
-def generate(job: GenerateJob, report: Report = silent) -> Generated:
+def generate(job: GenerateJob, report: Reporter = silent) -> Generated:
     loaded = load_stored(open_model(job.model, report), job.loading, report)
-    stored, tokens, pieces = loaded.stored, [], []
-
-    def spoken() -> Iterator[int]:
-        for token in continuation(loaded, job.prompt, job.sampling, report):
-            tokens.append(token)
-            if token not in stored.stop_ids:
-                yield token
-
+    tokenizer = loaded.stored.tokenizer
     # The tokenizer builds its tables at their first use, which is part of loading.
-    stored.tokenizer.token_bytes(prompt_ids("a", stored.tokenizer)[0])
-    started = time.perf_counter()
-    for piece in whole_characters(spoken(), stored.tokenizer):
-        pieces.append(piece)
+    tokenizer.token_bytes(prompt_ids("a", tokenizer)[0])
+    started, text = time.perf_counter(), ""
+    request, pieces = continuation(loaded, job.prompt, job.sampling, report)
+    for piece in pieces:
+        text += piece
         report(Text(piece))
-    speed = len(tokens) / (time.perf_counter() - started)
-    return Generated("".join(pieces), len(tokens), speed, tokens[-1] in stored.stop_ids)
+    return Generated.of(request, text, started)

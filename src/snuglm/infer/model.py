@@ -7,23 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Report, silent
 from snuglm.config.model_jobs import Loading
 from snuglm.config.sampling import Sampling
 from snuglm.config.settings import build
-from snuglm.data.conversations import BadRow, turns_of
+from snuglm.core.errors import UserError
+from snuglm.core.events import Reporter, silent
+from snuglm.data.chat.conversations import BadRow, turns_of
 from snuglm.infer.chat import Chat
-from snuglm.infer.decoder import whole_characters
 from snuglm.infer.generate import continuation, prompt_ids
-from snuglm.infer.loaded import Loaded, load_stored
-from snuglm.infer.locate import open_model
+from snuglm.infer.loading import LoadedModel, load_stored
+from snuglm.weights.locate import open_model
 
 
 class Model:
     """Sampling options are keywords named as the flags: max_tokens, temperature, top_k, top_p and seed."""
 
-    def __init__(self, loaded: Loaded, report: Report = silent) -> None:
+    def __init__(self, loaded: LoadedModel, report: Reporter = silent) -> None:
         self._loaded, self._report = loaded, report
         self.spec, self.tokenizer = loaded.stored.spec, loaded.stored.tokenizer
 
@@ -36,9 +35,7 @@ class Model:
 
     def stream(self, prompt: str = "", **sampling: Any) -> Iterator[str]:
         """The continuation in pieces of whole characters, as it is generated."""
-        tokens = continuation(self._loaded, prompt, build(Sampling, sampling), self._report)
-        stops = self._loaded.stored.stop_ids
-        return whole_characters((token for token in tokens if token not in stops), self.tokenizer)
+        return continuation(self._loaded, prompt, build(Sampling, sampling), self._report)[1]
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], **sampling: Any) -> str:
         """The reply to one message, or to a list of `role` and `content` that ends with the user's."""
@@ -58,13 +55,14 @@ class Model:
         ids = prompt_ids(prompt, self.tokenizer) if isinstance(prompt, str) else list(map(int, prompt))
         if not ids or min(ids) < 0 or max(ids) >= self.spec.vocab_size:
             raise UserError(f"Give at least one token id, each from 0 to {self.spec.vocab_size - 1}.")
+        network = self._loaded.network
         with torch.inference_mode():
-            logits = self._loaded.network(torch.tensor([ids], device=self._loaded.device))[0]
+            logits = network.logits(network.hidden(torch.tensor([ids], device=self._loaded.device)))
         return logits.to("cpu", copy=True)
 
 
 def load(
-    name: str | PathLike[str], device: str = "auto", dtype: str = "auto", report: Report = silent
+    name: str | PathLike[str], device: str = "auto", dtype: str = "auto", report: Reporter = silent
 ) -> Model:
     """Load a run folder, a Hugging Face folder or a Hugging Face id."""
     loading = build(Loading, {"device": device, "dtype": dtype})

@@ -5,6 +5,7 @@ Matrices that read the same input are joined, and all are stored by column, whic
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,7 @@ class OneToken:
         self.layers = [_Layer(block) for block in network.blocks]
         self.head = _joined([network.head])
 
-    def __call__(self, token: int, cache: KVCache) -> Tensor:
+    def __call__(self, token: int, cache: Any) -> Tensor:
         """The logits after a token that follows those in the cache."""
         spec, body = self.spec, self.network.model
         x = body.embed_tokens.weight[token].clone(memory_format=torch.contiguous_format)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from snuglm.config.errors import SnugError
 from snuglm.config.sampling import Sampling
+from snuglm.core.errors import SnugError
 
 
 class Sampler:

@@ -7,7 +7,7 @@ Looking masks up is also several times faster on a CPU than drawing them.
 import torch
 from torch import Tensor
 
-from snuglm.config.seeds import derive
+from snuglm.core.seeds import derive
 
 MASKS = 4093  # A prime, so that every multiplier below permutes the table.
 

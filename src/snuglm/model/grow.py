@@ -10,10 +10,10 @@ import math
 import torch
 from torch import Tensor
 
-from snuglm.config.errors import UserError
-from snuglm.config.seeds import derive
 from snuglm.config.shape import round_up
 from snuglm.config.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec, divisors
+from snuglm.core.errors import UserError
+from snuglm.core.seeds import derive
 from snuglm.model.weights import WeightSource
 
 # New weights start at this share of the spread of the trained ones beside them.

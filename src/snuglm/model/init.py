@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from snuglm.config.seeds import derive
 from snuglm.config.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
+from snuglm.core.seeds import derive
 
 SMALL_STD = 0.02
 MARKERS, MARKER_NORM = slice(-2, None), 2.0

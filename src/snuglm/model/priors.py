@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from torch import Tensor
 
-from snuglm.config.seeds import derive
 from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
+from snuglm.core.seeds import derive
 from snuglm.model.copying import Channels, wire_attention, wire_tables
 from snuglm.model.counts import fit_bigrams
 from snuglm.model.init import MARKERS, first_weight

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from snuglm.optim.base import Optimizer, Slot, Update
+from snuglm.optim.base import Optimizer, Trainable, Update
 from snuglm.optim.buckets import in_fp32
 
 
@@ -14,19 +14,19 @@ class AdamW(Optimizer):
 
     def __init__(
         self,
-        slots: Mapping[str, Slot],
+        trainables: Mapping[str, Trainable],
         seed: int = 0,
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,
         fused: bool = True,
         bucket_elements: int = 0,
     ) -> None:
-        super().__init__(slots, seed, bucket_elements)
+        super().__init__(trainables, seed, bucket_elements)
         self.betas, self.eps, self.fused = betas, eps, fused
         # One tensor, so that one operation advances them all.
-        self.counts = torch.zeros(len(slots), device=next(iter(slots.values())).weight.device)
-        for (name, slot), count in zip(slots.items(), self.counts, strict=True):
-            mean, square = torch.zeros_like(slot.weight), torch.zeros_like(slot.weight)
+        self.counts = torch.zeros(len(trainables), device=next(iter(trainables.values())).weight.device)
+        for (name, trainable), count in zip(trainables.items(), self.counts, strict=True):
+            mean, square = torch.zeros_like(trainable.weight), torch.zeros_like(trainable.weight)
             self.state[name] = {"mean": mean, "square": square, "count": count}
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
@@ -38,9 +38,9 @@ class AdamW(Optimizer):
     def _update(self, names: list[str], lr: float, decay: float, update: Update) -> None:
         tensors = {}
         for name in names:
-            slot, state = self.slots[name], self.state[name]
-            if slot.weight.numel():  # A process may get no row of a small sharded weight.
-                tensors[name] = (slot.weight, slot.grad, state["mean"], state["square"])
+            trainable, state = self.trainables[name], self.state[name]
+            if trainable.weight.numel():  # A process may get no row of a small sharded weight.
+                tensors[name] = (trainable.weight, trainable.grad, state["mean"], state["square"])
         if self.fused and {each[0].dtype for each in tensors.values()} == {torch.float32}:
             counted = [(*each, self.state[name]["count"]) for name, each in tensors.items()]
             self._fused(counted, lr, decay, update)

@@ -18,7 +18,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Trainable:
     """A parameter with its peak rate and its weight decay."""
 
     parameter: Tensor
@@ -56,8 +56,8 @@ class Update:
 class Optimizer:
     """State is allocated at once, so a step never needs more memory than the first did."""
 
-    def __init__(self, slots: Mapping[str, Slot], seed: int, bucket_elements: int) -> None:
-        self.slots, self.seed, self.bucket_elements = dict(slots), seed, bucket_elements
+    def __init__(self, trainables: Mapping[str, Trainable], seed: int, bucket_elements: int) -> None:
+        self.trainables, self.seed, self.bucket_elements = dict(trainables), seed, bucket_elements
         self.state: dict[str, dict[str, Tensor]] = {}
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
@@ -67,8 +67,8 @@ class Optimizer:
     def _by_rates(self, names: Collection[str] | None) -> dict[tuple[float, float], list[str]]:
         """The parameters that can be updated together, by their peak rate and weight decay."""
         groups = defaultdict(list)
-        for name in names or self.slots:
-            groups[self.slots[name].lr, self.slots[name].weight_decay].append(name)
+        for name in names or self.trainables:
+            groups[self.trainables[name].lr, self.trainables[name].weight_decay].append(name)
         return groups
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from snuglm.config.seeds import derive
+from snuglm.core.seeds import derive
 from snuglm.optim.rounding import SLICE, noise, round_stochastically_
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snuglm.optim.base import Optimizer, Slot, Update
+from snuglm.optim.base import Optimizer, Trainable, Update
 from snuglm.optim.buckets import in_fp32
 from snuglm.optim.exchange import among_copies, among_shards
 from snuglm.optim.orthogonal import CLASSIC, Coefficients, orthogonalise
@@ -30,7 +30,7 @@ class Muon(Optimizer):
 
     def __init__(
         self,
-        slots: Mapping[str, Slot],
+        trainables: Mapping[str, Trainable],
         seed: int = 0,
         *,
         dtype: torch.dtype = torch.float32,
@@ -41,17 +41,17 @@ class Muon(Optimizer):
         processes: int = 1,
         sharded: bool = False,
     ) -> None:
-        super().__init__(slots, seed, bucket_elements)
+        super().__init__(trainables, seed, bucket_elements)
         self.dtype, self.momentum, self.coefficients = dtype, momentum, coefficients
         self.processes, self.sharded = processes, sharded
         by_shape = defaultdict(list)
-        for name, slot in slots.items():
-            by_shape[slot.parameter.shape].append(name)
+        for name, trainable in trainables.items():
+            by_shape[trainable.parameter.shape].append(name)
         self.stacks: dict[str, Stack] = {}
         for shape, names in by_shape.items():
             count = max(1, min(stack_elements // shape.numel(), -(-len(names) // processes)))
             for start in range(0, len(names), count):
-                chosen, like = names[start : start + count], slots[names[0]].weight
+                chosen, like = names[start : start + count], trainables[names[0]].weight
                 stack = Stack(chosen, tuple(shape), like.new_zeros(len(chosen), *like.shape))
                 self.stacks[chosen[0]] = stack
                 self.state |= {name: {"momentum": stack.momentum[at]} for at, name in enumerate(chosen)}
@@ -66,7 +66,7 @@ class Muon(Optimizer):
 
     def _direction(self, stack: Stack, update: Update) -> Tensor:
         """Advance the momentum, and look ahead along it (Nesterov)."""
-        grads = update.usable(torch.stack([self.slots[name].grad for name in stack.names]).float())
+        grads = update.usable(torch.stack([self.trainables[name].grad for name in stack.names]).float())
         momentum = stack.momentum.float().lerp_(grads, update.keep * (1 - self.momentum))
         if momentum is not stack.momentum:
             stack.momentum.copy_(momentum)
@@ -87,7 +87,7 @@ class Muon(Optimizer):
         moves = directions.float().mul_(update.keep * max(1, rows / columns) ** 0.5)
         move_of = dict(zip(stack.names, moves, strict=True))
         for (peak, decay), names in self._by_rates(stack.names).items():
-            tensors = {name: (self.slots[name].weight, move_of[name]) for name in names}
+            tensors = {name: (self.trainables[name].weight, move_of[name]) for name in names}
             for _, (weight, move) in in_fp32(tensors, self.bucket_elements, (self.seed, update.step)):
                 if decay:
                     move.addcmul_(weight, update.keep, value=decay)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from snuglm.config.seeds import derive
+from snuglm.core.seeds import derive
 
 # The most numbers that one key gives noise for.
 SLICE = 2**20

@@ -1,1 +1,1 @@
-"""The stages of `snug auto` and the supervision of training processes."""
+"""The jobs behind the commands, and the processes that run them."""

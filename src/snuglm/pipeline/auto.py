@@ -5,21 +5,24 @@ import dataclasses
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Report, silent
-from snuglm.config.jobs import AutoJob, SftJob, TrainJob
+from snuglm.config.jobs import AutoJob
 from snuglm.config.model_jobs import ExportJob
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
-from snuglm.data.conversations import read_conversations
+from snuglm.core.errors import UserError
+from snuglm.core.events import Reporter, silent
+from snuglm.data.chat.conversations import read_conversations
 from snuglm.data.text.prepare import sources_available
+from snuglm.methods.pretrain import Pretraining, TrainJob
+from snuglm.methods.sft import Sft, SftJob
+from snuglm.pipeline.auto_inputs import prepare_inputs
 from snuglm.pipeline.launch import under_torchrun
-from snuglm.pipeline.ready import get_ready
-from snuglm.pipeline.train import process_count, train
-from snuglm.store.hub import Hub, check_publish, publish
+from snuglm.pipeline.train import train
+from snuglm.store.hub import check_publish, publish
 from snuglm.store.run import RunFolder
-from snuglm.training.mirror import check_location
-from snuglm.training.result import Conditions, TrainResult
+from snuglm.training.job import ResolvedJob
+from snuglm.training.mirror import Mirror
+from snuglm.training.result import TrainResult
 
 CHAT_SHARE, SHORTEST_CHAT_CONTEXT = 0.08, 512
 # Loading torch once more, exporting and sampling; a model's size goes with its budget.
@@ -37,42 +40,38 @@ class AutoResult(TrainResult):
     samples: list[dict[str, str]] = dataclasses.field(default_factory=list)
 
 
-def auto(job: AutoJob, conditions: Conditions, report: Report = silent) -> AutoResult:
-    run = RunFolder(job.run.out or Path("runs", "auto"), report)
-    job = replace(job, run=replace(job.run, out=run.folder))
-    conditions = replace(conditions, supervised=True)
+def auto(job: AutoJob, resolved: ResolvedJob, report: Reporter) -> AutoResult:
+    run, resolved = RunFolder(resolved.out, report), replace(resolved, supervised=True)
     if under_torchrun():
-        return _under_torchrun(job, run, conditions, report)
+        return _under_torchrun(job, run, resolved, report)
     _check_inputs(job, run, report)
     with run.locked(".auto-lock"):
-        init = get_ready(job, run, report)
-        return _finish(job, run, _train(job, run, init, conditions, report), report)
+        init = prepare_inputs(job, run, report)
+        return _finish(job, run, _train(job, run, init, resolved, report), report)
 
 
-def _under_torchrun(job: AutoJob, run: RunFolder, conditions: Conditions, report: Report) -> AutoResult:
-    """The leader does the stages around training. No process is supervised."""
+def _under_torchrun(job: AutoJob, run: RunFolder, resolved: ResolvedJob, report: Reporter) -> AutoResult:
+    """The leader does the stages around training. No process is retried."""
     from snuglm.runtime.detect import detect
     from snuglm.runtime.group import joined
 
     def lead() -> str | None:
         _check_inputs(job, run, report)
-        return get_ready(job, run, report)
+        return prepare_inputs(job, run, report)
 
     with joined(detect(job.execution.device)) as group:
-        result = _train(job, run, group.decide(lead), conditions, report)
+        result = _train(job, run, group.decide(lead), resolved, report)
     return _finish(job, run, result, report) if group.leads else result
 
 
-def _check_inputs(job: AutoJob, run: RunFolder, report: Report) -> None:
+def _check_inputs(job: AutoJob, run: RunFolder, report: Reporter) -> None:
     """What would only fail after training is tried first."""
-    process_count(job.recipe, job.execution)
     if job.run.hub:
-        check_location(job.run.hub, run)
-        with contextlib.closing(Hub(job.run.hub, report)) as hub:
+        with contextlib.closing(Mirror(job.run.hub, run, "run", report).hub) as hub:
             hub.check_access()
     else:
         run.check_unclaimed()
-        if job.run.resume and not run.shelf.steps():
+        if job.run.resume and not run.checkpoints.steps():
             raise UserError(
                 f"--resume found nothing to continue in {run.folder}. Check --out, or drop --resume."
             )
@@ -91,14 +90,24 @@ def _check_inputs(job: AutoJob, run: RunFolder, report: Report) -> None:
 
 
 def _train(
-    job: AutoJob, run: RunFolder, init: str | None, conditions: Conditions, report: Report
+    job: AutoJob, run: RunFolder, init: str | None, resolved: ResolvedJob, report: Reporter
 ) -> AutoResult:
     budget = 0.0 if job.recipe.steps else 60 * job.minutes
-    chat_seconds = CHAT_SHARE * budget if job.chat else 0.0
-    reserved = ENDING_SECONDS + ENDING_SHARE * budget + (chat_seconds + WORKER_START_SECONDS) * bool(job.chat)
+    chat_seconds, reserved = CHAT_SHARE * budget, ENDING_SECONDS + ENDING_SHARE * budget
+    if job.chat:
+        reserved += chat_seconds + WORKER_START_SECONDS
     shape = Shape(context=job.shape.context) if init else job.shape
-    pretraining = TrainJob(run.folder / "data", init, shape, job.recipe, job.execution, job.run)
-    first = train(pretraining, replace(conditions, reserved_seconds=reserved), report)
+    pretraining = TrainJob(
+        data=run.folder / "data",
+        init=init,
+        shape=shape,
+        recipe=job.recipe,
+        execution=job.execution,
+        run=job.run,
+    )
+    first = train(
+        pretraining, replace(resolved, command=Pretraining.command, reserved_seconds=reserved), report
+    )
     if first.status != "done" or first.signal or not job.chat:
         return AutoResult(**vars(first))
     if run.chat.position().done and not sources_available(job.chat):
@@ -111,17 +120,18 @@ def _train(
         reading=job.chat_reading,
         recipe=RecipeFlags(seed=job.recipe.seed, weights_dtype=job.recipe.weights_dtype),
         execution=replace(job.execution, compile=None, in_backward=None),
-        run=replace(job.run, out=run.chat.folder, until_step=None, resume=False),
+        run=replace(job.run, until_step=None, resume=False),
     )
-    chat = train(tuning, replace(conditions, most_seconds=chat_seconds or None, hub_part="chat"), report)
+    second = replace(resolved, command=Sft.command, out=run.chat.folder, hub_part="chat")
+    chat = train(tuning, replace(second, most_seconds=chat_seconds or None), report)
     return replace(AutoResult(**vars(first)), status=chat.status, signal=chat.signal, chat=chat)
 
 
-def _finish(job: AutoJob, run: RunFolder, result: AutoResult, report: Report) -> AutoResult:
-    from snuglm.perf.report import write_report
+def _finish(job: AutoJob, run: RunFolder, result: AutoResult, report: Reporter) -> AutoResult:
+    from snuglm.pipeline.report import write_report
 
     if result.status == "done" and not result.signal:
-        from snuglm.exports.export import export
+        from snuglm.pipeline.export import export
         from snuglm.pipeline.samples import draw_samples
 
         folder = export(ExportJob(str(run.folder), run.folder / "export"), report).path

@@ -1,4 +1,4 @@
-"""Running a task in worker processes, and relaying what they say. Imports no torch."""
+"""Running a job in worker processes, and relaying what they say. Imports no torch."""
 
 import contextlib
 import json
@@ -14,23 +14,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snuglm.config import events
-from snuglm.config.errors import OutOfMemory, SnugError, Stopped, UserError
-from snuglm.config.events import Report
-from snuglm.config.files import to_plain
+from snuglm.config.execution import ExecutionFlags
 from snuglm.config.settings import given_values
+from snuglm.core import events
+from snuglm.core.errors import OutOfMemory, SnugError, Stopped, UserError
+from snuglm.core.events import Reporter
+from snuglm.core.files import to_plain
+from snuglm.runtime.gpus import gpu_count
 from snuglm.runtime.oom import mentions_out_of_memory
 from snuglm.runtime.parent import child_environment
-from snuglm.training.result import Conditions
+from snuglm.training.job import ResolvedJob
 from snuglm.training.stopping import deferred_signals
 
 # After one worker fails, the time the others get to say why, in case theirs was the first fault.
 GRACE_SECONDS = 0.5
 KILLED = -getattr(signal, "SIGKILL", 9)
+ERRORS = {"memory": OutOfMemory, "user": UserError, "known": SnugError}
 
 
 def under_torchrun() -> bool:
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def process_count(flags: ExecutionFlags) -> int:
+    if under_torchrun():
+        return int(os.environ["WORLD_SIZE"])
+    return flags.nproc or max(1, gpu_count(flags.device))
 
 
 @dataclass
@@ -38,18 +47,20 @@ class _Worker:
     rank: int
     process: subprocess.Popen[str]
     log: Path
-    last_word: dict[str, Any] | None = None
+    outcome: dict[str, Any] | None = None
 
 
-def launch(task: str, job: Any, nproc: int, conditions: Conditions, report: Report) -> dict[str, Any]:
-    """Run one of `worker.TASKS` in `nproc` processes, and return the first one's result as plain data."""
+def launch(
+    command: str, job: Any, nproc: int, report: Reporter, resolved: ResolvedJob | None = None
+) -> dict[str, Any]:
+    """Run a method, `bench` or `profile` in `nproc` processes. The first one's result is plain data."""
     messages: queue.Queue[tuple[_Worker, dict[str, Any] | None]] = queue.Queue()
     with contextlib.ExitStack() as started:
         # On Windows a killed worker can hold its log a moment longer.
         folder = tempfile.TemporaryDirectory(prefix="snug-", ignore_cleanup_errors=True)
         scratch = Path(started.enter_context(folder))
         stop_file = scratch / "stop"
-        order = {"task": task, "job": given_values(job), "conditions": conditions, "stop_file": stop_file}
+        order = {"command": command, "job": given_values(job), "resolved": resolved, "stop_file": stop_file}
         stop = started.enter_context(deferred_signals())
         workers = []
         for rank in range(nproc):
@@ -66,16 +77,17 @@ def launch(task: str, job: Any, nproc: int, conditions: Conditions, report: Repo
                 worker, message = messages.get(timeout=0.1)
                 if message is None:
                     ended.append(worker)
-                    if "result" not in (worker.last_word or {}):
+                    if "result" not in (worker.outcome or {}):
                         give_up = min(give_up, time.monotonic() + GRACE_SECONDS)
                 elif "event" in message:
                     report(getattr(events, message.pop("event"))(**message))
                 else:
-                    worker.last_word = message
-        if result := (workers[0].last_word or {}).get("result"):
+                    worker.outcome = message
+        if result := (workers[0].outcome or {}).get("result"):
             return result | ({"signal": stop.signal} if stop.signal and "signal" in result else {})
-        faults = [_fault(worker, stop.signal) for worker in ended if "result" not in (worker.last_word or {})]
-        raise min(faults, key=lambda fault: fault[0])[1]
+        # When one worker dies the others fail too, a moment later, with only a broken connection to report.
+        failed = [worker for worker in ended if "result" not in (worker.outcome or {})]
+        raise _fault(min(failed, key=_blame_order), stop.signal)
 
 
 def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
@@ -125,22 +137,26 @@ def _end(process: subprocess.Popen[str]) -> None:
     process.wait()
 
 
-def _fault(worker: _Worker, own_signal: int) -> tuple[int, BaseException]:
-    """A worker's failure, ranked: when one dies the others only report a broken connection."""
-    word, status = worker.last_word or {}, worker.process.returncode
+def _blame_order(worker: _Worker) -> tuple[int, float]:
+    """First a failure that the worker could explain, then a death, then the earliest other failure."""
+    if worker.outcome is None:
+        return 1, 0.0
+    return 2 if worker.outcome["kind"] == "other" else 0, worker.outcome["time"]
+
+
+def _fault(worker: _Worker, own_signal: int) -> BaseException:
+    outcome, status = worker.outcome or {}, worker.process.returncode
     log = worker.log.read_text(encoding="utf-8", errors="replace")
     error: BaseException
-    if word.get("kind") in ("memory", "user", "known"):
-        error = {"memory": OutOfMemory, "user": UserError, "known": SnugError}[word["kind"]](word["error"])
-        rank = 0
+    if outcome.get("kind") in ERRORS:
+        error = ERRORS[outcome["kind"]](outcome["error"])
     elif own_signal or status in (-signal.SIGTERM, -signal.SIGINT):
-        error, rank = Stopped(own_signal or -status), 1
-    elif status == KILLED or (not word and mentions_out_of_memory(log)):
+        error = Stopped(own_signal or -status)
+    elif status == KILLED or (not outcome and mentions_out_of_memory(log)):
         text = f"Worker {worker.rank} was killed, most likely because the machine ran out of memory."
-        error, rank = OutOfMemory(f"{text} Run the command again, with a --memory-limit if so."), 1
+        error = OutOfMemory(f"{text} Run the command again, with a --memory-limit if so.")
     else:
-        cause = word.get("error") or "".join(log.strip().splitlines()[-1:]) or f"exit status {status}"
+        cause = outcome.get("error") or "".join(log.strip().splitlines()[-1:]) or f"exit status {status}"
         error = SnugError(f"Worker {worker.rank} failed: {cause} (add --debug for the traceback)")
-        rank = 3 if "by peer" in cause else 2
     error.add_note(log)
-    return rank, error
+    return error

@@ -1,60 +1,56 @@
-"""Starting `train` and `sft`: here, in several workers, or under a supervisor that survives out-of-memory."""
+"""Starting a method: here, in several workers, or under a supervisor that survives out-of-memory."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from snuglm.config.errors import OutOfMemory, UserError
-from snuglm.config.events import Notice, Report, silent
-from snuglm.config.execution import ExecutionFlags
-from snuglm.config.jobs import SftJob, TrainJob
-from snuglm.config.recipe import RecipeFlags
+from snuglm.config.jobs import AutoJob, TrainingJob
 from snuglm.config.rules import check_together
-from snuglm.pipeline.launch import launch, under_torchrun
-from snuglm.runtime.gpus import gpu_count
+from snuglm.core.errors import OutOfMemory, UserError
+from snuglm.core.events import Notice, Reporter
+from snuglm.methods import METHODS, by_command
+from snuglm.pipeline.launch import launch, process_count, under_torchrun
 from snuglm.store.record import RunRecord
 from snuglm.store.run import RunFolder
-from snuglm.training.result import Conditions, TrainResult
+from snuglm.training.job import ResolvedJob
+from snuglm.training.result import TrainResult
 
 # After running out with nothing left to lower, advice is for this share of what was predicted.
 ADVISED_SHARE = 0.75
 
 
-def process_count(recipe: RecipeFlags, flags: ExecutionFlags) -> int:
-    """Also refuses the settings that do not go together at that count."""
-    if under_torchrun():
-        nproc = int(os.environ["WORLD_SIZE"])
-    else:
-        nproc = flags.nproc or max(1, gpu_count(flags.device))
-    check_together(recipe, flags, nproc)
-    return nproc
+def resolve(command: str, job: TrainingJob | AutoJob, started: float) -> ResolvedJob:
+    processes = process_count(job.execution)
+    check_together(job.recipe, job.execution, processes)
+    commands = {method.name: method.command for method in METHODS}
+    return ResolvedJob(command, job.run.out or Path("runs", command), processes, started, commands)
 
 
-def train(job: TrainJob | SftJob, conditions: Conditions, report: Report = silent) -> TrainResult:
-    task = "train" if isinstance(job, TrainJob) else "sft"
-    out = job.run.out or Path("runs", task)
-    job = replace(job, run=replace(job.run, out=out))
-    nproc = process_count(job.recipe, job.execution)
-    if under_torchrun() or (nproc == 1 and not conditions.supervised):
+def train(job: TrainingJob, resolved: ResolvedJob, report: Reporter) -> Any:
+    """A `TrainResult`, unless the method has an early result."""
+    method = by_command()[resolved.command](job, resolved, report)
+    if early := method.early_result():
+        return early
+    if under_torchrun() or (resolved.processes == 1 and not resolved.supervised):
         from snuglm.training.run import run_training
 
-        return run_training(job, conditions, report)
-    if isinstance(job, SftJob) and "-" in (*job.data, *job.val):
+        return run_training(type(method), job, resolved, report)
+    if method.reads_standard_input():
         raise UserError(
             "Worker processes cannot read conversations from standard input. Save them to a file."
         )
     while True:
         try:
-            result = launch(task, job, nproc, conditions, report)
+            result = launch(resolved.command, job, resolved.processes, report, resolved)
         except OutOfMemory:
-            if not (conditions.supervised and RunFolder(out).exists):
+            if not (resolved.supervised and method.run.exists):
                 raise
-            _lower(RunFolder(out), job, report)
+            _lower(method.run, job, report)
         else:
-            return replace(TrainResult(**result), path=out)
+            return replace(TrainResult(**result), path=resolved.out)
 
 
-def _lower(run: RunFolder, job: TrainJob | SftJob, report: Report) -> None:
+def _lower(run: RunFolder, job: TrainingJob, report: Reporter) -> None:
     """Write lighter settings into the run's record, where this worker and every later one finds them."""
     with run.locked():
         record = run.record()
@@ -71,15 +67,15 @@ def _lower(run: RunFolder, job: TrainJob | SftJob, report: Report) -> None:
     report(Notice(f"Out of memory. Trying again with: {lighter.describe(batch_size)}.", warning=True))
 
 
-def _what_would_fit(record: RunRecord, job: TrainJob | SftJob) -> str:
+def _what_would_fit(record: RunRecord, job: TrainingJob) -> str:
     from snuglm.plan.advice import what_would_fit
     from snuglm.plan.fitting import Fitter, Machine
     from snuglm.plan.memory import predict
-    from snuglm.plan.speed import Speed
+    from snuglm.plan.speed import SpeedModel
     from snuglm.runtime.detect import detect
 
     hardware, nproc = detect(job.execution.device), record.execution.nproc
     failed = predict(record.spec, record.recipe, record.execution, hardware).peak
     flags = replace(job.execution, memory_limit=min(hardware.memory, int(ADVISED_SHARE * failed)))
-    fitter = Fitter(record.spec, flags, Machine(hardware, nproc, nproc), Speed(hardware))
+    fitter = Fitter(record.spec, flags, Machine(hardware, nproc, nproc), SpeedModel(hardware))
     return f"For a new run in another --out: {what_would_fit(fitter, record.recipe)}"

@@ -4,49 +4,37 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.errors import SnugError, UserError, first_line
-from snuglm.config.events import Event, Report
-from snuglm.config.files import to_plain
-from snuglm.config.jobs import SftJob, TrainJob
 from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.config.settings import build
+from snuglm.core.errors import SnugError, UserError, first_line
+from snuglm.core.events import Event, Reporter
+from snuglm.core.files import from_plain, to_plain
 from snuglm.runtime.host import prepare_environment
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.runtime.parent import follow_parent
-from snuglm.training.result import Conditions
+from snuglm.training.job import ResolvedJob
 from snuglm.training.stopping import leave_interrupts_to_parent
 
 
-def _train(job: TrainJob | SftJob, conditions: Conditions, report: Report) -> object:
+def _carry_out(order: dict[str, Any], report: Reporter) -> object:
+    if order["command"] == "bench":
+        from snuglm.perf.bench.run import run_benchmark
+
+        return run_benchmark(build(BenchJob, order["job"]), report)
+    if order["command"] == "profile":
+        from snuglm.perf.profile.run import run_profile
+
+        return run_profile(build(ProfileJob, order["job"]), report)
+    from snuglm.methods import by_command
     from snuglm.training.run import run_training
 
-    return run_training(job, conditions, report)
-
-
-def _bench(job: BenchJob, conditions: Conditions, report: Report) -> object:
-    from snuglm.perf.bench.run import bench
-
-    return bench(job, report)
-
-
-def _profile(job: ProfileJob, conditions: Conditions, report: Report) -> object:
-    from snuglm.perf.profile.run import profile
-
-    return profile(job, report)
-
-
-# By name: the type of the settings, and what to do with them.
-TASKS: dict[str, tuple[type, Callable[[Any, Conditions, Report], object]]] = {
-    "train": (TrainJob, _train),
-    "sft": (SftJob, _train),
-    "bench": (BenchJob, _bench),
-    "profile": (ProfileJob, _profile),
-}
+    method, resolved = by_command()[order["command"]], from_plain(ResolvedJob, order["resolved"])
+    return run_training(method, build(method.Settings, order["job"]), resolved, report)
 
 
 def main() -> None:
@@ -67,8 +55,7 @@ def main() -> None:
         say(event=type(event).__name__, **vars(event))
 
     try:
-        settings, task = TASKS[order["task"]]
-        say(result=task(build(settings, order["job"]), Conditions(**order["conditions"]), report))
+        say(result=_carry_out(order, report))
         status = 0
     except Exception as error:
         traceback.print_exc()
@@ -76,7 +63,7 @@ def main() -> None:
             "user" if isinstance(error, UserError) else "known" if isinstance(error, SnugError) else "other"
         )
         text = f"{type(error).__name__}: {first_line(error)}" if kind == "other" else str(error)
-        say(error=text, kind="memory" if is_out_of_memory(error) else kind)
+        say(error=text, kind="memory" if is_out_of_memory(error) else kind, time=time.time())
         status = 1
     # At once: after a failure, tidying up would wait for the other workers.
     sys.stderr.flush()

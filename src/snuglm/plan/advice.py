@@ -5,13 +5,13 @@ import dataclasses
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import PRESETS, Shape
-from snuglm.config.units import format_size
+from snuglm.core.units import format_size
 from snuglm.plan.fitting import SAVERS, Fitter, Plan
 from snuglm.runtime import policy
 from snuglm.runtime.cards import APPLE_GPU_SHARE
 
 
-def freed(flags: ExecutionFlags) -> ExecutionFlags:
+def without_memory_flags(flags: ExecutionFlags) -> ExecutionFlags:
     """The flags without those that cost memory."""
     return dataclasses.replace(
         flags, micro_batch=None, grad_checkpoint=None, recompute_layers=None, shard=None, compile=None
@@ -65,7 +65,7 @@ def shortfall(fitter: Fitter, plan: Plan, begun: bool = False) -> str:
 
 
 def what_would_fit(fitter: Fitter, recipe: Recipe, begun: bool = False) -> str:
-    flags = dataclasses.replace(freed(fitter.flags), in_backward=None)
+    flags = dataclasses.replace(without_memory_flags(fitter.flags), in_backward=None)
     fitter = dataclasses.replace(fitter, flags=flags, worth_compiling=False)
     least = fitter.fit(recipe)
     if least.fits:

@@ -12,7 +12,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.spec import ModelSpec
 from snuglm.plan.memory import Memory, predict
-from snuglm.plan.speed import Speed
+from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import APPLE_GPU_SHARE
 from snuglm.runtime.hardware import Hardware
@@ -62,7 +62,7 @@ class Fitter:
     spec: ModelSpec
     flags: ExecutionFlags
     machine: Machine
-    speed: Speed
+    speed: SpeedModel
     worth_compiling: bool = False
 
     def fit(self, recipe: Recipe, changeable: frozenset[str] = frozenset()) -> Plan:
@@ -86,7 +86,7 @@ class Fitter:
         Muon and bf16 weights cost next to nothing. Updating in backward costs the clipping and often a
         smaller batch, and Lion costs the most.
         """
-        free_optimizer = "optimizer" in changeable and not recipe.lora_rank
+        free_optimizer = "optimizer" in changeable and not recipe.adapter
         recipes = [recipe]
         if free_optimizer and recipe.optimizer == "adamw":
             recipes.append(dataclasses.replace(recipes[-1], optimizer="muon"))
@@ -149,11 +149,11 @@ class Fitter:
 
     def _least_recomputed(self, recipe: Recipe, execution: Execution, headroom: float) -> Plan:
         layers, flags, limit = self.spec.layers, self.flags, self.machine.limit(self.flags)
-        counts = range(layers + 1)
+        counts = list(range(layers + 1))
         if flags.recompute_layers is not None:
-            counts = counts[min(layers, flags.recompute_layers) :][:1]
+            counts = [min(layers, flags.recompute_layers)]
         elif flags.grad_checkpoint is not None:
-            counts = counts[layers * flags.grad_checkpoint :][:1]
+            counts = [layers if flags.grad_checkpoint else 0]
 
         def peak(count: int) -> int:
             trial = dataclasses.replace(execution, recompute_layers=count)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from snuglm.config.errors import UserError
+from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.jobs import DEFAULT_MINUTES
 from snuglm.config.recipe import Recipe, RecipeFlags
@@ -13,13 +13,14 @@ from snuglm.config.rules import check_together
 from snuglm.config.settings import given_values
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
-from snuglm.config.units import format_count
+from snuglm.core.errors import UserError
+from snuglm.core.units import format_count
 from snuglm.optim.schedule import pieces
-from snuglm.plan import batching, shortcuts, sizing
-from snuglm.plan.advice import execution_reasons, freed, shortfall
+from snuglm.plan import batching, pretraining, sizing
+from snuglm.plan.advice import execution_reasons, shortfall, without_memory_flags
 from snuglm.plan.fitting import SAVERS, Fitter, Machine, Plan
-from snuglm.plan.sizing import Start
-from snuglm.plan.speed import Speed, measure
+from snuglm.plan.sizing import BaseTraits
+from snuglm.plan.speed import SpeedModel, measure
 from snuglm.runtime import policy
 
 # Of a time budget, what validation, saving and the ending take.
@@ -38,7 +39,7 @@ class Planner:
     flags: ExecutionFlags
     machine: Machine
     spent_seconds: float = 0.0  # Of a time budget, outside training.
-    lower: bool = False  # Whether execution flags that cannot fit give way.
+    flags_give_way: bool = False  # Whether execution flags that cannot fit give way.
     measuring_seconds: float | None = None  # None: as long as the run's length repays.
 
     def __post_init__(self) -> None:
@@ -51,19 +52,19 @@ class Planner:
             )
 
     def pretraining(
-        self, shape: Shape, vocab_size: int, data_tokens: int | None = None, start: Start | None = None
+        self, shape: Shape, vocab_size: int, data_tokens: int | None = None, base: BaseTraits | None = None
     ) -> Plan:
-        def drafted(speed: Speed) -> tuple[Fitter, Recipe]:
-            if start or shape.sets_size:
-                spec = shape.resolve(vocab_size, start.spec if start else None)
-                return self._drafted(spec, speed, data_tokens, continued=start is not None)
+        def drafted(speed: SpeedModel) -> tuple[Fitter, Recipe]:
+            if base or shape.sets_size:
+                spec = shape.resolve(vocab_size, base.spec if base else None)
+                return self._drafted(spec, speed, data_tokens, continued=base is not None)
             return self._sized(shape, vocab_size, speed, data_tokens)
 
         def rates(recipe: Recipe, steps: int) -> dict[str, Any]:
             epochs = steps * recipe.batch_tokens / (data_tokens or math.inf)
-            priors = shortcuts.priors(fitter.spec, recipe, self.recipe.priors, continued=start is not None)
+            priors = pretraining.priors(fitter.spec, recipe, self.recipe.priors, continued=base is not None)
             numbers = sizing.pretraining_rates(
-                fitter.spec, replace(recipe, priors=priors), steps, epochs, start
+                fitter.spec, replace(recipe, priors=priors), steps, epochs, base
             )
             return numbers | {"priors": priors}
 
@@ -73,17 +74,15 @@ class Planner:
             fitter, draft = drafted(speed)
         plan = self._finished(fitter, draft, rates, speed)
         if plan.recipe.priors:
-            plan = replace(plan, spec=replace(plan.spec, rope_theta=shortcuts.PRIORS_ROPE_THETA))
-        shortened = (
-            self.recipe.context_warmup is None and not start and self._gains_from_short_sequences(plan)
-        )
+            plan = replace(plan, spec=replace(plan.spec, rope_theta=pretraining.PRIORS_ROPE_THETA))
+        shortened = self.recipe.context_warmup is None and not base and self._gains_from_short_sequences(plan)
         if shortened:
             plan = replace(plan, recipe=replace(plan.recipe, context_warmup=sizing.CONTEXT_WARMUP))
         tokens = plan.steps * plan.recipe.batch_tokens
         seen = f"about {format_count(tokens)} tokens"
         seen += f" ({tokens / data_tokens:,.2f} epochs)" if data_tokens else ""
         reasons = {}
-        if not (start or shape.sets_size):
+        if not (base or shape.sets_size):
             reasons["size"] = f"the best guess for {seen}"
         if self.recipe.batch_size is None:
             reasons["batch_size"] = f"{plan.recipe.batch_size}, for about {plan.steps:,} steps"
@@ -109,16 +108,18 @@ class Planner:
         )
         return small and not (spelled_out or plan.execution.compile or plan.recipe.priors)
 
-    def tuning(self, start: Start, examples: int, longest: int, epochs: float | None, lora_rank: int) -> Plan:
+    def tuning(
+        self, base: BaseTraits, examples: int, longest: int, epochs: float | None, adapter: AdapterFlags
+    ) -> Plan:
         """The recipe's context is the longest conversation, which is what must fit."""
         batch_size = self.recipe.batch_size or batching.conversations_per_step(examples)
         steps = None if self.recipe.minutes else batching.tuning_steps(examples, batch_size, epochs)
-        draft = Recipe(batch_size, longest, steps, optimizer="adamw", lora_rank=lora_rank)
+        draft = Recipe(batch_size, longest, steps, optimizer="adamw", **given_values(adapter))
         draft = replace(draft, **self._given())
-        fitter = self._fitter(start.spec, self._nominal, 0)
+        fitter = self._fitter(base.spec, self._nominal, 0)
 
         def rates(recipe: Recipe, count: int) -> dict[str, Any]:
-            return sizing.tuning_rates(start, recipe, count)
+            return sizing.tuning_rates(base, recipe, count)
 
         plan = self._finished(fitter, draft, rates, self._measured(fitter, draft))
         if plan.recipe.batch_size != batch_size and not (self.recipe.steps or self.recipe.minutes):
@@ -148,8 +149,8 @@ class Planner:
         return shortfall(self._fitter(plan.spec, self._nominal, 0), plan, begun)
 
     @property
-    def _nominal(self) -> Speed:
-        return Speed(self.machine.hardware)
+    def _nominal(self) -> SpeedModel:
+        return SpeedModel(self.machine.hardware)
 
     @property
     def _seconds(self) -> float:
@@ -173,12 +174,12 @@ class Planner:
             frozenset({"clip", "batch_size"} if self.flags.micro_batch else {"clip"}) - self._given().keys()
         )
 
-    def _fitter(self, spec: ModelSpec, speed: Speed, seconds: float) -> Fitter:
+    def _fitter(self, spec: ModelSpec, speed: SpeedModel, seconds: float) -> Fitter:
         hardware = self.machine.hardware
         worth = hardware.can_compile and seconds >= policy.seconds_to_repay_compiling(hardware)
         return Fitter(spec, self.flags, self.machine, speed, worth)
 
-    def _measured(self, fitter: Fitter, draft: Recipe) -> Speed:
+    def _measured(self, fitter: Fitter, draft: Recipe) -> SpeedModel:
         hardware, seconds = self.machine.hardware, self.measuring_seconds
         plan = self._fitted(fitter, draft, self._changeable())
         if seconds is None:
@@ -189,7 +190,7 @@ class Planner:
         return measure(plan.spec, plan.recipe, plan.execution, hardware, seconds)
 
     def _drafted(
-        self, spec: ModelSpec, speed: Speed, data_tokens: int | None, continued: bool = False
+        self, spec: ModelSpec, speed: SpeedModel, data_tokens: int | None, continued: bool = False
     ) -> tuple[Fitter, Recipe]:
         """The recipe without its rates: how long, and in what batches."""
         given = self._given()
@@ -201,13 +202,13 @@ class Planner:
             rows = batching.sequences_per_step(fitter, draft, self._seconds, data_tokens)
             draft = replace(draft, batch_size=rows)
         if "negatives" not in given and not continued:
-            draft = replace(draft, negatives=shortcuts.negatives(spec, draft))
+            draft = replace(draft, negatives=pretraining.negatives(spec, draft))
         if draft.steps:
             fitter = self._fitter(spec, speed, draft.steps * sum(batching.costs(fitter, draft)))
         return fitter, draft
 
     def _sized(
-        self, shape: Shape, vocab_size: int, speed: Speed, data_tokens: int | None
+        self, shape: Shape, vocab_size: int, speed: SpeedModel, data_tokens: int | None
     ) -> tuple[Fitter, Recipe]:
         """The largest model that gets enough tokens, has enough text, and fits without harming its recipe."""
         chosen = None
@@ -226,10 +227,10 @@ class Planner:
 
     def _fitted(self, fitter: Fitter, draft: Recipe, changeable: frozenset[str]) -> Plan:
         reasons = {}
-        loose = replace(fitter, flags=freed(fitter.flags))
+        loose = replace(fitter, flags=without_memory_flags(fitter.flags))
         # Execution flags give way before the recipe does, since they do not change what is learned.
         harmless = changeable & ({"clip"} | self._entailed())
-        if self.lower and loose != fitter and not fitter.fit(draft, harmless).fits:
+        if self.flags_give_way and loose != fitter and not fitter.fit(draft, harmless).fits:
             fitter, reasons = (
                 loose,
                 {"memory_limit": "the execution flags given do not fit, so they give way"},
@@ -237,7 +238,7 @@ class Planner:
         plan = fitter.fit(draft, changeable)
         return replace(plan, reasons=reasons | execution_reasons(fitter, draft, plan))
 
-    def _finished(self, fitter: Fitter, draft: Recipe, rates: Rates, speed: Speed) -> Plan:
+    def _finished(self, fitter: Fitter, draft: Recipe, rates: Rates, speed: SpeedModel) -> Plan:
         given = self._given()
 
         def fitted(recipe: Recipe) -> Plan:

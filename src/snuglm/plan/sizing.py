@@ -22,7 +22,7 @@ FRESH_EPOCHS = 2
 
 
 @dataclass(frozen=True)
-class Start:
+class BaseTraits:
     """A trained model to go on from."""
 
     spec: ModelSpec
@@ -68,18 +68,18 @@ def regularisation(spec: ModelSpec, tokens: float, epochs: float) -> float:
 
 
 def pretraining_rates(
-    spec: ModelSpec, recipe: Recipe, steps: int, epochs: float, start: Start | None
+    spec: ModelSpec, recipe: Recipe, steps: int, epochs: float, base: BaseTraits | None
 ) -> dict[str, Any]:
     """The recipe's numbers, given its optimizer and batch."""
     fresh = _fresh_rates(spec, recipe, steps, epochs)
-    if start is None:
+    if base is None:
         return fresh
-    gentle = tuning_rates(start, recipe, steps)
-    if not start.native:
+    gentle = tuning_rates(base, recipe, steps)
+    if not base.native:
         return gentle
     # Our own models were trained at these rates, and take half of them again without harm.
     halved = {name: fresh[name] / 2 for name in ("lr", "muon_lr", "embedding_lr")}
-    halved["embedding_lr"] = min(halved["embedding_lr"], start.embedding_rms / 10)
+    halved["embedding_lr"] = min(halved["embedding_lr"], base.embedding_rms / 10)
     return fresh | halved | {"warmup_steps": gentle["warmup_steps"]}
 
 
@@ -100,9 +100,9 @@ def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> 
     return rates | {"lr": lr, "embedding_lr": lr, "warmup_steps": warmup, "weight_decay": decay}
 
 
-def tuning_rates(start: Start, recipe: Recipe, steps: int) -> dict[str, Any]:
+def tuning_rates(base: BaseTraits, recipe: Recipe, steps: int) -> dict[str, Any]:
     """The numbers for changing a trained model gently."""
-    width = start.spec.width
+    width = base.spec.width
     lr = min(5e-3, 1e-3 * 576 / width) if recipe.adapter else min(3e-3, 3e-4 * (576 / width) ** 1.5)
     trained_matrix = recipe.adapter.shapes(width, width)[0] if recipe.adapter else (width, width)
     if recipe.optimizer == "lion":
@@ -111,7 +111,7 @@ def tuning_rates(start: Start, recipe: Recipe, steps: int) -> dict[str, Any]:
         "lr": lr,
         # The same size of step as AdamW's typical one (Liu et al. 2025).
         "muon_lr": 0.2 * lr * trained_matrix[0] ** 0.5,
-        "embedding_lr": lr if start.spec.tie else lr * max(1.0, start.embedding_rms * width**0.5),
+        "embedding_lr": lr if base.spec.tie else lr * max(1.0, base.embedding_rms * width**0.5),
         "warmup_steps": min(100, steps // 20),
         "weight_decay": 0.0,
         "dropout": 0.0,

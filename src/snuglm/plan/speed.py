@@ -17,7 +17,7 @@ from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.optim import orthogonal
 from snuglm.plan.memory import predict, stored_bytes
-from snuglm.plan.shortcuts import scored_tokens
+from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.device import release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
@@ -34,7 +34,7 @@ PAGE_FAULT_RATE = 1e9
 
 
 @dataclass(frozen=True)
-class Speed:
+class SpeedModel:
     """How many times longer than the count says the passes and the update take on this device.
 
     On a GPU that is of the device's own work. Launches are counted at one rate, whatever the host.
@@ -108,7 +108,7 @@ class Speed:
 
 def measure(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
-) -> Speed:
+) -> SpeedModel:
     """Run real steps of a small stand-in for about so many seconds."""
     memory = min(hardware.memory, execution.memory_limit or hardware.memory)
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
@@ -125,8 +125,8 @@ def measure(
         return _measure_gpu(small, recipe, execution, hardware, seconds, memory)
     passes, update = _timed_steps(small, recipe, execution, hardware, seconds)
     release_freed_memory()
-    counted = Speed(hardware)
-    return Speed(
+    counted = SpeedModel(hardware)
+    return SpeedModel(
         hardware,
         passes / counted.passes_seconds(small, recipe, execution),
         update / counted.update_seconds(small, recipe, execution),
@@ -135,7 +135,7 @@ def measure(
 
 def _measure_gpu(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float, memory: int
-) -> Speed:
+) -> SpeedModel:
     """A small step is all launches, which say nothing of the device, so the batch is made to grow."""
 
     def sized(rows: int, context: int = recipe.context) -> tuple[ModelSpec, Recipe, Execution]:
@@ -150,10 +150,10 @@ def _measure_gpu(
             break
         rows *= 2
     if passes < 2 * launching:
-        return Speed(hardware)
-    ratio = math.sqrt(passes**2 - launching**2) / Speed(hardware).work_seconds(*sized(rows))
+        return SpeedModel(hardware)
+    ratio = math.sqrt(passes**2 - launching**2) / SpeedModel(hardware).work_seconds(*sized(rows))
     # The stand-in's update stays all launches at any batch, so it takes the passes' ratio.
-    return Speed(hardware, ratio, ratio)
+    return SpeedModel(hardware, ratio, ratio)
 
 
 def _stand_in(spec: ModelSpec, widest: int, context: int) -> ModelSpec:

@@ -3,10 +3,10 @@
 import dataclasses
 from dataclasses import dataclass
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Report, silent
 from snuglm.config.jobs import PlanJob, Workload
 from snuglm.config.shape import DEFAULT_VOCAB_SIZE
+from snuglm.core.errors import UserError
+from snuglm.core.events import Reporter, silent
 from snuglm.data.text.shards import Dataset
 from snuglm.plan.fitting import Machine, Plan
 from snuglm.plan.planner import Planner
@@ -53,7 +53,7 @@ def plan_workload(
     return planner, planner.pretraining(workload.shape, vocab_size or usual, tokens)
 
 
-def plan(job: PlanJob, report: Report = silent) -> PlanResult:
+def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
     flags = job.workload.execution
     hardware = named(job.gpu, job.gpus or flags.nproc or 1) if job.gpu else detect(flags.device)
     if job.gpu and hardware.kind == "mps":
@@ -66,7 +66,6 @@ def plan(job: PlanJob, report: Report = silent) -> PlanResult:
         # The measurement had all the cores, which the workers will share.
         found = dataclasses.replace(found, step_seconds=found.step_seconds * nproc)
     recipe = found.recipe
-    learned = {name: getattr(recipe, name) for name in ("optimizer", "weights_dtype")}
     return PlanResult(
         fits=found.fits,
         parameters=found.spec.parameters,
@@ -76,7 +75,7 @@ def plan(job: PlanJob, report: Report = silent) -> PlanResult:
         peak_memory_bytes=found.memory.peak,
         memory_limit_bytes=found.limit,
         memory=dataclasses.asdict(found.memory),
-        execution=found.execution.by_flag(recipe.batch_size) | learned,
+        execution=found.execution.by_flag(recipe),
         summary=found.execution.describe(recipe.batch_size),
         recipe=dataclasses.asdict(recipe),
         tokens_per_second=found.tokens_per_second,

@@ -2,8 +2,8 @@
 
 import re
 
-from snuglm.config.errors import UserError
-from snuglm.config.units import GIB
+from snuglm.core.errors import UserError
+from snuglm.core.units import GIB
 from snuglm.runtime.hardware import Hardware, amd_precisions, nvidia_precisions
 
 # Name: GiB, fp32 TFLOP/s, half-precision TFLOP/s with fp32 accumulation, GB/s, compute capability.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 from snuglm.runtime import host
 from snuglm.runtime.gpus import Gpu, has_collectives, rank_gpus, visible_gpus
 from snuglm.runtime.hardware import Hardware, amd_precisions, nvidia_precisions, usable_memory

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from snuglm.config.units import GIB
+from snuglm.core.units import GIB
 
 # The graphics of Ryzen processors, which ROCm does not always mark as integrated.
 AMD_INTEGRATED = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx115")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from snuglm.config.errors import SnugError, UserError
+from snuglm.core.errors import SnugError, UserError
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.policy import collective_backend
 

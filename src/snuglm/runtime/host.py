@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from snuglm.config.units import GIB, MIB
+from snuglm.core.units import GIB, MIB
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 # Limit, usage, and the statistic for the file cache that the kernel would drop: cgroup v2, then v1.

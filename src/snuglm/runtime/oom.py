@@ -1,6 +1,6 @@
 """Telling out-of-memory from other failures. Imports no torch."""
 
-from snuglm.config.errors import OutOfMemory
+from snuglm.core.errors import OutOfMemory
 
 MARKS = (
     "out of memory",  # CUDA, HIP, XPU and MPS

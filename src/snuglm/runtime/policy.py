@@ -1,10 +1,10 @@
 """What to do on which device: pure functions of `Hardware`, so that absent GPUs can be tested."""
 
-from snuglm.config.errors import UserError
 from snuglm.config.execution import Execution, Kernels
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
-from snuglm.config.units import GIB, MIB
+from snuglm.core.errors import UserError
+from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from dataclasses import dataclass
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 from snuglm.runtime.cards import named
 from snuglm.runtime.hardware import Hardware
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from snuglm.config.files import (
+from snuglm.core.files import (
     Damaged,
     read_versioned,
     sha256_of,
@@ -17,7 +17,7 @@ from snuglm.config.files import (
     write_versioned,
     written_aside,
 )
-from snuglm.config.units import MIB
+from snuglm.core.units import MIB
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.errors import SnugError
-from snuglm.config.files import to_plain
+from snuglm.core.errors import SnugError
+from snuglm.core.files import to_plain
 
 
 def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

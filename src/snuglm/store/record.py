@@ -7,11 +7,15 @@ from typing import Any
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.core.files import from_plain, to_plain
+
+# The keys of run.json that differ from the fields' names.
+STORED_AS = {"method": "stage", "base": "origin"}
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The model that a run started from."""
+class BaseRecord:
+    """The model that a run started from: its --init."""
 
     name: str  # An absolute path or a Hugging Face id.
     fingerprint: str
@@ -22,11 +26,11 @@ class Origin:
 @dataclass(frozen=True)
 class RunRecord:
     id: str  # Random: tells two starts of the same experiment apart.
-    stage: str  # "pretrain" or "chat"
+    method: str
     spec: ModelSpec
     recipe: Recipe
     data_fingerprint: str
-    origin: Origin | None
+    base: BaseRecord | None
     planned_steps: int  # Under a time budget, the estimate made at the start.
     epochs: float | None  # If the length was given in epochs.
     keep_best: bool  # Whether the data repeats so often that a later checkpoint may be worse.
@@ -37,27 +41,24 @@ class RunRecord:
     learning_flags: dict[str, Any] = field(default_factory=dict)  # The shape and recipe flags first given.
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
 
+    def encode(self) -> dict[str, Any]:
+        return {STORED_AS.get(name, name): value for name, value in to_plain(self).items()}
+
     @classmethod
-    def from_plain(cls, record: Mapping[str, Any]) -> "RunRecord":
-        origin = record["origin"]
-        parts = {
-            "spec": ModelSpec.from_plain(record["spec"]),
-            "recipe": Recipe(**record["recipe"]),
-            "origin": origin and Origin(**{**origin, "stop_ids": tuple(origin["stop_ids"])}),
-            "execution": Execution(**record["execution"]),
-        }
-        return cls(**{**record, **parts})
+    def decode(cls, stored: Mapping[str, Any]) -> "RunRecord":
+        """Raises ValueError if it is not a record."""
+        fields = {key: name for name, key in STORED_AS.items()}
+        record = from_plain(cls, {fields.get(key, key): value for key, value in stored.items()})
+        # A misspelled key would otherwise become its field's default, and change the experiment.
+        for part in ("spec", "recipe"):
+            if unknown := stored[part].keys() - vars(getattr(record, part)).keys():
+                raise ValueError(f"{part} has no field {min(unknown)}")
+        return record
 
     @property
     def experiment(self) -> tuple[object, ...]:
         """Equal for two copies of one run, wherever they are kept."""
-        return (
-            self.stage,
-            self.spec,
-            self.recipe,
-            self.data_fingerprint,
-            self.origin and self.origin.fingerprint,
-        )
+        return self.method, self.spec, self.recipe, self.data_fingerprint, self.base and self.base.fingerprint
 
 
 @dataclass

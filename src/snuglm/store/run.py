@@ -8,13 +8,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from snuglm.config.errors import SnugError, UserError
-from snuglm.config.events import Notice, Report, silent
-from snuglm.config.files import Damaged, clear_partials, read_versioned, write_versioned
-from snuglm.config.units import format_size
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.events import Notice, Reporter, silent
+from snuglm.core.files import Damaged, clear_partials, read_versioned, write_versioned
+from snuglm.core.units import format_size
 from snuglm.store.checkpoint import Checkpoint
+from snuglm.store.checkpoint_folder import CheckpointFolder
 from snuglm.store.record import Position, RunRecord
-from snuglm.store.shelf import Shelf
 
 VERSION = 1
 RECORD = "run.json"
@@ -23,9 +23,9 @@ OWN_NAMES = {"data", "tokenizer", "checkpoints", "metrics.jsonl", "grown", "chat
 
 
 class RunFolder:
-    def __init__(self, folder: Path, report: Report = silent) -> None:
+    def __init__(self, folder: Path, report: Reporter = silent) -> None:
         self.folder, self.report = folder, report
-        self.shelf = Shelf(folder / "checkpoints", report)
+        self.checkpoints = CheckpointFolder(folder / "checkpoints", report)
         self.tokenizer = folder / "tokenizer"
         self.metrics = folder / "metrics.jsonl"
 
@@ -41,29 +41,29 @@ class RunFolder:
     def record(self) -> RunRecord:
         path = self.folder / RECORD
         try:
-            return RunRecord.from_plain(read_versioned(path, "run", VERSION))
-        except (KeyError, TypeError) as error:
+            return RunRecord.decode(read_versioned(path, "run", VERSION))
+        except ValueError as error:
             raise Damaged(f"{path} is damaged ({error}). Put back a copy of it.") from error
 
     def write_record(self, record: RunRecord) -> None:
-        write_versioned(self.folder / RECORD, "run", VERSION, record)
+        write_versioned(self.folder / RECORD, "run", VERSION, record.encode())
 
     def position(self) -> Position:
         """Where the newest readable manifest says the run stands. Quick: no tensor is verified."""
-        for step in reversed(self.shelf.steps()):
+        for step in reversed(self.checkpoints.steps()):
             with contextlib.suppress(Damaged):
-                return Position(**Checkpoint.open(self.shelf.path(step)).meta)
+                return Position(**Checkpoint.open(self.checkpoints.path(step)).meta)
         return Position()
 
     def model_checkpoint(self) -> Checkpoint:
         """The verified weights that the run stands for: the newest, or once it is done, the best."""
-        newest = self.shelf.newest(weights_only=True)
+        newest = self.checkpoints.newest(weights_only=True)
         if newest is None:
             raise UserError(f"{self.folder} has no checkpoint yet. Run its training command again.")
         position = Position(**newest.meta)
         if position.done and position.best_step not in (None, newest.step):
             try:
-                best = Checkpoint.open(self.shelf.path(position.best_step or 0))
+                best = Checkpoint.open(self.checkpoints.path(position.best_step or 0))
                 best.verify(weights_only=True)
                 return best
             except Damaged as fault:
@@ -84,7 +84,7 @@ class RunFolder:
             raise UserError(f"--out {self.folder} is a file. Name a folder for the run.")
         if self.exists or not self.folder.exists():
             return
-        if self.shelf.steps():
+        if self.checkpoints.steps():
             raise Damaged(
                 f"{self.folder} has checkpoints but no {RECORD}. Put it back, or choose another --out."
             )
@@ -120,7 +120,7 @@ class RunFolder:
 
     def check_space(self, checkpoint_bytes: int, copies: int) -> None:
         """`copies` checkpoints must fit at once, counting those already there."""
-        needed = checkpoint_bytes * max(1, copies - len(self.shelf.steps()))
+        needed = checkpoint_bytes * max(1, copies - len(self.checkpoints.steps()))
         free = shutil.disk_usage(self.folder).free
         if free < needed:
             raise SnugError(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 
 
 class Packer:

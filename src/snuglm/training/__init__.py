@@ -1,1 +1,1 @@
-"""The one loop behind `train` and `sft`."""
+"""The one loop that every method runs."""

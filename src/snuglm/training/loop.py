@@ -1,4 +1,4 @@
-"""The one loop, for pretraining and for tuning. Every process runs it; only the leader writes."""
+"""The one loop, for every method. Every process runs it; only the leader writes."""
 
 import contextlib
 import dataclasses
@@ -12,20 +12,19 @@ from typing import Any
 
 import torch
 
-from snuglm.config.events import Notice, Report
+from snuglm.core.events import Notice, Reporter
 from snuglm.data.batches import BatchSource
-from snuglm.engine.engine import Engine
-from snuglm.engine.micro import Batch
+from snuglm.engine.engine import Batch, Engine
 from snuglm.optim.schedule import negatives, pieces, rate
 from snuglm.runtime.meter import StepMeter
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
-from snuglm.training.journal import Journal
+from snuglm.training.clock import RunClock
+from snuglm.training.health import Diverged, HealthCheck
 from snuglm.training.mirror import Mirror
-from snuglm.training.pace import Pace
+from snuglm.training.step_log import StepLog
 from snuglm.training.stopping import StopRequest
 from snuglm.training.validation import Validator
-from snuglm.training.watch import Diverged, Watch
 
 
 @dataclass
@@ -35,19 +34,19 @@ class Loop:
     run: RunFolder
     record: RunRecord
     position: Position
-    pace: Pace
+    clock: RunClock
     validator: Validator
     stop: StopRequest
-    journal: Journal | None
+    step_log: StepLog | None
     mirror: Mirror | None
-    report: Report
+    report: Reporter
     speeds: deque[float] = field(default_factory=lambda: deque(maxlen=5000))
 
     def __post_init__(self) -> None:
         self.meter = StepMeter(self.engine.device)
-        self.watch = Watch(self.engine.scaler.enabled, self.report, self.position.step)
+        self.health = HealthCheck(self.engine.scaler.enabled, self.report, self.position.step)
         self.saved = dataclasses.replace(self.position)
-        self.upcoming = self._load(self.position.step + 1)
+        self.prefetched: Batch | None = None
         self.engine.phase = self._sampling
 
     def train(self) -> None:
@@ -58,33 +57,34 @@ class Loop:
         while position.progress < 1 and not pause:
             row = self._step()
             validate, save, pause = self._agree()
-            if position.progress >= 1 or (validate and self.watch.loss_is_finite):
+            if position.progress >= 1 or (validate and self.health.loss_is_finite):
                 row |= self._validate(final=position.progress >= 1)
             elif pause:
                 self._validate(final=False, compared=False)
-            if self.journal:
-                left = self.pace.seconds_left(position)
-                self.journal.write(row, position.progress, row["tokens_per_second"], left)
+            if self.step_log:
+                left = self.clock.seconds_left(position)
+                self.step_log.write(row, position.progress, row["tokens_per_second"], left)
             if save or position.best_step == position.step:
                 self._save()
             pause = pause or (validate and self._interrupted())
         self._save()
 
     def _step(self) -> dict[str, Any]:
-        position, batch, recipe = self.position, self.upcoming, self.record.recipe
+        position, recipe = self.position, self.record.recipe
         step = position.step + 1
+        batch = self.prefetched or self._load(step)
         share = rate(recipe, step, position.progress)
         with self.meter.step() as reading:
             outcome = self.engine.step(batch, step, share)
             # Before the wait for the results, so that a GPU is busy meanwhile.
-            self.upcoming = self._load(step + 1)
+            self.prefetched = self._load(step + 1) if self.source.prefetch else None
             loss, grad_norm, applied = torch.stack(
                 (outcome.loss, outcome.grad_norm, outcome.applied)
             ).tolist()
         seconds = reading.step_ms / 1000
-        self.watch.outcome(step, loss, bool(applied))
-        self.watch.timing(seconds / batch.tokens)
-        self.pace.recent.append(seconds)
+        self.health.outcome(step, loss, bool(applied))
+        self.health.timing(seconds / batch.tokens)
+        self.clock.recent.append(seconds)
         self.speeds.append(batch.tokens / seconds)
         position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
         return {
@@ -95,7 +95,7 @@ class Loop:
             "skipped": not applied,
             "tokens": position.tokens,
             "tokens_per_second": round(batch.tokens / seconds, 2),
-            "elapsed_seconds": round(self.pace.elapsed, 3),
+            "elapsed_seconds": round(self.clock.elapsed, 3),
             **dataclasses.asdict(reading),
         }
 
@@ -107,20 +107,20 @@ class Loop:
 
     def _agree(self) -> tuple[bool, bool, bool]:
         """Whether to validate, save and pause. The leader's clock decides, and a signal to any process."""
-        position, pace, wishes = self.position, self.pace, [0.0] * 4
+        position, clock, wishes = self.position, self.clock, [0.0] * 4
         if self.engine.group.leads:
-            progress = pace.progress(
+            progress = clock.progress(
                 position.step, position.progress, self.validator.cost_in_steps(final=True)
             )
-            other_seconds = 2 * self.validator.cost_in_steps(final=False) * pace.step_seconds
-            if self.mirror and pace.flags.stop_after:
-                other_seconds += self.mirror.hub.seconds_needed(pace.checkpoint_bytes)
-            validate = pace.validation_due(position.step, position.progress, progress)
+            other_seconds = 2 * self.validator.cost_in_steps(final=False) * clock.step_seconds
+            if self.mirror and clock.flags.stop_after:
+                other_seconds += self.mirror.hub.seconds_needed(clock.checkpoint_bytes)
+            validate = clock.validation_due(position.step, position.progress, progress)
             wishes = [
                 progress,
                 validate,
-                pace.save_due(position.step),
-                pace.pause_due(position.step, other_seconds),
+                clock.save_due(position.step),
+                clock.pause_due(position.step, other_seconds),
             ]
         position.progress, *agreed, signal = self.engine.group.largest(*wishes, self.stop.signal)
         return bool(agreed[0]), bool(agreed[1]), bool(agreed[2] or signal)
@@ -132,8 +132,8 @@ class Loop:
 
     def _validate(self, final: bool, compared: bool = True) -> dict[str, Any]:
         position, score = self.position, self.validator.score(final, self._interrupted)
-        if final and not (self.watch.loss_is_finite and (score is None or math.isfinite(score.loss))):
-            raise Diverged("the loss was non-finite at the end", self.watch.saved_step)
+        if final and not (self.health.loss_is_finite and (score is None or math.isfinite(score.loss))):
+            raise Diverged("the loss was non-finite at the end", self.health.saved_step)
         if score is None:
             position.done = final and not self._interrupted()
             return {}
@@ -159,27 +159,27 @@ class Loop:
     def _save(self) -> None:
         position, group = self.position, self.engine.group
         is_new = (position.step, position.done) != (self.saved.step, self.saved.done)
-        if not is_new or not self.watch.loss_is_finite:
+        if not is_new or not self.health.loss_is_finite:
             return
         started = time.monotonic()
         speeds = list(self.speeds)
         position.tokens_per_second = statistics.median(speeds[1:] or speeds or [position.tokens_per_second])
         self._note_peak()
-        if self.journal:
-            position.elapsed_seconds = self.pace.elapsed
-            self.journal.log.sync()
-            tensors = self.watch.only_finite(self.engine.state())
-            self.run.shelf.add(
+        if self.step_log:
+            position.elapsed_seconds = self.clock.elapsed
+            self.step_log.log.sync()
+            tensors = self.health.only_finite(self.engine.state())
+            self.run.checkpoints.add(
                 position.step, tensors, dataclasses.asdict(position), [position.best_step or 0]
             )
         else:
             deque(self.engine.state(), maxlen=0)
-        self.saved, self.watch.saved_step = dataclasses.replace(position), position.step
+        self.saved, self.health.saved_step = dataclasses.replace(position), position.step
         if self.mirror:
             self.mirror.push(self.record, self.saved)
         group.largest(0)
         self._note_peak()
-        self.pace.save_seconds, self.pace.saved_at = time.monotonic() - started, self.pace.elapsed
+        self.clock.save_seconds, self.clock.saved_at = time.monotonic() - started, self.clock.elapsed
 
     def _note_peak(self) -> None:
         self.position.peak_memory_bytes = int(self.engine.group.largest(self.meter.peak_memory_bytes)[0])

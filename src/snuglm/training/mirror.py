@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Report
-from snuglm.config.files import Damaged, to_plain, written_aside
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter
+from snuglm.core.files import Damaged, to_plain, written_aside
 from snuglm.data.text.shards import MANIFEST, Dataset
 from snuglm.store.hub import Hub
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RECORD, RunFolder
 
 
-def fetch_data(hub: Hub, folder: Path, report: Report) -> bool:
+def fetch_data(hub: Hub, folder: Path, report: Reporter) -> bool:
     """Restore prepared data, unless there is some here already."""
     if (folder / MANIFEST).exists() or not hub.latest("data"):
         return False
@@ -24,16 +24,14 @@ def fetch_data(hub: Hub, folder: Path, report: Report) -> bool:
     return True
 
 
-def check_location(location: str, run: RunFolder) -> None:
-    if "://" not in location and Path(location).expanduser().resolve().is_relative_to(run.folder.resolve()):
-        raise UserError(
-            f"--hub {location} is inside --out and would be lost with it. Choose a place outside."
-        )
-
-
 class Mirror:
-    def __init__(self, location: str, run: RunFolder, part: str, report: Report) -> None:
-        check_location(location, run)
+    def __init__(self, location: str, run: RunFolder, part: str, report: Reporter) -> None:
+        if "://" not in location and Path(location).expanduser().resolve().is_relative_to(
+            run.folder.resolve()
+        ):
+            raise UserError(
+                f"--hub {location} is inside --out and would be lost with it. Choose a place outside."
+            )
         self.hub, self.run, self.part, self.report = Hub(location, report), run, part, report
         self._pushed_at = -float("inf")
         self._held: tuple[int, bool] | None = None  # The step on the hub, and whether it is the last.
@@ -51,11 +49,9 @@ class Mirror:
         if snapshot is None:
             return False
         try:
-            theirs, position = (
-                RunRecord.from_plain(snapshot.meta["record"]),
-                Position(**snapshot.meta["position"]),
-            )
-        except (KeyError, TypeError) as error:
+            theirs = RunRecord.decode(snapshot.meta["record"])
+            position = Position(**snapshot.meta["position"])
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise Damaged(f"{self.hub.location} does not describe a run. Give another --hub.") from error
         self._refuse(differences(theirs))
         if step is not None and theirs.experiment != self.run.record().experiment:
@@ -91,11 +87,11 @@ class Mirror:
         run = self.run
         folders = [
             run.tokenizer,
-            *(run.shelf.path(step) for step in {position.step, position.best_step} if step),
+            *(run.checkpoints.path(step) for step in {position.step, position.best_step} if step),
         ]
         paths = [run.folder / RECORD, run.metrics, *(path for folder in folders for path in folder.glob("*"))]
         files = [path.relative_to(run.folder).as_posix() for path in paths if path.is_file()]
-        meta = to_plain({"record": record, "position": position})
+        meta = to_plain({"record": record.encode(), "position": position})
         self.hub.push(self.part, run.folder, files, meta, position.step)
         self._pushed_at, self._held = time.monotonic(), (position.step, position.done)
 

@@ -1,17 +1,7 @@
-"""What a training run is told besides its settings, and what it gives back. Imports no torch."""
+"""What a training run gives back. Imports no torch."""
 
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-
-
-@dataclass(frozen=True)
-class Conditions:
-    started: float = field(default_factory=time.time)  # When the command began: budgets count from here.
-    reserved_seconds: float = 0.0  # Of a time budget, for the stages that follow.
-    most_seconds: float | None = None  # Shortens a run whose length was left automatic.
-    supervised: bool = False  # Whether a parent lowers the execution settings when memory runs out.
-    hub_part: str = "run"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One invocation of `train` or `sft` in one process: open the run, build the engine, loop, report."""
+"""One invocation of a method in one process: open the run, build the engine, loop, report."""
 
 import contextlib
 import math
@@ -6,14 +6,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from snuglm.config.errors import OutOfMemory, UserError
-from snuglm.config.events import Notice, Report, silent
-from snuglm.config.files import to_plain
-from snuglm.config.jobs import SftJob, TrainJob
-from snuglm.engine.build import Stored
+from snuglm.config.jobs import TrainingJob
+from snuglm.core.errors import OutOfMemory, UserError
+from snuglm.core.events import Notice, Reporter, silent
+from snuglm.core.files import to_plain
 from snuglm.engine.engine import Engine
-from snuglm.model.priors import Priors
-from snuglm.model.weights import is_adapter
+from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict, stored_bytes
 from snuglm.runtime.detect import detect
@@ -21,151 +19,140 @@ from snuglm.runtime.device import activate
 from snuglm.runtime.group import Group, joined
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.oom import is_out_of_memory
-from snuglm.store.checkpoint import STATE
 from snuglm.store.record import Position, RunRecord
-from snuglm.store.run import RunFolder
-from snuglm.training.journal import Journal
+from snuglm.training.clock import RunClock
+from snuglm.training.job import ResolvedJob
 from snuglm.training.loop import Loop
+from snuglm.training.method import Method
 from snuglm.training.mirror import Mirror
-from snuglm.training.opening import Opened, open_run
-from snuglm.training.pace import Pace
-from snuglm.training.result import Conditions, TrainResult
-from snuglm.training.stages import Pretraining, Stage, Tuning
+from snuglm.training.result import TrainResult
+from snuglm.training.resume import RunState, start_or_resume, step_recipe
+from snuglm.training.step_log import StepLog
 from snuglm.training.stopping import deferred_signals
 from snuglm.training.validation import Validator
 
 
-def run_training(job: TrainJob | SftJob, conditions: Conditions, report: Report = silent) -> TrainResult:
+def run_training(
+    kind: type[Method], job: TrainingJob, resolved: ResolvedJob, report: Reporter
+) -> TrainResult:
     hardware = detect(job.execution.device)
     activate(hardware)
     with joined(hardware) as group, contextlib.ExitStack() as held:
-        report = report if group.leads else silent
-        assert job.run.out is not None
-        run = RunFolder(job.run.out, report)
-        stage = Pretraining(job, run, report) if isinstance(job, TrainJob) else Tuning(job, run, report)
+        method = kind(job, resolved, report if group.leads else silent)
         mirror = None
         if job.run.hub and group.leads:
-            mirror = Mirror(job.run.hub, run, conditions.hub_part, report)
+            mirror = Mirror(job.run.hub, method.run, resolved.hub_part, method.report)
             held.callback(mirror.hub.close)
-        opened = _open_everywhere(
-            stage, Machine(hardware, group.size, group.local_size), group, mirror, conditions, held
-        )
-        record, position = opened.record, opened.position
-        pace = Pace(record, position, job.run, conditions, sum(stored_bytes(record.spec, record.recipe)))
+        state = _shared_state(method, Machine(hardware, group.size, group.local_size), group, mirror, held)
+        record, position = state.record, state.position
+        clock = RunClock(record, position, job.run, resolved, sum(stored_bytes(record.spec, record.recipe)))
         if mirror and position.step:
             mirror.push(record, position, now=True)
         if position.done or position.step >= (job.run.until_step or math.inf):
-            state = "is already finished" if position.done else "has already reached --until-step"
-            report(Notice(f"{run.folder} {state}, at step {position.step:,}: nothing to do."))
+            why = "is already finished" if position.done else "has already reached --until-step"
+            method.report(Notice(f"{resolved.out} {why}, at step {position.step:,}: nothing to do."))
             if mirror:
-                mirror.finish(pace.seconds_to_deadline())
-            return _result(stage, opened, hardware, None)
+                mirror.finish(clock.seconds_to_deadline())
+            return _result(method, state, hardware, None)
         try:
-            return _train(stage, opened, hardware, group, pace, mirror)
+            return _train(method, state, hardware, group, clock, mirror)
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
             raise OutOfMemory(_out_of_memory_advice(record, position)) from error
 
 
-def _open_everywhere(
-    stage: Stage,
-    machine: Machine,
-    group: Group,
-    mirror: Mirror | None,
-    conditions: Conditions,
-    held: contextlib.ExitStack,
-) -> Opened:
-    own: list[Opened] = []
+def _shared_state(
+    method: Method, machine: Machine, group: Group, mirror: Mirror | None, held: contextlib.ExitStack
+) -> RunState:
+    """The leader opens the run. The others get its record and position, but no checkpoint."""
+    state = None
 
     def lead() -> object:
-        if stage.job.execution.nproc not in (None, group.size, group.local_size):
+        nonlocal state
+        if method.job.execution.nproc not in (None, group.size, group.local_size):
             raise UserError(f"--nproc contradicts the {group.size} processes that torchrun started. Drop it.")
         if mirror is None:
-            stage.run.check_unclaimed()
-            if not stage.run.exists:
-                stage.tokenizer()  # A mistyped --data or --init should not leave a folder behind.
-        held.enter_context(stage.run.locked())
-        own.append(open_run(stage, machine, mirror, conditions, stage.report))
-        return to_plain([own[0].record, own[0].position])
+            method.run.check_unclaimed()
+            if not method.run.exists:
+                method.tokenizer()  # A mistyped --data or --init should not leave a folder behind.
+        held.enter_context(method.run.locked())
+        state = start_or_resume(method, machine, mirror)
+        return [state.record.encode(), to_plain(state.position)]
 
     record, position = group.decide(lead)
-    return own[0] if own else Opened(RunRecord.from_plain(record), Position(**position))
+    return state or RunState(RunRecord.decode(record), Position(**position))
 
 
 def _train(
-    stage: Stage, opened: Opened, hardware: Hardware, group: Group, pace: Pace, mirror: Mirror | None
+    method: Method, state: RunState, hardware: Hardware, group: Group, clock: RunClock, mirror: Mirror | None
 ) -> TrainResult:
-    record, position, report = opened.record, opened.position, stage.report
-    source = stage.batches(record.recipe)
+    record, position, report = state.record, state.position, method.report
+    weights = _stored_weights(method, state) if position.step or record.base else method.first_weights(record)
+    if record.execution.compile and hardware.can_compile:
+        report(Notice("Compiling, which takes about a minute the first time."))
+    recipe = step_recipe(method, record)
+    engine = Engine(
+        record.spec, recipe, record.execution, hardware, group, weights, report, method.objective()
+    )
+    if position.step:
+        engine.load_state(state.checkpoint)
+    if record.execution.compile and not engine.execution.compile:
+        state = replace(state, record=replace(record, execution=engine.execution))
+    source = method.batches(record.recipe, engine)
     if source.fingerprint != record.data_fingerprint:
         raise UserError(
             f"Process {group.rank} has other data than process 0. Copy the same data to every machine."
         )
-    stored = _stored(stage, opened) if position.step or record.origin else None
-    if record.recipe.priors and not stored and isinstance(stage, Pretraining):
-        stored = Priors(record.spec, record.recipe.seed, stage.dataset.train.stretches)
-    if record.execution.compile and hardware.can_compile:
-        report(Notice("Compiling, which takes about a minute the first time."))
-    engine = Engine(
-        record.spec, stage.working(record.recipe), record.execution, hardware, group, stored, report
-    )
-    if stored and position.step:
-        engine.load_state(stored)
-    if record.execution.compile and not engine.execution.compile:
-        opened = replace(opened, record=replace(record, execution=engine.execution))
-    validator = Validator(engine, source, stage.tokenizer(), record)
+    validator = Validator(engine, source, method.tokenizer(), record, method.fewest_validation_batches)
     with deferred_signals() as stop, contextlib.ExitStack() as held:
-        journal = None
+        log = None
         if group.leads:
-            task = "Tuning" if stage.name == "chat" else "Training"
-            journal = Journal(stage.run, position.step, stage.job.run.tensorboard, task, report)
-            held.callback(journal.close)
-        pace.start()
-        loop = Loop(
-            engine, source, stage.run, record, position, pace, validator, stop, journal, mirror, report
-        )
+            log = StepLog(method.run, position.step, method.job.run.tensorboard, method.activity, report)
+            held.callback(log.close)
+        clock.start()
+        loop = Loop(engine, source, method.run, record, position, clock, validator, stop, log, mirror, report)
         loop.train()
         if mirror and loop.saved.step:
             mirror.push(record, loop.saved, now=True)
-            mirror.finish(pace.seconds_to_deadline())
-        position.elapsed_seconds = pace.elapsed
-    return _result(stage, opened, hardware, stop.signal or None)
+            mirror.finish(clock.seconds_to_deadline())
+        position.elapsed_seconds = clock.elapsed
+    return _result(method, state, hardware, stop.signal or None)
 
 
-def _stored(stage: Stage, opened: Opened) -> Stored:
-    """The checkpoint's tensors, and for what it lacks, those of the model that the run began from."""
-    checkpoint = opened.checkpoint
+def _stored_weights(method: Method, state: RunState) -> WeightSource:
+    """The checkpoint's, and for what it lacks, those of the model that the run began from."""
+    checkpoint = state.checkpoint
     saved = set(checkpoint.names) if checkpoint else set()
 
-    def stored(name: str) -> Tensor | None:
+    def weight(name: str) -> Tensor:
         if checkpoint and name in saved:
             return checkpoint.tensor(name)
-        if name.startswith(STATE) or is_adapter(name):
-            return None
-        if stage.base is None:
-            raise UserError(f"{stage.run.folder} began from another model. Give the same --init again.")
-        return stage.base.weight(name)
+        if method.base is None:
+            raise UserError(f"{method.run.folder} began from another model. Give the same --init again.")
+        return method.base.weight(name)
 
-    return stored
+    return weight
 
 
 def _out_of_memory_advice(record: RunRecord, position: Position) -> str:
     execution, batch_size = record.execution, record.recipe.batch_size
-    lighter = execution.lighter(batch_size, record.spec.layers)
     remedy = "Start a smaller run, or use a device with more memory"
-    if lighter:
-        flags = f"--micro-batch {lighter.micro_batch}" + " --grad-checkpoint" * (lighter.recompute_layers > 0)
-        remedy = f"Run the command again with {flags}{' --shard' * lighter.shard}, or with a --memory-limit"
+    if lighter := execution.lighter(batch_size, record.spec.layers):
+        flags = f"--micro-batch {lighter.micro_batch}"
+        if lighter.recompute_layers:
+            flags += " --grad-checkpoint"
+        if lighter.shard:
+            flags += " --shard"
+        remedy = f"Run the command again with {flags}, or with a --memory-limit"
     return f"Out of memory in step {position.step + 1:,} ({execution.describe(batch_size)}). {remedy}."
 
 
-def _result(stage: Stage, opened: Opened, hardware: Hardware, signal: int | None) -> TrainResult:
-    record, position = opened.record, opened.position
-    learned = {name: getattr(record.recipe, name) for name in ("optimizer", "weights_dtype")}
+def _result(method: Method, state: RunState, hardware: Hardware, signal: int | None) -> TrainResult:
+    record, position = state.record, state.position
     return TrainResult(
         status="done" if position.done else "paused",
-        path=stage.run.folder,
+        path=method.run.folder,
         step=position.step,
         parameters=record.spec.parameters,
         tokens=position.tokens,
@@ -175,10 +162,10 @@ def _result(stage: Stage, opened: Opened, hardware: Hardware, signal: int | None
         val_bpb=position.val_bpb,
         tokens_per_second=position.tokens_per_second,
         peak_memory_bytes=position.peak_memory_bytes,
-        predicted_tokens_per_second=opened.predicted_tokens_per_second,
+        predicted_tokens_per_second=state.predicted_tokens_per_second,
         predicted_memory_bytes=predict(
-            record.spec, stage.working(record.recipe), record.execution, hardware
+            record.spec, step_recipe(method, record), record.execution, hardware
         ).peak,
-        execution=record.execution.by_flag(record.recipe.batch_size) | learned,
+        execution=record.execution.by_flag(record.recipe),
         signal=signal,
     )

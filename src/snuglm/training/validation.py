@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snuglm.data.batches import BatchSource, Example
-from snuglm.data.tokenizer import Tokenizer
+from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.engine import Engine
 from snuglm.store.record import RunRecord
 
@@ -19,19 +19,25 @@ PASSES_BETWEEN_CHECKS = 4
 
 
 @dataclass(frozen=True)
-class Score:
+class ValidationLoss:
     loss: float
     bpb: float | None
 
 
 class Validator:
-    def __init__(self, engine: Engine, source: BatchSource, tokenizer: Tokenizer, record: RunRecord) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        source: BatchSource,
+        tokenizer: Tokenizer,
+        record: RunRecord,
+        fewest_batches: int,
+    ) -> None:
         self.engine, self.source, self.tokenizer = engine, source, tokenizer
         self.step_tokens = engine.recipe.batch_tokens
         trained = record.planned_steps * self.step_tokens
         floor = min(ENOUGH_TOKENS, FINAL_FLOPS / (2 * record.spec.matmul_parameters))
-        if record.stage == "chat":  # Only the replies count, and they vary more than text does.
-            floor = max(floor, 8 * self.step_tokens)
+        floor = max(floor, fewest_batches * self.step_tokens)
         self.final_tokens = int(min(MOST_TOKENS, max(floor, FINAL_SHARE * trained)))
         self.periodic_tokens = int(min(MOST_TOKENS / 10, max(floor / 16, PERIODIC_SHARE * trained)))
         if record.keep_best:  # Scores that are compared must be of the same text.
@@ -45,20 +51,22 @@ class Validator:
         available = sum(len(example.tokens) for example in self._last)
         return (min(tokens, available) if available < ENOUGH_TOKENS else tokens) / self.step_tokens / 3
 
-    def score(self, final: bool, interrupted: Callable[[], bool]) -> Score | None:
+    def score(self, final: bool, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         """None if there is nothing to score, or if interrupted."""
         examples = self.source.validation(max(1, self.final_tokens if final else self.periodic_tokens))
-        targets = sum(example.targets for example in examples)
+        targets = self.engine.objective.count(examples)
         if not targets:
             return None
         execution, nats = self.engine.execution, 0.0
-        stride = PASSES_BETWEEN_CHECKS * execution.micro_batch * execution.nproc
+        stride = (
+            PASSES_BETWEEN_CHECKS * execution.micro_batch * execution.nproc * self.engine.objective.together
+        )
         for start in range(0, len(examples), stride):
             if interrupted():
                 return None
             nats += self.engine.loss(examples[start : start + stride])
         size = self._bytes(examples)
-        return Score(nats / targets, nats / math.log(2) / size if size else None)
+        return ValidationLoss(nats / targets, nats / math.log(2) / size if size else None)
 
     def _bytes(self, examples: Sequence[Example]) -> int:
         scored = [

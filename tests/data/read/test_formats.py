@@ -30,7 +30,7 @@ from reading_support import (
     write,
 )
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 from snuglm.data.read import unpacking
 from snuglm.data.read.formats import json_records
 from snuglm.data.read.formats.base import Record

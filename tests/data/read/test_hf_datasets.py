@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from reading_support import ROWS, TEXTS, as_jsonl, as_parquet, refusal, texts
 
-from snuglm.config.errors import SnugError
+from snuglm.core.errors import SnugError
 
 FILES = {
     ".gitattributes": b"*.parquet filter=lfs\n",

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reading_support import ROWS, as_csv, as_jsonl, as_parquet, as_tar, as_xlsx, as_zip, records, texts, write
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 from snuglm.data.read.formats import streams
 from snuglm.data.read.splitting import split_document
 

@@ -18,16 +18,16 @@ import tokenizers
 from reading_support import as_csv, as_jsonl, as_parquet, as_tar, write, write_tree
 from support import SNUG, prose, snug, snug_process
 
-from snuglm.config.errors import UserError
-from snuglm.config.files import Damaged
 from snuglm.config.reading import Preparing
-from snuglm.data.bpe import default_vocab_size, pre_tokenizer, train_tokenizer
+from snuglm.core.errors import UserError
+from snuglm.core.files import Damaged
 from snuglm.data.read.splitting import Document, split_document
 from snuglm.data.text import shards
 from snuglm.data.text.encoder import Encoder
 from snuglm.data.text.prepare import prepare
 from snuglm.data.text.shards import Dataset
-from snuglm.data.tokenizer import RESERVED, Tokenizer
+from snuglm.data.tokenizer.bpe import default_vocab_size, pre_tokenizer, train_tokenizer
+from snuglm.data.tokenizer.tokenizer import RESERVED, Tokenizer
 
 NOTES = [prose(seed, 20) for seed in range(60)]
 SMALL = Preparing(vocab_size=300)

@@ -2,7 +2,7 @@
 
 import random
 
-from snuglm.config.events import Notice
+from snuglm.core.events import Notice
 
 
 def state(step, size=2000):

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from store.hub.snapshots import push, read, state, warnings, write
 
-from snuglm.config.errors import UserError
-from snuglm.config.files import PARTIAL, Damaged, sha256_of_json
+from snuglm.core.errors import UserError
+from snuglm.core.files import PARTIAL, Damaged, sha256_of_json
 from snuglm.store.hub import Hub, Snapshot
 from snuglm.store.hub.manifest import StoredFile, blob_name, encode, unsafe_path
 

@@ -7,7 +7,7 @@ from hub_servers import (
     WRITE_TOKEN,
 )
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 from snuglm.store.hub import Hub
 from snuglm.store.hub.redaction import printable, redact
 

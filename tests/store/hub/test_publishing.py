@@ -7,8 +7,8 @@ import shutil
 import pytest
 from store.hub.snapshots import read, write
 
-from snuglm.config.errors import SnugError, UserError
-from snuglm.config.files import PARTIAL
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.files import PARTIAL
 from snuglm.store.hub import check_publish, publish
 from snuglm.store.hub.locations import backend_for
 

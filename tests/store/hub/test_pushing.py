@@ -9,8 +9,8 @@ import time
 import pytest
 from store.hub.snapshots import push, read, state, warnings, write
 
-from snuglm.config.errors import SnugError, UserError
-from snuglm.config.files import PARTIAL
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.files import PARTIAL
 from snuglm.store.hub import Hub
 from snuglm.store.hub.folder_backend import FolderBackend
 from snuglm.store.hub.locations import backend_for

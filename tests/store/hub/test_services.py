@@ -20,7 +20,7 @@ from hub_servers import (
     use_here,
 )
 
-from snuglm.config.errors import SnugError, UserError
+from snuglm.core.errors import SnugError, UserError
 from snuglm.store.hub import Hub, check_publish, publish
 
 REPO = "someone/run"

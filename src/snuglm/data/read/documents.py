@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterator
 from typing import Literal
 
-from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
 from snuglm.data.read.files import JSON_LINES_SUFFIXES, SourceFile, suffix_of
 from snuglm.data.read.formats.base import Malformed, Record, Unwanted
 from snuglm.data.read.formats.columns import Ambiguous, NoText, choose_columns, has_text_name, text_of

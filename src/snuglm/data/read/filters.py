@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from pathspec import GitIgnoreSpec
 
-from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
 from snuglm.data.read.log import ReadLog
 
 OWN_OUTPUT = "snuglm's own output"

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from snuglm.config.errors import UserError
-from snuglm.config.files import PARTIAL
+from snuglm.core.errors import UserError
+from snuglm.core.files import PARTIAL
 from snuglm.data.read.filters import RULE_FILE_BYTES, FileFilter
 from snuglm.data.read.log import ReadLog
 

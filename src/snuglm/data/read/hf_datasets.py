@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from snuglm.config.errors import SnugError, UserError
+from snuglm.core.errors import SnugError, UserError
 from snuglm.data.read.files import SourceFile, Surroundings, surroundings_of
 from snuglm.data.read.filters import FileFilter, filter_listing
 from snuglm.data.read.log import ReadLog
@@ -25,6 +25,8 @@ def find_files(source: str, file_filter: FileFilter, log: ReadLog) -> list[Sourc
     hub = HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), skip_instance_cache=True)
     with _downloading(source):
         listing: Any = hub.glob(path, detail=True) if glob.has_magic(path) else hub.find(path, detail=True)
+        # Older versions of huggingface_hub find a single file without its details.
+        listing = {name: info or hub.info(name) for name, info in listing.items()}
         files = {name: info for name, info in sorted(listing.items()) if info["type"] == "file"}
         if not files:
             raise FileNotFoundError(path)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from snuglm.config.events import Notice, Report, silent
+from snuglm.core.events import Notice, Reporter, silent
 
 MOST_LISTED = 1000
 MOST_NOTICES = 5
@@ -17,7 +17,7 @@ class Skipped:
 
 @dataclass
 class ReadLog:
-    report: Report = silent
+    report: Reporter = silent
     files: int = 0
     skipped: list[Skipped] = field(default_factory=list)
     reasons: Counter[str] = field(default_factory=Counter)

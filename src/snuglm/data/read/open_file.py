@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from snuglm.config.errors import SnugError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import SnugError
 from snuglm.data.read.files import SourceFile, suffix_of
 from snuglm.data.read.filters import SECRET, is_binary, is_private_key
 from snuglm.data.read.formats.base import CONTAINER_DEPTH, Excludable, Unwanted, blame_file

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.events import Report, silent
 from snuglm.config.reading import Reading
+from snuglm.core.events import Reporter, silent
 from snuglm.data.read.documents import documents_in
 from snuglm.data.read.files import SourceFile
 from snuglm.data.read.formats.base import Record, Unwanted, normalize_text
@@ -26,22 +26,22 @@ _DEFAULTS = Reading()
 def read_documents(
     sources: Sequence[str],
     reading: Reading = _DEFAULTS,
-    report: Report = silent,
+    report: Reporter = silent,
     *,
-    tally: ReadLog | None = None,
+    log: ReadLog | None = None,
     avoid: Mapping[Path, str] | None = None,
 ) -> Iterator[Document]:
     """The text of the sources, with long documents in pieces. `avoid` maps paths to reasons to skip them."""
     check_encoding(reading.encoding)
-    log = tally or ReadLog(report)
+    log = log or ReadLog(report)
     unpacker = Unpacker(functools.partial(documents_in, reading, log), reading, log, strict=False)
     yield from unpacker.read(find_files(sources, reading, log, avoid))
-    if tally is None:
+    if log is None:
         log.finish(list_skipped=True)
 
 
 def read_records(
-    sources: Sequence[str], reading: Reading = _DEFAULTS, report: Report = silent
+    sources: Sequence[str], reading: Reading = _DEFAULTS, report: Reporter = silent
 ) -> Iterator[Record]:
     """Every row or object of the sources. A table's cells are strings; JSON and Parquet keep their types."""
     check_encoding(reading.encoding)

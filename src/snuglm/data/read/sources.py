@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
 from snuglm.data.read import hf_datasets
 from snuglm.data.read.files import SourceFile, Surroundings, surroundings_of
 from snuglm.data.read.filters import OWN_OUTPUT, SECRET, FileFilter, has_secret_name

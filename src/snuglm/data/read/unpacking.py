@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
 from snuglm.data.read.files import SourceFile
 from snuglm.data.read.formats.archives import is_tar, tar_members, zip_members
 from snuglm.data.read.formats.base import Excludable, Record, Unreadable, Unwanted, blame_file

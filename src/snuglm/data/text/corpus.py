@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Progress, Report
 from snuglm.config.reading import Preparing
-from snuglm.config.units import format_size
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Progress, Reporter
+from snuglm.core.units import format_size
 from snuglm.data.read.filters import OWN_OUTPUT
 from snuglm.data.read.log import ReadLog
 from snuglm.data.read.readers import read_documents
@@ -25,18 +25,18 @@ class Corpus:
 
 
 def read_corpus(
-    sources: Sequence[str], options: Preparing, out: Path, scratch: Path | None, report: Report
+    sources: Sequence[str], options: Preparing, out: Path, scratch: Path | None, report: Reporter
 ) -> Corpus:
     """Read everything once. With no scratch folder the text is only hashed."""
     log = ReadLog(report)
     avoid = {out: OWN_OUTPUT}
     val = None
     if options.val:
-        documents = read_documents(options.val, options.reading, report, tally=log, avoid=avoid)
+        documents = read_documents(options.val, options.reading, report, log=log, avoid=avoid)
         val = Spool.fill(documents, scratch and scratch / "val")
         _need_text(val, f"--val {' '.join(options.val)}", log)
         avoid |= {Path(source): "validation text" for source in options.val}
-    documents = read_documents(sources, options.reading, report, tally=log, avoid=avoid)
+    documents = read_documents(sources, options.reading, report, log=log, avoid=avoid)
     if val is not None:
         documents = _without(documents, set(val.hashes.tolist()), report)
     limit = None if options.max_mb is None else max(1, round(options.max_mb * 1e6))
@@ -53,7 +53,7 @@ def _need_text(spool: Spool, label: str, log: ReadLog) -> None:
         raise UserError(f"Found no text in {label}. Give files or folders that hold text.{skipped}")
 
 
-def _without(documents: Iterable[Document], hashes: set[int], report: Report) -> Iterator[Document]:
+def _without(documents: Iterable[Document], hashes: set[int], report: Reporter) -> Iterator[Document]:
     dropped, after_gap = 0, False
     for text, continues in documents:
         if hash_of(text.encode()) in hashes:

@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import tiktoken
 
-from snuglm.data.bpe import SPLIT_PATTERN, pre_tokenizer
 from snuglm.data.read.splitting import Document
-from snuglm.data.tokenizer import END_OF_TEXT, Tokenizer
+from snuglm.data.tokenizer.bpe import SPLIT_PATTERN, pre_tokenizer
+from snuglm.data.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
 
 BATCH_CHARS = 2**18
 # The same matches, a quarter faster: the atomic group goes to one automaton, not to the backtracking engine.

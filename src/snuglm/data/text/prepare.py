@@ -9,12 +9,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Progress, Report, silent
-from snuglm.config.files import Damaged, clear_partials, remove, written_aside
 from snuglm.config.reading import SMALLEST_VOCABULARY, Preparing
-from snuglm.config.units import format_count, format_size
-from snuglm.data.bpe import default_vocab_size, sample_bytes, train_tokenizer
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Progress, Reporter, silent
+from snuglm.core.files import Damaged, clear_partials, remove, written_aside
+from snuglm.core.units import format_count, format_size
 from snuglm.data.read.log import Skipped
 from snuglm.data.read.sources import hash_of_listing, sources_available
 from snuglm.data.read.splitting import Document
@@ -25,7 +24,8 @@ from snuglm.data.text.holdout import hold_out, tokenizer_sample
 from snuglm.data.text.manifest import ReadSummary
 from snuglm.data.text.shards import Dataset, SplitWriter, token_dtype, write_manifest
 from snuglm.data.text.spool import Spool
-from snuglm.data.tokenizer import Tokenizer
+from snuglm.data.tokenizer.bpe import default_vocab_size, sample_bytes, train_tokenizer
+from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 __all__ = ["PrepareResult", "prepare", "sources_available"]
 
@@ -61,7 +61,7 @@ def prepare(
     sources: Sequence[str],
     out: Path,
     options: Preparing = _DEFAULTS,
-    report: Report = silent,
+    report: Reporter = silent,
     tokenizer: Tokenizer | None = None,
     max_vocab: int | None = None,
 ) -> PrepareResult:
@@ -114,7 +114,7 @@ def _stamp(sources: Sequence[str], options: Preparing, out: Path) -> str | None:
     return None if None in stamps else hashlib.sha256(repr((stamps, options)).encode()).hexdigest()
 
 
-def _is_sound(dataset: Dataset, report: Report, checksums: bool) -> bool:
+def _is_sound(dataset: Dataset, report: Reporter, checksums: bool) -> bool:
     try:
         dataset.verify(checksums)
     except Damaged:
@@ -139,7 +139,7 @@ def _write_shards(
     corpus: Corpus,
     folder: Path,
     options: Preparing,
-    report: Report,
+    report: Reporter,
     tokenizer: Tokenizer | None,
     max_vocab: int | None,
 ) -> tuple[SplitWriter, SplitWriter, Tokenizer]:
@@ -170,7 +170,7 @@ def _write_shards(
 
 
 def _new_tokenizer(
-    spool: Spool, allowed: np.ndarray, asked: int | None, cap: int | None, report: Report
+    spool: Spool, allowed: np.ndarray, asked: int | None, cap: int | None, report: Reporter
 ) -> Tokenizer:
     size = asked or default_vocab_size(spool.bytes)
     why = "" if asked else f", to suit {format_size(spool.bytes)} of text (--vocab-size sets another)"

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from snuglm.config.errors import UserError
-from snuglm.config.files import Damaged
 from snuglm.config.reading import Preparing
+from snuglm.core.errors import UserError
+from snuglm.core.files import Damaged
 from snuglm.data.text.corpus import Corpus
 from snuglm.data.text.manifest import Provenance
 from snuglm.data.text.shards import MANIFEST, Dataset
-from snuglm.data.tokenizer import Tokenizer
+from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 _REMEDY = "Choose another --out, or delete that folder."
 

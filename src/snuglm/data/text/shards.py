@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from snuglm.config.errors import UserError
-from snuglm.config.files import Damaged, read_versioned, sha256_of, write_versioned
+from snuglm.core.errors import UserError
+from snuglm.core.files import Damaged, read_versioned, sha256_of, write_versioned
 from snuglm.data.text.manifest import FileEntry, Manifest, Provenance, SplitEntry
-from snuglm.data.tokenizer import Tokenizer
+from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 MANIFEST, KIND, VERSION = "manifest.json", "data", 1
 SHARD_TOKENS = 2**27

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 
 # The figures compared, each with the key of its spread.
 FIGURES: dict[str, dict[str, str | None]] = {
@@ -39,11 +39,6 @@ class Comparison:
     device: str
     differences: list[str]  # In the settings; they make the two unlike.
     pairs: list[Pair]
-
-    @classmethod
-    def from_plain(cls, record: dict[str, Any]) -> "Comparison":
-        pairs = [Pair(**pair) for pair in record["pairs"]]
-        return cls(Path(record["file"]), record["device"], record["differences"], pairs)
 
 
 def read_saved(path: Path, kind: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from snuglm.config.units import GIB, MIB
+from snuglm.core.units import GIB, MIB
 from snuglm.perf.spread import median_and_spread
 from snuglm.runtime.ceiling import copy_rates, fastest_matmul, matmul_rates
 from snuglm.runtime.device import DTYPES

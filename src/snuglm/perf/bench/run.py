@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from snuglm.config.errors import UserError, first_line
-from snuglm.config.events import Notice, Progress, Report, silent
 from snuglm.config.execution import BYTES
-from snuglm.config.files import to_plain
 from snuglm.config.perf_jobs import BenchJob
 from snuglm.config.settings import given_values
-from snuglm.config.units import format_size
+from snuglm.core.errors import UserError, first_line
+from snuglm.core.events import Notice, Progress, Reporter, silent
+from snuglm.core.files import to_plain
+from snuglm.core.units import format_size
 from snuglm.perf.bench.compare import Comparison, compare, read_saved
 from snuglm.perf.bench.matmul import run_bandwidth, run_matmul
 from snuglm.perf.bench.mlp import Problem, run_mlp
 from snuglm.perf.bench.step import StepCase, run_step
-from snuglm.perf.rehearsal import describe, explained_out_of_memory
+from snuglm.perf.synthetic_run import describe, explained_out_of_memory
 from snuglm.runtime.ceiling import matmul_bytes
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate
@@ -45,14 +45,10 @@ class StepBenchmark(Benchmark):
     tokens_per_second: float
     mfu: float
     peak_memory_bytes: int
-
-    @classmethod
-    def from_plain(cls, record: dict[str, Any]) -> "StepBenchmark":
-        comparison = record["comparison"] and Comparison.from_plain(record["comparison"])
-        return cls(**{**record, "results": [StepCase(**record["results"][0])], "comparison": comparison})
+    results: list[StepCase]
 
 
-def bench(job: BenchJob, report: Report = silent) -> Benchmark:
+def run_benchmark(job: BenchJob, report: Reporter = silent) -> Benchmark:
     saved = read_saved(job.compare, job.kind) if job.compare else None
     result = {"matmul": _matmul, "mlp": _mlp, "step": _step}[job.kind](job, report)
     if job.compare and saved:
@@ -60,7 +56,7 @@ def bench(job: BenchJob, report: Report = silent) -> Benchmark:
     return result
 
 
-def _matmul(job: BenchJob, report: Report) -> Benchmark:
+def _matmul(job: BenchJob, report: Reporter) -> Benchmark:
     hardware, size = detect(job.workload.execution.device), job.matmul.size
     _require_room(hardware, matmul_bytes(size or 0), "--size")
     device = activate(hardware)
@@ -72,7 +68,7 @@ def _matmul(job: BenchJob, report: Report) -> Benchmark:
     return Benchmark(kind="matmul", device=describe(hardware), settings={"size": size}, results=cases)
 
 
-def _mlp(job: BenchJob, report: Report) -> Benchmark:
+def _mlp(job: BenchJob, report: Reporter) -> Benchmark:
     hardware = detect(job.workload.execution.device)
     given = given_values(job.mlp) | given_values(job.workload.recipe)
     repeats = given.pop("repeats", None)
@@ -92,14 +88,14 @@ def _mlp(job: BenchJob, report: Report) -> Benchmark:
     return Benchmark(kind="mlp", device=describe(hardware), settings=to_plain(problem), results=cases)
 
 
-def _step(job: BenchJob, report: Report) -> Benchmark:
+def _step(job: BenchJob, report: Reporter) -> Benchmark:
     case, facts = run_step(job.workload, report)
     headline = {name: getattr(case, name) for name in ("tokens_per_second", "mfu", "peak_memory_bytes")}
     settings = {"model": facts["model"]} | facts["execution"]
     return StepBenchmark(kind="step", settings=settings, results=[case], **facts, **headline)
 
 
-def _precisions(job: BenchJob, hardware: Hardware, report: Report) -> Iterator[str]:
+def _precisions(job: BenchJob, hardware: Hardware, report: Reporter) -> Iterator[str]:
     """The one asked for, or all that the device can run."""
     asked = job.workload.execution.precision
     names = list(BYTES) if asked == "auto" else [asked]

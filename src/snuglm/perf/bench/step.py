@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from snuglm.config.events import Progress, Report
 from snuglm.config.jobs import Workload
+from snuglm.core.events import Progress, Reporter
 from snuglm.perf.bench.matmul import run_matmul
-from snuglm.perf.rehearsal import rehearsal
 from snuglm.perf.spread import median_and_spread
+from snuglm.perf.synthetic_run import synthetic_run
 from snuglm.runtime.device import release_cache
 from snuglm.runtime.host import release_freed_memory
 
@@ -30,25 +30,25 @@ class StepCase:
     predicted_memory_bytes: int
 
 
-def run_step(workload: Workload, report: Report) -> tuple[StepCase, dict[str, Any]]:
+def run_step(workload: Workload, report: Reporter) -> tuple[StepCase, dict[str, Any]]:
     """The measurement, and the facts of what was measured."""
-    with rehearsal(workload, report) as ready:
+    with synthetic_run(workload, report) as run:
         timed: list[float] = []
-        while ready.more(timed, workload.recipe.steps):
-            timed.append(ready.step())
-        plan, device, peak = ready.plan, ready.engine.device, ready.peak_memory_bytes
+        while run.more(timed, workload.recipe.steps):
+            timed.append(run.step())
+        plan, device, peak = run.plan, run.engine.device, run.peak_memory_bytes
         # The ceiling comes last and takes the model's place, so that it adds nothing to the peak.
-        del ready.engine
+        del run.engine
         gc.collect()
         release_cache(device)
         release_freed_memory()
         report(Progress("Measuring the ceiling", None))
-        room = dataclasses.replace(ready.hardware, memory=plan.limit - plan.memory.runtime)
+        room = dataclasses.replace(run.hardware, memory=plan.limit - plan.memory.runtime)
         own = run_matmul(room, device, plan.execution.precision).flops_per_second
-        ceiling = float(ready.group.sum(torch.tensor(own, dtype=torch.float64)))
+        ceiling = float(run.group.sum(torch.tensor(own, dtype=torch.float64)))
         report(Progress("Measuring the ceiling", 1))
     step_ms, spread = median_and_spread(timed)
     speed = 1000 * plan.recipe.batch_tokens / step_ms
     flops = speed * plan.spec.flops_per_token(plan.recipe.context)
     figures = (step_ms, spread, speed, flops, ceiling, flops / ceiling, peak, plan.memory.peak)
-    return StepCase("step", len(timed), *figures), ready.facts
+    return StepCase("step", len(timed), *figures), run.facts

@@ -12,8 +12,8 @@ import tempfile
 import threading
 from typing import IO, Any
 
-from snuglm.config.errors import first_line
-from snuglm.config.files import to_plain
+from snuglm.core.errors import first_line
+from snuglm.core.files import to_plain
 from snuglm.runtime.parent import child_environment, follow_parent
 
 

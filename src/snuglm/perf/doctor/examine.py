@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from snuglm.config.events import Progress, Report, silent
 from snuglm.config.execution import BYTES
 from snuglm.config.perf_jobs import DoctorJob
+from snuglm.core.events import Progress, Reporter, silent
 from snuglm.perf.doctor.child import Child, Fault
 from snuglm.runtime import host, remedies
 from snuglm.runtime.oom import mentions_out_of_memory
@@ -45,7 +45,7 @@ class Examination:
         return 0 if self.ok else 1
 
 
-def doctor(job: DoctorJob, report: Report = silent, proofs: str = PROOFS) -> Examination:
+def doctor(job: DoctorJob, report: Reporter = silent, proofs: str = PROOFS) -> Examination:
     """`proofs` names the module that the child runs."""
     host.prepare_environment()
     container = host.container_memory()
@@ -96,7 +96,7 @@ def _survey(found: Examination, asked: str, child: Child) -> Iterator[Check]:
         yield Check("compiler", True, "torch.compile cannot run, so training runs uncompiled", remedy)
 
 
-def _prove(found: Examination, child: Child, report: Report) -> Iterator[Check]:
+def _prove(found: Examination, child: Child, report: Reporter) -> Iterator[Check]:
     assert found.build and found.device
     native = next(each["native_precisions"] for each in found.devices if each["device"] == found.device)
     general = remedies.after_fault(found.device, found.build, found.system)

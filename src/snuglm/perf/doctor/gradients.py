@@ -11,8 +11,8 @@ from torch import Tensor
 
 from snuglm.config.execution import Execution, Kernels
 from snuglm.config.recipe import Recipe
-from snuglm.config.seeds import derive
 from snuglm.config.shape import Shape
+from snuglm.core.seeds import derive
 from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
 from snuglm.model.weights import empty_model, materialise
@@ -21,10 +21,8 @@ from snuglm.runtime.hardware import Hardware
 # Grouped heads, and one layer with a window that the longer examples exceed.
 SPEC = Shape(layers=2, width=128, heads=4, kv_heads=2, context=96, window_pattern="SL").resolve(256)
 LENGTHS, PROMPT_TOKENS, LOSS_ROWS = (97, 61, 38, 20), 5, 48
-RECIPES = [
-    Recipe(len(LENGTHS), SPEC.context, steps=1, optimizer="adamw", **flags)
-    for flags in ({}, {"lora_rank": 8})
-]
+FULL = Recipe(len(LENGTHS), SPEC.context, steps=1, optimizer="adamw")
+RECIPES = (FULL, dataclasses.replace(FULL, lora_rank=8))
 
 
 def compared(hardware: Hardware, precision: str, recipe: Recipe) -> Iterator[tuple[str, Tensor, Tensor]]:

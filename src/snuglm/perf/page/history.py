@@ -5,14 +5,16 @@ import statistics
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from snuglm.config.events import Notice
-from snuglm.config.files import Damaged
-from snuglm.config.units import format_count, format_duration, format_size
+from snuglm.config.adapter import AdapterRecipe
+from snuglm.core.events import Notice
+from snuglm.core.files import Damaged
+from snuglm.core.units import format_count, format_duration, format_size
 from snuglm.store.metrics import read_metrics
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
 
 Point = tuple[float, float]
+ADAPTER_FIELDS = asdict(AdapterRecipe())
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class History:
     position: Position
     rows: list[dict[str, float]]  # Finite numbers only.
     samples: list[dict[str, str]]
+    chats: bool  # Whether a sample is a reply, and not a continuation.
 
     def values(self, key: str) -> list[float]:
         return [row[key] for row in self.rows if key in row]
@@ -55,16 +58,19 @@ class History:
         """By flag name, the value and, for an automatic choice, its reason."""
         record = self.record
         values: dict[str, Any] = {
-            "stage": record.stage,
+            "stage": record.method,
             "machine": record.machine,
-            "init": record.origin and record.origin.name,
+            "init": record.base and record.base.name,
             "size": record.spec.describe(),
             "epochs": record.epochs,
-            **asdict(record.recipe),
-            **record.execution.by_flag(record.recipe.batch_size),
+            **{
+                name: value
+                for name, value in asdict(record.recipe).items()
+                if record.recipe.adapter or name not in ADAPTER_FIELDS
+            },
+            **record.execution.by_flag(record.recipe),
         }
         values["memory_limit"] = record.execution.memory_limit and format_size(record.execution.memory_limit)
-        values["lora_rank"] = record.recipe.lora_rank or None
         if record.recipe.optimizer != "muon":
             values["muon_lr"] = values["muon_precision"] = None
         if record.execution.nproc == 1:
@@ -86,7 +92,7 @@ def _shown(value: object) -> str:
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def read_history(run: RunFolder, name: str) -> History:
+def read_history(run: RunFolder, name: str, chats: bool) -> History:
     rows = [
         {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
         for row in read_metrics(run.metrics)
@@ -96,4 +102,4 @@ def read_history(run: RunFolder, name: str) -> History:
     except Damaged as fault:
         run.report(Notice(f"{fault} The report has no samples.", warning=True))
         samples = []
-    return History(name, run.record(), run.position(), rows, samples)
+    return History(name, run.record(), run.position(), rows, samples, chats)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from snuglm.config.units import format_size
+from snuglm.core.units import format_size
 from snuglm.plan.fitting import HEADROOM, Plan
 from snuglm.plan.memory import predict
 from snuglm.runtime import policy
@@ -56,10 +56,9 @@ def _optimizer(figures: Figures) -> Iterator[str]:
     if share > 0.25:
         # The update costs the same at any batch size.
         batch = recipe.batch_size * 2 ** math.ceil(math.log2(4 * share / (1 - share)))
-        other = "; --optimizer adamw is cheaper per step, but learns less from each" * (
-            recipe.optimizer == "muon"
-        )
-        remedy = f"--batch-size {batch} would bring it under 20%{other}"
+        remedy = f"--batch-size {batch} would bring it under 20%"
+        if recipe.optimizer == "muon":
+            remedy += "; --optimizer adamw is cheaper per step, but learns less from each"
         yield f"The optimizer takes {share:.0%} of the step. {remedy}."
 
 
@@ -108,7 +107,7 @@ def _operators(figures: Figures) -> Iterator[str]:
     if not hardware.is_cpu and busy < 0.7 * figures.step_ms:
         yield (
             f"The GPU waits for the host for {1 - busy / figures.step_ms:.0%} of the step. "
-            f"Use {'--compile or ' * compilable}a larger --batch-size and --micro-batch."
+            f"Use {'--compile or ' if compilable else ''}a larger --batch-size and --micro-batch."
         )
     elif compilable and (rest := 1 - products - attention - exchange) > 0.3:
         yield (

@@ -9,7 +9,7 @@ import torch
 
 from snuglm.engine.engine import Engine, Phase
 from snuglm.optim.base import local
-from snuglm.perf.rehearsal import Rehearsal
+from snuglm.perf.synthetic_run import SyntheticRun
 from snuglm.runtime import tracing
 from snuglm.runtime.device import synchronise
 
@@ -44,9 +44,9 @@ def hooked(engine: Engine, phase: Phase) -> Iterator[None]:
         engine.phase = contextlib.nullcontext
 
 
-def watch_step(ready: Rehearsal, capture: str | None = None) -> Watched:
+def watch_step(run: SyntheticRun, capture: str | None = None) -> Watched:
     """`capture` is the phase to give to Nsight, in its first micro-batch, or "all" for the whole step."""
-    engine, device, watched = ready.engine, ready.engine.device, Watched()
+    engine, device, watched = run.engine, run.engine.device, Watched()
     counted = tracing.has_counters(device)
 
     def captured(name: str, first: bool = True) -> contextlib.AbstractContextManager[object]:
@@ -71,7 +71,7 @@ def watch_step(ready: Rehearsal, capture: str | None = None) -> Watched:
             watched.spans.append(Span(name, before, peak, torch.accelerator.memory_allocated(device)))
 
     with hooked(engine, phase), captured("all"):
-        ready.step()
+        run.step()
     return watched
 
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-from snuglm.config.errors import SnugError, UserError
-from snuglm.config.files import partial_path, remove, written_aside
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.files import partial_path, remove, written_aside
 from snuglm.perf.profile.phases import PHASES, Span, hooked
-from snuglm.perf.rehearsal import Rehearsal
+from snuglm.perf.synthetic_run import SyntheticRun
 from snuglm.runtime import tracing
 from snuglm.runtime.device import synchronise
 
@@ -33,8 +33,8 @@ class Operator:
 
 
 class Recording:
-    def __init__(self, ready: Rehearsal) -> None:
-        self.device = device = ready.engine.device
+    def __init__(self, run: SyntheticRun) -> None:
+        self.device = device = run.engine.device
 
         @contextlib.contextmanager
         def phase(name: str) -> Iterator[None]:
@@ -47,8 +47,8 @@ class Recording:
         self.profiler: Any = torch.profiler.profile(
             activities=tracing.activities(device), profile_memory=True
         )
-        with hooked(ready.engine, phase), self.profiler:
-            ready.step()
+        with hooked(run.engine, phase), self.profiler:
+            run.step()
 
     def operators(self, phase: str | None = None) -> list[Operator]:
         """Costliest first. A GPU's backward has its own thread, so phases are told apart by time."""

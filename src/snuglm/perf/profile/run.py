@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.events import Notice, Progress, Report, silent
 from snuglm.config.perf_jobs import ProfileJob
+from snuglm.core.events import Notice, Progress, Reporter, silent
 from snuglm.perf.profile.advice import Figures, advise
 from snuglm.perf.profile.phases import PHASES, Watched, activation_bytes, resting_bytes, watch_step
 from snuglm.perf.profile.recording import Operator, Recording, check_trace_path
-from snuglm.perf.rehearsal import rehearsal
 from snuglm.perf.spread import median_and_spread
+from snuglm.perf.synthetic_run import synthetic_run
 from snuglm.runtime import tracing
 
 
@@ -40,30 +40,21 @@ class Profile:
     advice: list[str]
     trace: Path | None
 
-    @classmethod
-    def from_plain(cls, record: dict[str, Any]) -> "Profile":
-        parts = {
-            "phases": {name: PhaseCost(**cost) for name, cost in record["phases"].items()},
-            "ops": [Operator(**operator) for operator in record["ops"]],
-            "trace": record["trace"] and Path(record["trace"]),
-        }
-        return cls(**{**record, **parts})
 
-
-def profile(job: ProfileJob, report: Report = silent) -> Profile:
+def run_profile(job: ProfileJob, report: Reporter = silent) -> Profile:
     if job.trace:
         check_trace_path(job.trace, job.overwrite)
-    with rehearsal(job.workload, report) as ready:
-        engine, device, only = ready.engine, ready.engine.device, PHASES.get(job.phase)
+    with synthetic_run(job.workload, report) as run:
+        engine, device, only = run.engine, run.engine.device, PHASES.get(job.phase)
         plain: list[float] = []
         watched: list[Watched] = []
         # In turns, so that a machine that changes its pace slows both alike.
-        while ready.more(plain, job.workload.recipe.steps):
-            plain.append(ready.step())
-            watched.append(watch_step(ready))
-        peak = ready.peak_memory_bytes
+        while run.more(plain, job.workload.recipe.steps):
+            plain.append(run.step())
+            watched.append(watch_step(run))
+        peak = run.peak_memory_bytes
         if tracing.has_counters(device):
-            watch_step(ready, capture=only or "all")
+            watch_step(run, capture=only or "all")
 
         with_ops = bool(job.trace) or (not tracing.nsight_attached(device) if job.ops is None else job.ops)
         resting, spans = resting_bytes(engine), watched[-1].spans
@@ -71,11 +62,11 @@ def profile(job: ProfileJob, report: Report = silent) -> Profile:
         listed: list[Operator] = []
         if with_ops or not spans:
             report(Progress("Recording", None))
-            recording = Recording(ready)
+            recording = Recording(run)
             spans = spans or recording.spans(sum(resting.values()))
             if with_ops:
                 whole, listed = recording.operators(), recording.operators(only)
-            if job.trace and ready.group.leads:
+            if job.trace and run.group.leads:
                 recording.write_trace(job.trace)
             report(Progress("Recording", 1))
 
@@ -97,11 +88,11 @@ def profile(job: ProfileJob, report: Report = silent) -> Profile:
     }
     step_ms, spread = median_and_spread(plain)
     return Profile(
-        **ready.facts,
+        **run.facts,
         steps=len(plain),
         step_ms=step_ms,
         spread=spread,
-        tokens_per_second=1000 * ready.plan.recipe.batch_tokens / step_ms,
+        tokens_per_second=1000 * run.plan.recipe.batch_tokens / step_ms,
         peak_memory_bytes=peak,
         phases={
             name: PhaseCost(ms, max(span.peak for span in spans if span.phase == name))
@@ -110,8 +101,6 @@ def profile(job: ProfileJob, report: Report = silent) -> Profile:
         memory=memory,
         phase=only or "all",
         ops=listed[: job.top],
-        advice=advise(
-            Figures(ready.plan, ready.hardware, phase_ms, memory, {op.name: op.ms for op in whole})
-        ),
+        advice=advise(Figures(run.plan, run.hardware, phase_ms, memory, {op.name: op.ms for op in whole})),
         trace=job.trace,
     )

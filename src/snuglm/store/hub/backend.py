@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.files import PARTIAL
+from snuglm.core.files import PARTIAL
 from snuglm.store.hub.redaction import printable, redact
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

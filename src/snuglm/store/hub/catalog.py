@@ -1,11 +1,12 @@
 """Lists a hub's snapshots and adds to them. Every step can be repeated after a failure or a kill."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from snuglm.config.files import Damaged
+from snuglm.core.files import Damaged, parse_versioned
 from snuglm.store.hub.backend import NOT_A_FILE, Backend
 from snuglm.store.hub.manifest import BLOB_NAME, MANIFEST_NAME, VERSION, Snapshot, blob_name, decode, encode
 
@@ -39,7 +40,14 @@ class Catalog:
     def prepare(self) -> str | None:
         """Prove write access, and leave the marker that tells an empty hub from an absent one."""
         warning = self.backend.prepare()
-        if MARKER not in self.backend.sizes(""):
+        if MARKER in self.backend.sizes(""):
+            with contextlib.suppress(
+                Damaged
+            ):  # Only a newer version matters; the snapshots check themselves.
+                parse_versioned(
+                    self.backend.read(MARKER), f"{self.backend.location}/{MARKER}", "hub", VERSION
+                )
+        else:
             self.backend.commit({MARKER: json.dumps({"format": "snuglm-hub", "version": VERSION}).encode()})
         self.marker_seen = True
         return warning

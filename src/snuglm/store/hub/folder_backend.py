@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.errors import SnugError
-from snuglm.config.files import clear_partials, partial_path, written_aside
+from snuglm.core.errors import SnugError
+from snuglm.core.files import clear_partials, partial_path, written_aside
 from snuglm.store.hub.backend import Backend
 
 

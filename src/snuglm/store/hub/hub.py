@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.events import Notice, Report, silent
-from snuglm.config.files import PARTIAL, to_plain
+from snuglm.core.events import Notice, Reporter, silent
+from snuglm.core.files import PARTIAL, to_plain
 from snuglm.store.hub.catalog import Catalog
 from snuglm.store.hub.locations import backend_for
 from snuglm.store.hub.manifest import Snapshot, unsafe_path
@@ -23,7 +23,7 @@ class Hub:
     `report` is also called from the uploading thread.
     """
 
-    def __init__(self, location: str, report: Report = silent) -> None:
+    def __init__(self, location: str, report: Reporter = silent) -> None:
         self._backend = backend_for(location)
         self._catalog = Catalog(self._backend)
         self._uploader = Uploader(self._catalog, report)

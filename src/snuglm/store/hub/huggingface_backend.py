@@ -13,8 +13,8 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token, utils
 
-from snuglm.config.errors import UserError
-from snuglm.config.files import rename
+from snuglm.core.errors import UserError
+from snuglm.core.files import rename
 from snuglm.store.hub.backend import NOT_A_FILE, Backend
 from snuglm.store.hub.manifest import blob_name
 

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from snuglm.config.errors import UserError, require
+from snuglm.core.errors import UserError, require
 from snuglm.store.hub.backend import Backend
 from snuglm.store.hub.folder_backend import FolderBackend
 from snuglm.store.hub.redaction import printable

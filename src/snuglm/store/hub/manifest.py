@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from snuglm.config.files import Damaged, parse_versioned, sha256_of_json, to_plain
+from snuglm.core.files import Damaged, parse_versioned, sha256_of_json, to_plain
 
 VERSION = 1
 MANIFEST_NAME = re.compile(r"snapshot-\d+-\d+\.json")  # The sequence, then the revision.

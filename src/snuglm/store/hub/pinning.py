@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from snuglm.config.files import clear_partials, partial_path, remove
-from snuglm.config.units import MIB
+from snuglm.core.files import clear_partials, partial_path, remove
+from snuglm.core.units import MIB
 
 APPENDED_TO = (".jsonl", ".log", ".csv", ".txt")
 _serial = itertools.count()

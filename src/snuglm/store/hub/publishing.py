@@ -4,10 +4,10 @@ import posixpath
 import re
 from pathlib import Path
 
-from snuglm.config.errors import UserError
-from snuglm.config.events import Notice, Report, silent
-from snuglm.config.files import PARTIAL
-from snuglm.config.units import format_size
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter, silent
+from snuglm.core.files import PARTIAL
+from snuglm.core.units import format_size
 from snuglm.store.hub.backend import NOT_A_FILE, Backend
 from snuglm.store.hub.folder_backend import FolderBackend
 from snuglm.store.hub.locations import backend_for
@@ -24,14 +24,14 @@ LOADED = re.compile(
 CONFIGS = ("config.json", "adapter_config.json")
 
 
-def check_publish(location: str, report: Report = silent) -> None:
+def check_publish(location: str, report: Reporter = silent) -> None:
     """Fail now, not after training, if `publish` could not write to this location."""
     backend = backend_for(location)
     if SIGNATURE in _prepare(backend, report):
         report(Notice(f"{backend.location} holds an earlier export, which will be replaced."))
 
 
-def publish(folder: Path, location: str, report: Report = silent) -> str:
+def publish(folder: Path, location: str, report: Reporter = silent) -> str:
     """Upload an exported folder, in place of an earlier export if there is one. Returns where it went."""
     backend = backend_for(location)
     if not (folder / SIGNATURE).is_file():
@@ -54,7 +54,7 @@ def publish(folder: Path, location: str, report: Report = silent) -> str:
     return backend.location
 
 
-def _prepare(backend: Backend, report: Report) -> list[str]:
+def _prepare(backend: Backend, report: Reporter) -> list[str]:
     """Prove that the location is ours to write to. Returns the files it holds."""
     present = retry(backend, report, lambda: _earlier_export(backend))
     if warning := retry(backend, report, backend.prepare):

@@ -6,10 +6,10 @@ import os
 import shutil
 from pathlib import Path
 
-from snuglm.config.errors import SnugError, UserError
-from snuglm.config.events import Notice, Progress, Report
-from snuglm.config.files import Damaged, clear_partials, partial_path, remove, rename, sha256_of
-from snuglm.config.units import format_size
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.events import Notice, Progress, Reporter
+from snuglm.core.files import Damaged, clear_partials, partial_path, remove, rename, sha256_of
+from snuglm.core.units import format_size
 from snuglm.store.hub.catalog import Catalog
 from snuglm.store.hub.manifest import Snapshot, StoredFile, blob_name
 from snuglm.store.hub.retrying import retry
@@ -20,7 +20,7 @@ NONE_SOUND = (
 )
 
 
-def latest(catalog: Catalog, part: str, report: Report) -> Snapshot | None:
+def latest(catalog: Catalog, part: str, report: Reporter) -> Snapshot | None:
     entries, _ = retry(catalog.backend, report, lambda: catalog.listing(part))
     trusted = [entry for entry in entries if entry.trusted]
     for entry in trusted or entries:
@@ -31,7 +31,7 @@ def latest(catalog: Catalog, part: str, report: Report) -> Snapshot | None:
     raise Damaged(NONE_SOUND.format(part=part, location=catalog.backend.location, faults=entries[0].fault))
 
 
-def restore(catalog: Catalog, part: str, destination: Path, report: Report) -> Snapshot:
+def restore(catalog: Catalog, part: str, destination: Path, report: Reporter) -> Snapshot:
     backend = catalog.backend
     entries, _ = retry(backend, report, lambda: catalog.listing(part))
     if not entries:
@@ -57,7 +57,9 @@ def restore(catalog: Catalog, part: str, destination: Path, report: Report) -> S
     raise Damaged(NONE_SOUND.format(part=part, location=backend.location, faults=" ".join(faults)))
 
 
-def _fetch(catalog: Catalog, part: str, snapshot: Snapshot, destination: Path, report: Report) -> str | None:
+def _fetch(
+    catalog: Catalog, part: str, snapshot: Snapshot, destination: Path, report: Reporter
+) -> str | None:
     """Restore one snapshot, or say what is wrong with it."""
     destination = Path(os.path.realpath(destination))
     staging = partial_path(destination / "restore" if destination.is_dir() else destination)
@@ -112,7 +114,7 @@ def _matches(path: Path, file: StoredFile) -> bool:
     return path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256
 
 
-def _download(catalog: Catalog, part: str, file: StoredFile, target: Path, report: Report) -> bool:
+def _download(catalog: Catalog, part: str, file: StoredFile, target: Path, report: Reporter) -> bool:
     target.parent.mkdir(parents=True, exist_ok=True)
     download = functools.partial(catalog.backend.download, f"{part}/{blob_name(file.sha256)}", target)
     for _ in range(2):  # The first copy may have been spoiled on the way.

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, retry_if_not_exception_type, wait_exponential
 
-from snuglm.config.errors import SnugError, UserError
-from snuglm.config.events import Notice, Report
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.events import Notice, Reporter
 from snuglm.store.hub.backend import DISK_FULL, Backend
 
 BACK_OFF = wait_exponential(multiplier=0.25, max=60)
@@ -26,7 +26,7 @@ def patience(backend: Backend) -> float:
     raise UserError(f"SNUG_HUB_PATIENCE is {text!r}. Set it to a number of seconds, such as 600.")
 
 
-def retry(backend: Backend, report: Report, action: Callable[[], T]) -> T:
+def retry(backend: Backend, report: Reporter, action: Callable[[], T]) -> T:
     """Repeat an action through an outage. The library's exception is left out: it may hold credentials."""
     deadline = math.inf
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
 
-from snuglm.config.units import MIB
+from snuglm.core.units import MIB
 from snuglm.store.hub.backend import Backend
 from snuglm.store.hub.manifest import BLOB_NAME
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from tenacity import Retrying
 
-from snuglm.config.errors import SnugError
-from snuglm.config.events import Notice, Report
-from snuglm.config.files import remove, sha256_of
-from snuglm.config.units import MIB
+from snuglm.core.errors import SnugError
+from snuglm.core.events import Notice, Reporter
+from snuglm.core.files import remove, sha256_of
+from snuglm.core.units import MIB
 from snuglm.store.hub.catalog import Catalog
 from snuglm.store.hub.manifest import Snapshot, StoredFile
 from snuglm.store.hub.retrying import BACK_OFF, patience
@@ -54,7 +54,7 @@ class Outage:
 
 
 class Uploader:
-    def __init__(self, catalog: Catalog, report: Report) -> None:
+    def __init__(self, catalog: Catalog, report: Reporter) -> None:
         self._catalog, self._backend, self._report = catalog, catalog.backend, report
         self._patience = patience(self._backend)
         self._cleaned_parts: set[str] = set()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from snuglm.config.errors import SnugError, UserError, first_line
+from snuglm.core.errors import SnugError, UserError, first_line
 
 RECORD_CHARS = 64_000_000
 JSON_DEPTH = 100

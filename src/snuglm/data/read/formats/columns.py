@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from snuglm.config.errors import UserError
 from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
 from snuglm.data.read.formats.base import Record, normalize_key, normalize_text
 
 TEXT_NAMES = frozenset(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from snuglm.config.errors import require
+from snuglm.core.errors import require
 from snuglm.data.read.formats.base import blame_file
 from snuglm.data.read.formats.streams import CHUNK_BYTES, Stream, chunks_of
 

@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Iterator
 
-from snuglm.config.errors import UserError
+from snuglm.core.errors import UserError
 from snuglm.data.read.formats.base import Unreadable, Unwanted
 from snuglm.data.read.log import ReadLog
 

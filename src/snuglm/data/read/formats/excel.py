@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from snuglm.config.errors import require
+from snuglm.core.errors import require
 from snuglm.data.read.formats.base import Record, blame_file
 from snuglm.data.read.formats.columns import known_names
 from snuglm.data.read.formats.tables import SAMPLE_ROWS, filled_width, find_header, table_records

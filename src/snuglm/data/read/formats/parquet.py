@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from snuglm.config.errors import require
+from snuglm.core.errors import require
 from snuglm.data.read.formats.base import RECORD_CHARS, Record, blame_file, too_long, unique_names
 from snuglm.data.read.open_file import OpenFile
 

@@ -1,0 +1,1 @@
+"""Errors, events, atomic files, units and seeds. Imports no torch."""

@@ -1,1 +1,0 @@
-"""Hugging Face folders, GGUF files, adapters and grown models."""

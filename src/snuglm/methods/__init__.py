@@ -1,0 +1,23 @@
+"""The ways of training, one file each. They import torch only inside functions, to keep help instant."""
+
+from snuglm.core.errors import UserError
+from snuglm.methods.pretrain import Pretraining
+from snuglm.methods.sft import Sft
+from snuglm.training.method import Method
+
+METHODS: list[type[Method]] = [
+    Pretraining,
+    Sft,
+]
+
+
+def by_command() -> dict[str, type[Method]]:
+    return {method.command: method for method in METHODS}
+
+
+def method_named(name: str) -> type[Method]:
+    """The method of a stored run."""
+    for method in METHODS:
+        if method.name == name:
+            return method
+    raise UserError(f"This run's method, {name!r}, is from a newer snuglm. Upgrade snuglm.")

@@ -1,0 +1,132 @@
+"""Supervised fine-tuning: the replies of conversations are the targets."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from snuglm.config.adapter import AdapterFlags
+from snuglm.config.jobs import TrainingJob
+from snuglm.config.reading import Reading
+from snuglm.config.recipe import Recipe
+from snuglm.config.settings import REQUIRED, given_values, setting
+from snuglm.core.errors import UserError
+from snuglm.core.events import Reporter
+from snuglm.data.batches import BatchSource
+from snuglm.data.chat.batches import ChatBatches, ChatData, default_context, load_chat_data
+from snuglm.data.chat.preview import Preview, preview
+from snuglm.data.chat.renderer import chat_tokenizer
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.store.record import RunRecord
+from snuglm.training.job import ResolvedJob
+from snuglm.training.method import Method, NewRun, changed_flags
+from snuglm.weights.locate import open_model
+
+if TYPE_CHECKING:
+    from snuglm.engine.engine import Engine
+    from snuglm.plan.fitting import Plan
+    from snuglm.plan.planner import Planner
+
+FEWEST_STEPS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftJob(TrainingJob):
+    init: str = setting(REQUIRED, "The model to tune.", metavar="MODEL")
+    data: tuple[str, ...] = setting(REQUIRED, "Conversations: JSONL, JSON, CSV or Parquet.", metavar="FILE")
+    val: tuple[str, ...] = setting(
+        (), "Conversations to validate on. Default: a share of --data.", metavar="FILE"
+    )
+    context: int | None = setting(None, "Most tokens in a conversation.", minimum=2)
+    epochs: float | None = setting(None, "Passes over the conversations.", above=0)
+    preview: bool = setting(False, "Show which tokens would be trained, and train nothing.")
+    adapter: AdapterFlags = AdapterFlags()
+    reading: Reading = Reading()
+
+    def __post_init__(self) -> None:
+        if self.epochs and (self.recipe.steps or self.recipe.minutes):
+            raise UserError("Give only one of --epochs, --steps and --minutes.")
+        if self.recipe.context_warmup:
+            raise UserError("--context-warmup is for pretraining; conversations are never cut. Drop it.")
+        if self.recipe.priors:
+            raise UserError("--priors is for a new model; tuning starts from --init. Drop it.")
+        if self.recipe.negatives:
+            raise UserError("--negatives is for pretraining; tuning scores every token. Drop it.")
+        super().__post_init__()
+
+
+class Sft(Method):
+    name, command, summary = "chat", "sft", "Tune a model for chat."
+    title, activity, chats = "Chat tuning", "Tuning", True
+    Settings = SftJob
+    uncompiled_because = "conversations differ in length, and each length would compile anew"
+    fewest_validation_batches = 8  # Only the replies count, and they vary more than text does.
+    job: SftJob
+
+    def __init__(self, job: SftJob, resolved: ResolvedJob, report: Reporter) -> None:
+        super().__init__(job, resolved, report)
+        self.data = functools.cache(self._load_data)
+
+    def _load_data(self, context: int) -> ChatData:
+        job = self.job
+        return load_chat_data(job.data, job.val, job.reading, self.tokenizer(), context, self.report)
+
+    def tokenizer(self) -> Tokenizer:
+        if self.base_if_present is None and self.run.tokenizer.is_dir():
+            return Tokenizer.load(self.run.tokenizer)
+        assert self.base is not None
+        return chat_tokenizer(self.base.tokenizer)
+
+    def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
+        return ChatBatches(self.data(recipe.context), recipe.batch_size, recipe.seed)
+
+    def describe_batch(self, recipe: Recipe) -> str:
+        return f"{recipe.batch_size} conversations"
+
+    def longest_example(self, recipe: Recipe) -> int:
+        return self.data(recipe.context).longest
+
+    def reads_standard_input(self) -> bool:
+        return "-" in (*self.job.data, *self.job.val)
+
+    def early_result(self) -> Preview | None:
+        job = self.job
+        if not job.preview:
+            return None
+        base = open_model(job.init, self.report)
+        context = job.context or default_context(base.spec)
+        data = load_chat_data(job.data, job.val, job.reading, base.tokenizer, context, self.report)
+        return preview(data, base.tokenizer, context, given_val=bool(job.val))
+
+    def plan(self, planner: "Planner") -> NewRun:
+        assert self.base is not None
+        job, most_seconds = self.job, self.resolved.most_seconds
+        context = job.context or default_context(self.base.spec)
+        data = self.data(context)
+        traits = self.base_traits(replace(self.base.spec, context=max(self.base.spec.context, context)))
+        # The plan is for a batch of the longest conversations; an ordinary one is shorter.
+        share = data.mean_length / data.longest
+
+        def planned(planner: "Planner") -> "Plan":
+            plan = planner.tuning(traits, len(data.train), data.longest, job.epochs, job.adapter)
+            return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
+
+        plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)
+        if most_seconds and plan.steps * plan.step_seconds * share > most_seconds:
+            steps = max(FEWEST_STEPS, int(most_seconds / (plan.step_seconds * share)))
+            plan = planned(replace(planner, recipe=replace(planner.recipe, steps=steps), measuring_seconds=0))
+            plan.reasons["steps"] = f"{steps:,}, as many as the budget has room for"
+        return NewRun(plan, context, self.tokenizer(), data.fingerprint, epochs=job.epochs)
+
+    def own_differences(self, record: RunRecord) -> list[str]:
+        asked = {name: getattr(self.job, name) for name in ("context", "epochs") if getattr(self.job, name)}
+        was = vars(record.recipe) | {"epochs": record.epochs}
+        if found := changed_flags(was, asked | given_values(self.job.adapter)):
+            return found
+        base = self.base_if_present
+        if base and record.base and base.fingerprint != record.base.fingerprint:
+            return []  # Another tokenizer would make the same conversations look different.
+        can_read = base or self.run.tokenizer.is_dir()
+        if can_read and self.data(record.recipe.context).fingerprint != record.data_fingerprint:
+            return ["the data is not the conversations it was tuned on"]
+        return []

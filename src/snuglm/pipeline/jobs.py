@@ -1,0 +1,36 @@
+"""What each command does. The command line and the Python API both come here. Imports no torch."""
+
+import pkgutil
+import time
+from typing import Any
+
+from snuglm.core.events import Reporter
+
+# Each is a function of (settings, report), loaded when it is needed. The methods' commands are in `METHODS`.
+JOBS = {
+    "prepare": "snuglm.pipeline.prepare:prepare_data",
+    "eval": "snuglm.evals.text:evaluate",
+    "generate": "snuglm.infer.generate:generate",
+    "export": "snuglm.pipeline.export:export",
+    "grow": "snuglm.pipeline.grow:grow",
+    "info": "snuglm.pipeline.info:describe",
+    "doctor": "snuglm.perf.doctor.examine:doctor",
+    "bench": "snuglm.pipeline.measure:bench",
+    "profile": "snuglm.pipeline.measure:profile",
+    "plan": "snuglm.plan.workload:plan",
+    "report": "snuglm.pipeline.report:report_runs",
+}
+
+
+def run_job(command: str, job: Any, report: Reporter) -> Any:
+    if command in JOBS:
+        return pkgutil.resolve_name(JOBS[command])(job, report)
+    started = time.time()  # Before the imports, which a time budget pays for too.
+    from snuglm.pipeline.train import resolve, train
+
+    resolved = resolve(command, job, started)
+    if command == "auto":
+        from snuglm.pipeline.auto import auto
+
+        return auto(job, resolved, report)
+    return train(job, resolved, report)

@@ -1,0 +1,152 @@
+"""What the loop asks of a way of training. Imports no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from snuglm.config.jobs import TrainingJob
+from snuglm.config.recipe import Recipe
+from snuglm.config.settings import flag, given_values
+from snuglm.config.spec import EMBEDDING, ModelSpec
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.events import Reporter
+from snuglm.data.batches import BatchSource
+from snuglm.data.text.shards import Dataset
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.plan.sizing import BaseTraits
+from snuglm.store.record import RunRecord
+from snuglm.store.run import RunFolder
+from snuglm.training.job import ResolvedJob
+from snuglm.weights.locate import open_model, open_run_model
+from snuglm.weights.stored import StoredModel
+
+if TYPE_CHECKING:
+    from snuglm.engine.engine import Engine
+    from snuglm.engine.objectives import Objective
+    from snuglm.model.weights import WeightSource
+    from snuglm.plan.fitting import Plan
+    from snuglm.plan.planner import Planner
+
+
+@dataclass(frozen=True)
+class NewRun:
+    plan: "Plan"
+    context: int  # The limit that the run's record keeps. The plan is for the longest example there is.
+    tokenizer: Tokenizer
+    data_fingerprint: str
+    keep_best: bool = False
+    epochs: float | None = None
+
+
+class Method(ABC):
+    """One invocation's data and starting model. Every process has one; only the leader plans."""
+
+    name: ClassVar[str]  # In run.json. It never changes.
+    command: ClassVar[str]
+    summary: ClassVar[str]  # In `snug --help`.
+    title: ClassVar[str]  # In `info` and on the model card.
+    activity: ClassVar[str]  # On the progress bar.
+    chats: ClassVar[bool]  # Whether its model answers messages, or only continues text.
+    Settings: ClassVar[type[TrainingJob]]
+    uncompiled_because: ClassVar[str | None] = None
+    fewest_validation_batches: ClassVar[int] = 0
+
+    def __init__(self, job: Any, resolved: ResolvedJob, report: Reporter) -> None:
+        self.job: TrainingJob = job
+        self.resolved, self.report, self.run = resolved, report, RunFolder(resolved.out, report)
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def plan(self, planner: "Planner") -> NewRun:
+        """Choose the model, the recipe and the execution of a new run."""
+
+    @abstractmethod
+    def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource: ...
+
+    @abstractmethod
+    def describe_batch(self, recipe: Recipe) -> str: ...
+
+    @abstractmethod
+    def own_differences(self, record: RunRecord) -> list[str]:
+        """What the method's own settings and data ask for that the recorded run is not."""
+
+    def objective(self) -> "Objective":
+        from snuglm.engine.objectives import Objective
+
+        return Objective()
+
+    def longest_example(self, recipe: Recipe) -> int:
+        """What memory must have room for. It may be well below the recipe's limit."""
+        return recipe.context
+
+    def first_weights(self, record: RunRecord) -> "WeightSource | None":
+        """Of a run with no base. None leaves them random."""
+        return None
+
+    def early_result(self) -> object:
+        """A result that stands in for training, such as a preview."""
+        return None
+
+    def reads_standard_input(self) -> bool:
+        return False
+
+    @property
+    def data_folder(self) -> Path | None:
+        """Prepared data, if the method has any. It travels through a hub with the run."""
+        return None
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        assert self.data_folder is not None
+        return Dataset.open(self.data_folder)
+
+    def differences(self, record: RunRecord) -> list[str]:
+        """What this command asks for that the recorded run is not. Flags left out ask for nothing."""
+        if record.method != self.name:
+            return [f"it is a run of `snug {self.resolved.commands.get(record.method, record.method)}`"]
+        found = changed_flags(vars(record.recipe), given_values(self.job.recipe))
+        if self.job.execution.in_backward and record.recipe.clip:
+            found.append(f"--clip was {record.recipe.clip:g}, and --in-backward would turn clipping off")
+        base = self.base_if_present
+        if self.job.init and not record.base:
+            found.append("it began without --init")
+        elif base and record.base and base.fingerprint != record.base.fingerprint:
+            found.append(f"--init was another model, {record.base.name} as it was then")
+        return found + self.own_differences(record)
+
+    @cached_property
+    def base(self) -> StoredModel | None:
+        if self.job.init is None:
+            return None
+        named = RunFolder(Path(self.job.init))
+        if named.chat.folder.resolve() == self.run.folder.resolve():  # Or it would begin from itself.
+            return open_run_model(named.folder, self.report)
+        if named.folder.resolve() == self.run.folder.resolve():
+            raise UserError(f"--init and --out are both {self.run.folder}. Choose another --out.")
+        return open_model(self.job.init, self.report)
+
+    @cached_property
+    def base_if_present(self) -> StoredModel | None:
+        """A run with a checkpoint of all its weights can go on without the model it began from."""
+        try:
+            return self.base
+        except SnugError:
+            return None
+
+    def base_traits(self, spec: ModelSpec) -> BaseTraits:
+        assert self.base is not None
+        sample = self.base.weight(EMBEDDING)[:: max(1, spec.vocab_size // 512)].float()
+        return BaseTraits(spec, self.base.native, float(sample.square().mean().sqrt()))
+
+
+def changed_flags(was: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:
+    return [
+        f"{flag(name)} was {'not set' if was[name] is None else was[name]}, not {value}"
+        for name, value in asked.items()
+        if was[name] != value
+    ]

@@ -1,0 +1,163 @@
+"""Finding out which run a command means: a new one, or one to continue from here or from a hub."""
+
+import secrets
+import time
+from dataclasses import dataclass, replace
+
+from snuglm.config.recipe import Recipe
+from snuglm.config.settings import given_values
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice
+from snuglm.core.files import Damaged, remove, to_plain
+from snuglm.core.units import format_duration
+from snuglm.plan.fitting import Machine
+from snuglm.plan.memory import stored_bytes
+from snuglm.plan.planner import Planner
+from snuglm.store.checkpoint import Checkpoint
+from snuglm.store.checkpoint_folder import KEEP
+from snuglm.store.record import BaseRecord, Position, RunRecord
+from snuglm.training.method import Method
+from snuglm.training.mirror import Mirror, fetch_data
+
+
+@dataclass(frozen=True)
+class RunState:
+    record: RunRecord
+    position: Position
+    checkpoint: Checkpoint | None = None
+    predicted_tokens_per_second: float | None = None
+
+
+def step_recipe(method: Method, record: RunRecord) -> Recipe:
+    """The recipe as the engine and the planner need it, with the longest example there is as its context."""
+    return replace(record.recipe, context=method.longest_example(record.recipe))
+
+
+def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> RunState:
+    """Called by the leader, which holds the run's lock."""
+    run, job = method.run, method.job
+    checkpoint = _newest_checkpoint(method, mirror)
+    record = run.record() if run.exists else None
+    if record and (differences := method.differences(record)):
+        if checkpoint:
+            raise UserError(
+                f"{run.folder} holds a different run: {'; '.join(differences)}. Repeat its command to "
+                f"continue it, or choose another --out; --init {run.folder} starts from its weights."
+            )
+        record = None
+    if job.run.resume and not checkpoint:
+        raise UserError(f"--resume found nothing to continue in {run.folder}. Check --out, or drop --resume.")
+    hub_lacks_data = mirror and method.data_folder and not mirror.check_data(method.dataset)
+    if run.exists and not checkpoint:
+        method.report(Notice(f"{run.folder} has no checkpoint yet, so training starts from the first step."))
+
+    position = Position(**checkpoint.meta) if checkpoint else Position()
+    if record and position.done:
+        state = RunState(record, position, checkpoint)
+    else:
+        state = _planned(method, machine, record, position, checkpoint)
+        size = sum(stored_bytes(state.record.spec, state.record.recipe))
+        run.check_space(size, KEEP + 1 + state.record.keep_best + bool(mirror))
+        if state.record != record:
+            run.write_record(state.record)
+        _announce(method, state, record)
+    if mirror and hub_lacks_data:
+        mirror.push_data(method.dataset)
+    return state
+
+
+def _newest_checkpoint(method: Method, mirror: Mirror | None) -> Checkpoint | None:
+    run = method.run
+    run.checkpoints.clear_leftovers()
+    if mirror is None:
+        run.check_unclaimed()
+        return run.checkpoints.newest(set_aside=True)
+    if not method.resolved.supervised:
+        mirror.hub.check_access()
+    if method.data_folder:
+        fetch_data(mirror.hub, method.data_folder, method.report)
+    try:
+        run.check_unclaimed()
+        checkpoint = run.checkpoints.newest(set_aside=True)
+    except Damaged:
+        if not mirror.catch_up(None, method.differences):
+            raise
+        return run.checkpoints.newest(set_aside=True)
+    if mirror.catch_up(checkpoint.step if checkpoint else None, method.differences):
+        return run.checkpoints.newest(set_aside=True)
+    return checkpoint
+
+
+def _planned(
+    method: Method,
+    machine: Machine,
+    record: RunRecord | None,
+    position: Position,
+    checkpoint: Checkpoint | None,
+) -> RunState:
+    job, resolved = method.job, method.resolved
+    flags = replace(job.execution, compile=False) if method.uncompiled_because else job.execution
+    spent = time.time() - resolved.started + resolved.reserved_seconds
+    planner = Planner(job.recipe, flags, machine, spent, resolved.supervised)
+    signature = f"{machine.hardware.signature}, processes: {machine.nproc}"
+    asked = to_plain(given_values(job.execution))
+    others = {*asked, *given_values(job.run), "data", "val"}
+    learning = to_plain({name: value for name, value in given_values(job).items() if name not in others})
+    # Until there is a checkpoint, a flag that is left out is meant to be undone.
+    stands = record and (checkpoint or record.learning_flags == learning)
+    if record and stands and (record.machine, record.execution_flags) == (signature, asked):
+        return RunState(record, position, checkpoint)
+    if record and checkpoint:
+        steps_left = round(record.planned_steps * (1 - position.progress))
+        plan = planner.resumed(record.spec, step_recipe(method, record), steps_left)
+        planner.require_fit(plan, begun=True)
+        kept = {name: why for name, why in record.reasons.items() if name not in vars(job.execution)}
+        record = replace(record, execution=plan.execution, machine=signature, execution_flags=asked)
+        return RunState(replace(record, reasons=kept | plan.reasons), position, checkpoint)
+
+    new, base = method.plan(planner), method.base
+    planner.require_fit(new.plan)
+    remove(method.run.tokenizer)
+    new.tokenizer.save(method.run.tokenizer)
+    record = RunRecord(
+        id=secrets.token_hex(8),
+        method=method.name,
+        spec=new.plan.spec,
+        recipe=replace(new.plan.recipe, context=new.context),
+        data_fingerprint=new.data_fingerprint,
+        base=BaseRecord(base.name, base.fingerprint, base.native, base.stop_ids) if base else None,
+        planned_steps=new.plan.steps,
+        epochs=new.epochs,
+        keep_best=new.keep_best,
+        execution=new.plan.execution,
+        machine=signature,
+        execution_flags=asked,
+        learning_flags=learning,
+        reasons=new.plan.reasons,
+    )
+    return RunState(record, position, None, new.plan.tokens_per_second)
+
+
+def _announce(method: Method, state: RunState, earlier: RunRecord | None) -> None:
+    record, recipe, flags, report = state.record, state.record.recipe, method.job.execution, method.report
+    if state.checkpoint:
+        report(Notice(f"Continuing {method.run.folder} from step {state.position.step:,}."))
+    else:
+        optimizers = {"muon": f"Muon at {recipe.muon_lr:g}, AdamW", "adamw": "AdamW", "lion": "Lion"}
+        parts = [
+            f"{recipe.steps:,} steps" if recipe.steps else format_duration(60 * (recipe.minutes or 0)),
+            f"batch {method.describe_batch(recipe)}",
+            f"{optimizers[recipe.optimizer]} at {recipe.lr:g}",
+            recipe.adapter.describe() if recipe.adapter else None,
+            "bf16 weights" if recipe.weights_dtype == "bf16" else None,
+        ]
+        report(Notice(f"Model: {record.spec.describe()}"))
+        report(Notice(f"Recipe: {', '.join(filter(None, parts))}"))
+    report(Notice(f"Execution: {record.execution.describe(recipe.batch_size)}"))
+    for name, why in record.reasons.items():
+        if not earlier or earlier.reasons.get(name) != why:
+            report(Notice(f"  {name.replace('_', '-'):16}{why}"))
+    if flags.shard and record.execution.nproc == 1:
+        report(Notice("--shard has no effect with one process. Add --nproc."))
+    if flags.compile and method.uncompiled_because:
+        report(Notice(f"Running uncompiled: {method.uncompiled_because}."))

@@ -1,0 +1,1 @@
+"""Hugging Face folders, PEFT adapters and GGUF files."""

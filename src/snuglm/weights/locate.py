@@ -1,0 +1,155 @@
+"""From what a user calls MODEL to the model: a run folder, a Hugging Face folder or a Hugging Face id."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from snuglm.config.adapter import Adapter
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.events import Reporter, silent
+from snuglm.data.chat.renderer import stop_ids
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.store.checkpoint import Checkpoint
+from snuglm.store.record import BaseRecord
+from snuglm.store.run import RunFolder
+from snuglm.weights.hf_folder import CONFIG, open_folder
+from snuglm.weights.stored import SourceRun, StoredModel
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snuglm.model.weights import WeightSource
+
+KINDS = "Give a run folder, a Hugging Face folder, or an id such as HuggingFaceTB/SmolLM2-135M."
+
+
+def open_model(name: str, report: Reporter = silent) -> StoredModel:
+    folder = _local_folder(name)
+    if folder is None:
+        from snuglm.weights.download import download_model
+
+        return open_folder(download_model(name, report), name, report)
+    if run := find_run(name):
+        return open_run_model(run.folder, report)
+    if (folder / CONFIG).is_file():
+        return open_folder(folder, str(folder), report)
+    if (folder / "adapter_config.json").is_file():
+        raise UserError(
+            f"{name} is an adapter without its base. Give the run it came from, or a merged export."
+        )
+    if RunFolder(folder.parent.parent).exists and folder.parent.name == "checkpoints":
+        raise UserError(f"{name} is one checkpoint. Give its run folder, {folder.parent.parent}.")
+    raise UserError(f"{name} holds no model: it has neither run.json nor {CONFIG}. {KINDS}")
+
+
+def find_run(name: str) -> RunFolder | None:
+    """The run that a name stands for: its chat stage, once that has a checkpoint."""
+    run = RunFolder(Path(os.path.expanduser(name)))
+    if run.chat.exists and run.chat.checkpoints.steps():
+        return run.chat
+    return run if run.exists else None
+
+
+def load_tokenizer(name: str, report: Reporter = silent) -> Tokenizer:
+    folder = _local_folder(name)
+    if folder is None:
+        from snuglm.weights.download import download_tokenizer
+
+        return Tokenizer.load(download_tokenizer(name, report))
+    run = find_run(name) or RunFolder(folder)
+    return Tokenizer.load(run.tokenizer if run.tokenizer.is_dir() else folder)
+
+
+def _local_folder(name: str) -> Path | None:
+    """None if the name can only be a Hugging Face id."""
+    path = Path(os.path.expanduser(name))
+    if name and path.is_dir():
+        return path.resolve()
+    if path.is_file():
+        what = (
+            "GGUF is for llama.cpp and is not read back" if path.suffix == ".gguf" else "a model is a folder"
+        )
+        raise UserError(f"{name} is a file, and {what}. {KINDS}")
+    # A mistyped path should not be sent to a server.
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and path.parent.name != "runs"
+    if not is_id or (path.parent.is_dir() and path.parent.name.islower() and name.islower()):
+        raise UserError(f"{name} does not exist. {KINDS}")
+    return None
+
+
+def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
+    """The model of this very run, even if it has a chat stage."""
+    folder = folder.resolve()
+    run, parent = RunFolder(folder, report), RunFolder(folder.parent)
+    record, checkpoint = run.record(), run.model_checkpoint()
+    tokenizer, recorded = Tokenizer.load(run.tokenizer), record.base
+    base = _find_base(recorded, folder, report) if recorded and record.recipe.adapter else None
+    is_stage = parent.exists and parent.chat.folder == folder
+
+    def hash_weights() -> str:
+        own = checkpoint.weights_fingerprint
+        return hashlib.sha256(f"{base.fingerprint}+{own}".encode()).hexdigest() if base else own
+
+    return StoredModel(
+        name=str(folder),
+        folder=folder,
+        spec=record.spec,
+        tokenizer=tokenizer,
+        weight=_merging(base, checkpoint, record.recipe.adapter)
+        if base and record.recipe.adapter
+        else checkpoint.tensor,
+        # Rounding a merged matrix to half precision would lose much of a small update.
+        dtype="fp32" if base else record.recipe.weights_dtype,
+        native=recorded is None or recorded.native,
+        stop_ids=tuple(dict.fromkeys([*stop_ids(tokenizer), *(recorded.stop_ids if recorded else ())])),
+        hash_weights=hash_weights,
+        run=SourceRun(record, checkpoint, (parent.record() if is_stage else record).id, base),
+    )
+
+
+def _merging(base: StoredModel, checkpoint: Checkpoint, adapter: Adapter) -> "WeightSource":
+    saved = set(checkpoint.names)
+
+    def weight(name: str) -> "Tensor":
+        from snuglm.model.projection import merge_adapter
+
+        down, up = (name.removesuffix("weight") + part for part in ("lora_a", "lora_b"))
+        if down not in saved:
+            return base.weight(name)
+        return merge_adapter(base.weight(name), checkpoint.tensor(down), checkpoint.tensor(up), adapter)
+
+    return weight
+
+
+def _find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredModel:
+    """Known by its weights: the run and its base may have been moved together."""
+    fault = "its weights have changed"
+    try:
+        if folder not in (Path(recorded.name), RunFolder(Path(recorded.name)).chat.folder):
+            named = open_model(recorded.name, report)
+            if named.fingerprint == recorded.fingerprint:
+                return named
+    except SnugError as error:
+        fault = str(error).partition(". ")[0]
+    for candidate in _other_places(recorded, folder):
+        with contextlib.suppress(SnugError):
+            is_run = RunFolder(candidate).exists
+            found = open_run_model(candidate) if is_run else open_folder(candidate, str(candidate), silent)
+            if found.fingerprint == recorded.fingerprint:
+                return found
+    raise UserError(
+        f"{folder} holds only adapters for {recorded.name}, and that model cannot be used: {fault}. "
+        "Put it back as it was, there or beside the run."
+    )
+
+
+def _other_places(recorded: BaseRecord, folder: Path) -> Iterator[Path]:
+    was = Path(recorded.name)
+    beside = (folder.parent / was.name, folder.parent / was.parent.name / was.name)
+    for place in (was, folder.parent, *beside):
+        if place.is_dir() and place.resolve() != folder:
+            yield place.resolve()
