@@ -56,8 +56,8 @@ def test_no_call_in_the_source_counts_on_linux():
         if takes_the_locales_encoding(name, call):
             faults.append(f"{place} needs an encoding")
         renames = name in ("os.replace", "os.rename", "shutil.move") or name.endswith(".rename")
-        if renames and not place.startswith("config/files.py"):
-            faults.append(f"{place} must use config.files.rename")
+        if renames and not place.startswith("core/files.py"):
+            faults.append(f"{place} must use core.files.rename")
         if name in ("shlex.quote", "shlex.join") and not place.startswith("cli/console.py"):
             faults.append(f"{place} must use cli.console.quoted")
     assert faults == []

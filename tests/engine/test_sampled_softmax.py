@@ -39,8 +39,8 @@ def test_loss_and_gradients_are_those_of_a_weighted_softmax(tie):
     (ids, log_weights), model = part.shortlist, trained.model
     assert len(ids) < VOCABULARY
     offsets = torch.full((VOCABULARY,), -torch.inf).index_copy(0, ids, log_weights)
-    wanted = F.cross_entropy(model(part.tokens).flatten(0, 1) + offsets, ids[part.targets], reduction="sum")
-    found = model(**vars(part))
+    wanted = F.cross_entropy(model.logits(part.hidden(model)) + offsets, ids[part.targets], reduction="sum")
+    found = trained.objective.loss(model, part)
     torch.testing.assert_close(found, wanted)
     ours, theirs = (torch.autograd.grad(loss, list(model.parameters())) for loss in (found, wanted))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)

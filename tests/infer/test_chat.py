@@ -61,7 +61,7 @@ def test_the_oldest_turns_go_when_the_context_fills(tmp_path):
 def test_a_long_reply_takes_the_room_of_earlier_turns_and_ends_with_the_context(tmp_path):
     chat = greedy_chat(tmp_path, 160, 3)
     chat.say("One")
-    chat.max_tokens = 1000
+    chat.sampler.sampling = Sampling(max_tokens=1000, temperature=0)
     reply = chat.say("Two")
     assert [each.content for each in chat.history[:-1]] == ["Be brief.", "Two"] and not reply.stopped
     assert len(chat.renderer.prompt(chat.history[:-1])) + reply.tokens == 161

@@ -82,7 +82,7 @@ def test_a_record_without_them_means_neither(prose_data, tmp_path):
 def test_they_are_chosen_for_small_new_models_and_real_runs():
     def chosen(shape, start=None, **recipe):
         planner = Planner(RecipeFlags(batch_size=8, **recipe), ExecutionFlags(), Machine(named("T4", 1)))
-        found = planner.pretraining(shape, 4096, start=start).recipe
+        found = planner.pretraining(shape, 4096, base=start).recipe
         assert not (found.priors and found.context_warmup)
         return found.priors, found.negatives
 

@@ -69,6 +69,7 @@ def contents(folder):
         ("finished/export/snug.json", "generate finished/export"),
         ("finished/export/snug.json", "export finished --out finished/export"),
         ("hub/run/snapshot-*.json", COMMANDS["restored"]),
+        ("hub/snug-hub.json", COMMANDS["restored"]),
     ],
     ids=lambda value: value.split()[0],
 )

@@ -137,9 +137,11 @@ def test_a_time_budget_sizes_the_run_and_decays_the_rate(prose_data, tmp_path, m
     # A clock that each step advances by a second, so that the machine's speed does not matter.
     clock = [0.0]
     monkeypatch.setattr(
-        "snuglm.training.clock.Pace.elapsed", property(lambda pace: pace.earlier_seconds + clock[0])
+        "snuglm.training.clock.RunClock.elapsed", property(lambda pace: pace.earlier_seconds + clock[0])
     )
-    monkeypatch.setattr("snuglm.training.health.Watch.timing", lambda *_: clock.__setitem__(0, clock[0] + 1))
+    monkeypatch.setattr(
+        "snuglm.training.health.HealthCheck.timing", lambda *_: clock.__setitem__(0, clock[0] + 1)
+    )
     train = ["train", "--data", prose_data, "--out", tmp_path, "--minutes", 0.5, "--json"]
     first = snug(*train, "--until-step", 12)
     assert "size" in first.err and first.json["status"] == "paused"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snuglm.data.batches import Example
 from snuglm.engine.sampled_softmax import Shortlist
+from snuglm.model.causal_lm import CausalLM
 from snuglm.model.shapes import size_above, size_below
 from snuglm.runtime.device import send
 from snuglm.runtime.group import Group
@@ -30,6 +31,14 @@ class MicroBatch:
     noise: Tensor | None
     shortlist: tuple[Tensor, Tensor] | None  # The only ids to score, and their log weights.
     counted: Tensor | None  # False for the targets at the end that are only padding, if there may be any.
+
+    def hidden(self, model: CausalLM) -> Tensor:
+        """What the head reads, one row for each target."""
+        return model.hidden(self.tokens, lengths=self.lengths, noise=self.noise, where=self.where)
+
+    def sum(self, losses: Tensor) -> Tensor:
+        """Of one number for each target, without the padding."""
+        return losses.sum() if self.counted is None else (losses * self.counted).sum()
 
 
 @dataclass(frozen=True)

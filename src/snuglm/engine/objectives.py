@@ -1,14 +1,15 @@
-"""What a step minimises."""
+"""What a step minimises. Imports no torch, so that a method can subclass it at no cost."""
 
 from collections.abc import Sequence
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from snuglm.data.batches import Example
-from snuglm.engine.microbatch import MicroBatch
-from snuglm.model.causal_lm import CausalLM
-from snuglm.model.frozen import dense
-from snuglm.model.loss import summed_loss
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snuglm.engine.microbatch import MicroBatch
+    from snuglm.model.causal_lm import CausalLM
 
 
 class Objective:
@@ -23,13 +24,6 @@ class Objective:
         """What divides the summed loss of these examples."""
         return sum(example.targets for example in examples)
 
-    def loss(self, model: CausalLM, part: MicroBatch) -> Tensor:
+    def loss(self, model: "CausalLM", part: "MicroBatch") -> "Tensor":
         """The summed loss of one pass. It must not wait for the device."""
-        hidden = model.hidden(part.tokens, lengths=part.lengths, noise=part.noise, where=part.where)
-        head, offsets = model.head.weights().weight, None
-        if part.shortlist:
-            ids, offsets = part.shortlist
-            head = dense(head, model.head.weight.dtype).index_select(0, ids)
-        return summed_loss(
-            hidden, head, part.targets, model.dtype, model.kernels.loss_rows, offsets, part.counted
-        )
+        return model.cross_entropy(part.hidden(model), part.targets, part.shortlist, part.counted)

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from snuglm.config.execution import TORCH_NAMES, Kernels
 from snuglm.config.spec import ModelSpec
+from snuglm.model import lean
 from snuglm.model.dropout import Dropout
-from snuglm.model.projection import Projection, project
+from snuglm.model.loss import summed_loss
+from snuglm.model.projection import Projection
 
 
 class Cache(Protocol):
@@ -59,7 +61,21 @@ class CausalLM(nn.Module, ABC):
     def new_cache(self, capacity: int, device: torch.device) -> Cache: ...
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return project(hidden.to(self.dtype), self.head.weights()).float()
+        return lean.linear(hidden.to(self.dtype), self.head.weights()).float()
+
+    def cross_entropy(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        shortlist: tuple[Tensor, Tensor] | None = None,
+        counted: Tensor | None = None,
+    ) -> Tensor:
+        """Summed, and without the full logits ever existing. `MicroBatch` describes the arguments."""
+        head, offsets = self.head.weights().weight, None
+        if shortlist:
+            ids, offsets = shortlist
+            head = self.head.weight.index_select(0, ids)
+        return summed_loss(hidden, head, targets, self.dtype, self.kernels.loss_rows, offsets, counted)
 
     def forward(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Training enters here, since DDP and FSDP2 gather and reduce around `forward`."""

@@ -13,9 +13,11 @@ from snuglm.config.settings import flag, given_values
 from snuglm.config.spec import EMBEDDING, ModelSpec
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Reporter
+from snuglm.core.files import to_plain
 from snuglm.data.batches import BatchSource
 from snuglm.data.text.shards import Dataset
 from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.engine.objectives import Objective
 from snuglm.plan.sizing import BaseTraits
 from snuglm.store.record import RunRecord
 from snuglm.store.run import RunFolder
@@ -25,7 +27,6 @@ from snuglm.weights.stored import StoredModel
 
 if TYPE_CHECKING:
     from snuglm.engine.engine import Engine
-    from snuglm.engine.objectives import Objective
     from snuglm.model.weights import WeightSource
     from snuglm.plan.fitting import Plan
     from snuglm.plan.planner import Planner
@@ -51,6 +52,7 @@ class Method(ABC):
     activity: ClassVar[str]  # On the progress bar.
     chats: ClassVar[bool]  # Whether its model answers messages, or only continues text.
     Settings: ClassVar[type[TrainingJob]]
+    recorded_flags: ClassVar[tuple[str, ...]] = ()  # Its own settings that a run must keep to the end.
     uncompiled_because: ClassVar[str | None] = None
     fewest_validation_batches: ClassVar[int] = 0
 
@@ -75,9 +77,7 @@ class Method(ABC):
     def own_differences(self, record: RunRecord) -> list[str]:
         """What the method's own settings and data ask for that the recorded run is not."""
 
-    def objective(self) -> "Objective":
-        from snuglm.engine.objectives import Objective
-
+    def objective(self) -> Objective:
         return Objective()
 
     def longest_example(self, recipe: Recipe) -> int:
@@ -105,11 +105,15 @@ class Method(ABC):
         assert self.data_folder is not None
         return Dataset.open(self.data_folder)
 
+    def recorded_values(self) -> dict[str, Any]:
+        return to_plain({name: getattr(self.job, name) for name in self.recorded_flags})
+
     def differences(self, record: RunRecord) -> list[str]:
         """What this command asks for that the recorded run is not. Flags left out ask for nothing."""
         if record.method != self.name:
             return [f"it is a run of `snug {self.resolved.commands.get(record.method, record.method)}`"]
         found = changed_flags(vars(record.recipe), given_values(self.job.recipe))
+        found += changed_flags(record.learning_flags, self.recorded_values())
         if self.job.execution.in_backward and record.recipe.clip:
             found.append(f"--clip was {record.recipe.clip:g}, and --in-backward would turn clipping off")
         base = self.base_if_present
@@ -146,7 +150,7 @@ class Method(ABC):
 
 def changed_flags(was: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:
     return [
-        f"{flag(name)} was {'not set' if was[name] is None else was[name]}, not {value}"
+        f"{flag(name)} was {'not set' if was.get(name) is None else was[name]}, not {value}"
         for name, value in asked.items()
-        if was[name] != value
+        if was.get(name) != value
     ]

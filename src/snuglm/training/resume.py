@@ -103,6 +103,7 @@ def _planned(
     asked = to_plain(given_values(job.execution))
     others = {*asked, *given_values(job.run), "data", "val"}
     learning = to_plain({name: value for name, value in given_values(job).items() if name not in others})
+    learning |= method.recorded_values()
     # Until there is a checkpoint, a flag that is left out is meant to be undone.
     stands = record and (checkpoint or record.learning_flags == learning)
     if record and stands and (record.machine, record.execution_flags) == (signature, asked):

@@ -41,9 +41,7 @@ class Catalog:
         """Prove write access, and leave the marker that tells an empty hub from an absent one."""
         warning = self.backend.prepare()
         if MARKER in self.backend.sizes(""):
-            with contextlib.suppress(
-                Damaged
-            ):  # Only a newer version matters; the snapshots check themselves.
+            with contextlib.suppress(Damaged):  # Only a newer version matters here.
                 parse_versioned(
                     self.backend.read(MARKER), f"{self.backend.location}/{MARKER}", "hub", VERSION
                 )
