@@ -14,7 +14,8 @@ from snuglm.runtime.cards import named
 from snuglm.runtime.hardware import Hardware
 
 aten = torch.ops.aten
-PRODUCTS_IN_PLACE = (aten.addmm_, aten.baddbmm_, aten.addmv_)
+# On macOS 14 some operators write nothing to a view that starts inside its tensor. These are safe.
+TAKE_OFFSETS = (aten.copy_, aten._foreach_copy_, aten.add_)
 # They only describe or reserve memory.
 NO_LAUNCH = (
     aten.empty,
@@ -60,9 +61,10 @@ class Guard(TorchDispatchMode):
         assert kind is not aten._fused_adamw_ or self.hardware.fp64, f"{operator} computes in float64"
         on_host = [each for each in inputs if each.ndim and not each.is_meta]
         assert kind is aten.copy_ or not on_host, f"{operator} is given a tensor that is on the CPU"
-        outs = [kwargs.get(each.name) for each in operator._schema.arguments if each.is_out]
-        written = _tensors(args[0] if kind in PRODUCTS_IN_PLACE else outs)
-        assert not any(each.storage_offset() for each in written), (
+        schema = operator._schema.arguments
+        given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+        written = _tensors([given.get(each.name) for each in schema if each.is_write])
+        assert kind in TAKE_OFFSETS or not any(each.storage_offset() for each in written), (
             f"{operator} writes into a view with an offset"
         )
 

@@ -69,6 +69,7 @@ PATHS = {
     "pretraining": (training(TEXT, dropout=0.1, negatives=4096), 1050),
     "full tuning": (training(CHATS, optimizer="adamw", weights_dtype="bf16"), 1100),
     "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1050),
+    "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
 }
 
@@ -91,6 +92,7 @@ def test_the_path_suits_the_card(path, card):
         (lambda x: x.sum().item(), "waits"),
         (lambda x: torch.mm(x[:2], x, out=torch.empty_like(x)[2:]), "offset"),
         (lambda x: torch.empty_like(x)[2:].addmm_(x[:2], x), "offset"),
+        (lambda x: torch.empty_like(x)[2:].lerp_(x[:2], x[:2]), "offset"),
     ],
 )
 def test_the_guard_catches_a_planted_fault(fault, named):

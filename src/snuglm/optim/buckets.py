@@ -61,4 +61,7 @@ def _buckets(tensors: Mapping[str, Sequence[Tensor]], bucket_elements: int) -> I
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
+    """A view that starts inside its tensor is copied: on macOS 14, `lerp_` would write nothing to it."""
+    if len(parts) == 1 and (parts[0].is_cpu or parts[0].storage_offset() == 0):
+        return parts[0]
+    return torch.cat(tuple(parts))
