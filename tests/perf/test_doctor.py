@@ -80,6 +80,12 @@ def test_a_crash_is_a_finding_and_the_other_checks_go_on(examined, capsys, crash
     assert "matmul fp16: Train with --precision fp32" in capsys.readouterr().out
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals")
+def test_a_kill_is_put_down_to_memory(examined):
+    _, checks = examined("def mlp(*arguments): os.kill(os.getpid(), 9)")
+    assert "raise the memory limit" in checks["mlp"].remedy
+
+
 def test_a_hang_is_a_finding_and_is_not_waited_for_again_and_again(examined):
     found, checks = examined("def matmul(*arguments): time.sleep(600)\nattention = matmul", timeout=1.5)
     assert found.exit_code == 1

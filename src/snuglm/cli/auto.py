@@ -15,8 +15,8 @@ Settings = AutoJob
 
 
 def show(result: "AutoResult") -> None:
-    for sample in result.samples[:1]:
-        prompt, text = (sample[key].translate(VISIBLE) for key in ("prompt", "text"))
+    if result.samples:
+        prompt, text = (result.samples[0][key].translate(VISIBLE) for key in ("prompt", "text"))
         out().print("\nSample", style="bold")
         out().print(Text.assemble((prompt, "dim"), "\n" if result.chat else "", text, "\n"), soft_wrap=True)
     rows = figures(result)

@@ -79,12 +79,11 @@ def _check_inputs(job: AutoJob, run: RunFolder, report: Reporter) -> None:
         raise UserError("--init brings its own tokenizer. Drop --vocab-size.")
     if "-" in job.chat:
         raise UserError("--chat cannot read standard input. Save the conversations to a file.")
-    if (
-        job.chat
-        and not run.chat.exists
-        and not sum(1 for _ in read_conversations(job.chat, job.chat_reading, silent))
-    ):
-        raise UserError(f"Found no conversation in {', '.join(job.chat)}. Give prompts with their replies.")
+    if job.chat and not run.chat.exists:
+        count = sum(1 for _ in read_conversations(job.chat, job.chat_reading, silent))
+        if count == 0:
+            sources = ", ".join(job.chat)
+            raise UserError(f"Found no conversation in {sources}. Give prompts with their replies.")
     if job.publish:
         check_publish(job.publish, report)
 

@@ -56,8 +56,9 @@ def _prepare(job: AutoJob, data: Path, prepared: bool, report: Reporter) -> None
         source = str(data)  # Training checks it against --init, which need not be on this machine.
     tokenizer = load_tokenizer(source, report) if source else None
     result = prepare(job.sources, data, job.preparing, report, tokenizer, _largest_vocabulary(job))
-    for line in () if result.reused else result.skipped_summary:
-        report(Notice(f"Skipped {line}"))
+    if not result.reused:
+        for line in result.skipped_summary:
+            report(Notice(f"Skipped {line}"))
     report(Notice(f"Data: {format_size(result.bytes)} of text, {result.tokens:,} tokens."))
 
 

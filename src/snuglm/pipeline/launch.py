@@ -22,13 +22,12 @@ from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
 from snuglm.runtime.gpus import gpu_count
 from snuglm.runtime.oom import mentions_out_of_memory
-from snuglm.runtime.parent import child_environment
+from snuglm.runtime.parent import KILLED, child_environment
 from snuglm.training.job import ResolvedJob
 from snuglm.training.stopping import deferred_signals
 
 # After one worker fails, the time the others get to say why, in case theirs was the first fault.
 GRACE_SECONDS = 0.5
-KILLED = -getattr(signal, "SIGKILL", 9)
 ERRORS = {"memory": OutOfMemory, "user": UserError, "known": SnugError}
 
 
@@ -84,7 +83,9 @@ def launch(
                 else:
                     worker.outcome = message
         if result := (workers[0].outcome or {}).get("result"):
-            return result | ({"signal": stop.signal} if stop.signal and "signal" in result else {})
+            if stop.signal and "signal" in result:  # The workers take every request to stop for a SIGTERM.
+                result["signal"] = stop.signal
+            return result
         # When one worker dies the others fail too, a moment later, with only a broken connection to report.
         failed = [worker for worker in ended if "result" not in (worker.outcome or {})]
         raise _fault(min(failed, key=_blame_order), stop.signal)
@@ -156,7 +157,8 @@ def _fault(worker: _Worker, own_signal: int) -> BaseException:
         text = f"Worker {worker.rank} was killed, most likely because the machine ran out of memory."
         error = OutOfMemory(f"{text} Run the command again, with a --memory-limit if so.")
     else:
-        cause = outcome.get("error") or "".join(log.strip().splitlines()[-1:]) or f"exit status {status}"
+        last_line = log.strip().rpartition("\n")[2]
+        cause = outcome.get("error") or last_line or f"exit status {status}"
         error = SnugError(f"Worker {worker.rank} failed: {cause} (add --debug for the traceback)")
     error.add_note(log)
     return error

@@ -59,10 +59,10 @@ def main() -> None:
         status = 0
     except Exception as error:
         traceback.print_exc()
-        kind = (
-            "user" if isinstance(error, UserError) else "known" if isinstance(error, SnugError) else "other"
-        )
-        text = f"{type(error).__name__}: {first_line(error)}" if kind == "other" else str(error)
+        if isinstance(error, SnugError):
+            kind, text = "user" if isinstance(error, UserError) else "known", str(error)
+        else:
+            kind, text = "other", f"{type(error).__name__}: {first_line(error)}"
         say(error=text, kind="memory" if is_out_of_memory(error) else kind, time=time.time())
         status = 1
     # At once: after a failure, tidying up would wait for the other workers.

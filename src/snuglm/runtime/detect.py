@@ -57,7 +57,7 @@ def _cpu() -> Hardware:
     )
 
 
-def _has_triton() -> bool:
+def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
@@ -85,7 +85,7 @@ def _cuda() -> Hardware:
         tf32=not rocm and capability >= (8, 0),
         flash=_flash_runs(index),
         unified=gpu.integrated,
-        can_compile=_has_triton() and (rocm or capability >= (7, 0)),
+        can_compile=has_triton() and (rocm or capability >= (7, 0)),
         **others,
     )
 
@@ -114,7 +114,7 @@ def _xpu() -> Hardware:
         total_memory=gpu.memory,
         native=("fp32", "bf16", "fp16") if facts.has_bfloat16_conversions else ("fp32", "fp16"),
         unified=gpu.integrated,
-        can_compile=_has_triton(),
+        can_compile=has_triton(),
         fp64=facts.has_fp64,
         **others,
     )

@@ -1,11 +1,10 @@
 """Asking PyTorch what it was built for and which devices it sees. A bad driver can crash or hang this."""
 
-import importlib.util
 from typing import Any
 
 import torch
 
-from snuglm.runtime.detect import available_devices, detect
+from snuglm.runtime.detect import available_devices, detect, has_triton
 from snuglm.runtime.gpus import has_collectives, rank_gpus, visible_gpus
 from snuglm.runtime.hardware import amd_precisions, nvidia_precisions
 from snuglm.runtime.system import Build
@@ -21,7 +20,7 @@ def read_build() -> Build:
         kind=kind,
         toolkit=str(toolkits.get(kind) or ""),
         targets=tuple(torch.cuda.get_arch_list()),
-        triton=importlib.util.find_spec("triton") is not None,
+        triton=has_triton(),
     )
 
 

@@ -14,6 +14,7 @@ import psutil
 
 PARENT = "SNUG_PARENT"
 POLL_SECONDS = 0.1
+KILLED = -getattr(signal, "SIGKILL", 9)  # The exit status of a child that the system killed for its memory.
 
 
 def child_environment() -> dict[str, str]:

@@ -101,8 +101,12 @@ def compute_for(hardware: Hardware, weights_dtype: str) -> str:
 def fixed_memory(hardware: Hardware, compiled: bool, processes: int) -> int:
     """What a training process holds besides tensors: the interpreter and libraries, or a GPU's context."""
     if hardware.is_cpu:
-        return (262 + 230 * compiled + 60 * (processes > 1)) * MIB
-    return 200 * MIB if hardware.kind == "mps" else (600 + 300 * (processes > 1)) * MIB
+        compiler = 230 if compiled else 0
+        collectives = 60 if processes > 1 else 0
+        return (262 + compiler + collectives) * MIB
+    if hardware.kind == "mps":
+        return 200 * MIB
+    return 900 * MIB if processes > 1 else 600 * MIB
 
 
 def bucket_elements(hardware: Hardware, trained: int, in_backward: bool) -> int:

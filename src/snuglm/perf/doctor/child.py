@@ -14,15 +14,15 @@ from typing import IO, Any
 
 from snuglm.core.errors import first_line
 from snuglm.core.files import to_plain
-from snuglm.runtime.parent import child_environment, follow_parent
+from snuglm.runtime.parent import KILLED, child_environment, follow_parent
 
 
 class Fault(Exception):
     """The call raised, crashed or hung. The message says which."""
 
-    def __init__(self, message: str, hung: bool = False) -> None:
+    def __init__(self, message: str, hung: bool = False, killed: bool = False) -> None:
         super().__init__(message)
-        self.hung = hung
+        self.hung, self.killed = hung, killed
 
 
 class Child:
@@ -44,9 +44,10 @@ class Child:
             raise Fault(f"hung: no answer in {self.timeout:g} s", hung=True) from None
         answer = json.loads(line) if line.endswith(b"\n") else {"error": self._cause_of_death(process)}
         if "error" in answer:
+            killed = process.returncode == KILLED
             # After one failed kernel, CUDA fails every later call of the process.
             self.close()
-            raise Fault(answer["error"])
+            raise Fault(answer["error"], killed=killed)
         return answer["value"]
 
     def close(self) -> None:

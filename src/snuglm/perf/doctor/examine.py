@@ -92,8 +92,8 @@ def _survey(found: Examination, asked: str, child: Child) -> Iterator[Check]:
             yield Check(
                 "device", False, "No device answers", remedies.after_fault("cpu", build, found.system)
             )
-    elif remedy := remedies.without_compiler(found.device, build, found.system, found.compiler) or "":
-        yield Check("compiler", True, "torch.compile cannot run, so training runs uncompiled", remedy)
+    elif advice := remedies.without_compiler(found.device, build, found.system, found.compiler):
+        yield Check("compiler", True, "torch.compile cannot run, so training runs uncompiled", advice)
 
 
 def _prove(found: Examination, child: Child, report: Reporter) -> Iterator[Check]:
@@ -116,7 +116,7 @@ def _prove(found: Examination, child: Child, report: Reporter) -> Iterator[Check
         except Fault as fault:
             holds, detail, remedy = False, str(fault), _patience(fault) + remedy
             hangs += fault.hung
-            if mentions_out_of_memory(detail) or "SIGKILL" in detail:
+            if fault.killed or mentions_out_of_memory(detail):
                 remedy = "Close other programs or raise the memory limit: this check needs about 1 GiB."
         check = Check(name, holds, detail, "" if holds else remedy)
         if precision and precision[0] not in native:
