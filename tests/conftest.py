@@ -1,5 +1,10 @@
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 from support import prose, snug
+
+from snuglm.data.tokenizer import conversion, converter
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -7,6 +12,20 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNUG_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def converts_here(monkeypatch):
+    """Convert tokenizers in this process, which saves importing transformers each time. Lists the calls."""
+    calls = []
+
+    def run(command, **_):
+        calls.append(command)
+        converter.main(*command[-2:])
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(conversion, "subprocess", SimpleNamespace(run=run, DEVNULL=None))
+    return calls
 
 
 @pytest.fixture(scope="session")

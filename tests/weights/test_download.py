@@ -2,13 +2,17 @@
 
 import hashlib
 import http.server
+import json
+import shutil
 import threading
 
 import pytest
+from foreign import with_extras, write_foreign
 from huggingface_hub import constants
 from models import assert_close, edit_json, logits_of, reference_model, small_tokenizer, some_ids
 from support import snug
 
+from snuglm.core.cache import cache_folder
 from snuglm.infer.model import load
 from snuglm.weights.locate import load_tokenizer, open_model
 
@@ -17,9 +21,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         _, _, repository, *rest = self.path.split("/")
         folder, body = self.server.root / repository, b""
-        path = folder / rest[-1]
+        path = folder.joinpath(*rest[2:])
         self.server.asked.append(path.name)
-        if repository == "gated":
+        if self.path.startswith("/api/models/") and self.server.lists:
+            folder = self.server.root / rest[1]
+            files = [{"rfilename": file.relative_to(folder).as_posix()} for file in folder.rglob("*.*")]
+            status, headers, body = 200, {}, json.dumps({"id": rest[1], "siblings": files}).encode()
+        elif repository == "gated":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif not path.is_file():
             status, headers = 404, {"X-Error-Code": "EntryNotFound" if folder.is_dir() else "RepoNotFound"}
@@ -41,7 +49,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.asked = tmp_path, []
+    server.root, server.asked, server.lists = tmp_path, [], True
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": address,
@@ -68,6 +76,29 @@ def test_a_sharded_model_is_fetched_once(tmp_path, hub):
     hub.asked.clear()
     assert open_model("someone/model").fingerprint == open_model(str(tmp_path / "model")).fingerprint
     assert not hub.asked
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_templates_vocabulary_and_licence_come_too(tmp_path, hub, converts_here, lists):
+    hub.lists, folder = lists, with_extras(write_foreign(tmp_path / "model", "tokenizer.model"))
+    (folder / "modeling.py").write_text("")
+    local = open_model(str(folder))
+    assert load_tokenizer("someone/model").fingerprint == local.tokenizer.fingerprint
+    fetched = open_model("someone/model")
+    assert fetched.tokenizer.chat_templates == local.tokenizer.chat_templates
+    assert fetched.inherited == local.inherited
+    assert "modeling.py" not in hub.asked
+
+
+def test_a_model_cached_without_its_licence_opens_offline_and_gets_it_online(tmp_path, hub, monkeypatch):
+    reference_model(tmp_path / "model")
+    (tmp_path / "model/LICENSE.txt").write_text("Terms")
+    (open_model("someone/model").folder / "LICENSE.txt").unlink()
+    shutil.rmtree(cache_folder("downloads"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_model("someone/model").inherited.licence_files == {}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert open_model("someone/model").inherited.licence_files == {"LICENSE.txt": b"Terms"}
 
 
 def test_each_failure_names_its_cause(tmp_path, hub, monkeypatch):

@@ -10,6 +10,7 @@ from snuglm.config.settings import REQUIRED, setting
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
+from snuglm.data.text.agreement import suits
 from snuglm.data.text.batches import TextBatches
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.plan.sizing import FRESH_EPOCHS
@@ -82,7 +83,7 @@ class Pretraining(Method):
         return found
 
     def _check_fits_base(self, base: StoredModel) -> None:
-        if base.tokenizer.fingerprint != self.dataset.tokenizer.fingerprint:
+        if not suits(self.dataset, base.tokenizer, self.report):
             raise UserError(
                 f"{self.job.data} was prepared with another tokenizer than that of {self.job.init}. "
                 f"Prepare it again with --tokenizer {self.job.init}."

@@ -72,7 +72,7 @@ class Sft(Method):
         return load_chat_data(job.data, job.val, job.reading, self.tokenizer(), context, self.report)
 
     def tokenizer(self) -> Tokenizer:
-        if self.base_if_present is None and self.run.tokenizer.is_dir():
+        if self.run.tokenizer.is_dir() and (self.run.checkpoints.steps() or self.base_if_present is None):
             return Tokenizer.load(self.run.tokenizer)
         assert self.base is not None
         return chat_tokenizer(self.base.tokenizer)
@@ -126,7 +126,10 @@ class Sft(Method):
         base = self.base_if_present
         if base and record.base and base.fingerprint != record.base.fingerprint:
             return []  # Another tokenizer would make the same conversations look different.
-        can_read = base or self.run.tokenizer.is_dir()
+        # A run on a hub may have read its base's tokenizer otherwise; then the check waits for its own.
+        can_read = self.run.tokenizer.is_dir() or (
+            base and base.tokenizer.fingerprint == base.tokenizer.as_written.fingerprint
+        )
         if can_read and self.data(record.recipe.context).fingerprint != record.data_fingerprint:
             return ["the data is not the conversations it was tuned on"]
         return []

@@ -119,6 +119,8 @@ def _planned(
     planner.require_fit(new.plan)
     remove(method.run.tokenizer)
     new.tokenizer.save(method.run.tokenizer)
+    if base:
+        base.inherited.save(method.run.tokenizer)
     record = RunRecord(
         id=secrets.token_hex(8),
         method=method.name,

@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face Hub: its settings, tokenizer and safetensors, and nothing else."""
+"""Fetching a model from the Hugging Face Hub: its settings, tokenizer, licence and safetensors."""
 
 from pathlib import Path
 
@@ -6,11 +6,11 @@ from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, silent
+from snuglm.data.tokenizer.files import DEFINITION, SETTINGS
+from snuglm.weights.companions import fetch_companions
 from snuglm.weights.hf_config import read_spec
-from snuglm.weights.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_json, shard_names
+from snuglm.weights.hf_folder import CONFIG, INDEX, WEIGHTS, read_json, shard_names
 from snuglm.weights.stored import MARKER
-
-TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -20,10 +20,12 @@ def _status(error: BaseException | None) -> int | None:
 class _Repository:
     """Every file comes from one commit. A cached one is kept, so that a base never changes under a run."""
 
-    def __init__(self, name: str, first: str, report: Reporter) -> None:
+    def __init__(self, name: str, first: str, report: Reporter, alternatives: tuple[str, ...] = ()) -> None:
         self.name, self.report = name, report
         self.commit: str | None = None
-        path = self.fetch(first)
+        files = (first, *alternatives)
+        cached = [file for file in files if isinstance(try_to_load_from_cache(name, file), str)]
+        path = next(filter(None, map(self.fetch, cached or files)), None)
         if path is None:
             raise UserError(
                 f"{name} is not a folder here, and the Hugging Face Hub has no {first} for it. "
@@ -73,19 +75,10 @@ class _Repository:
         )
 
 
-# Each function fetches last the file that it looks for first, so a cached model needs no network at all.
-
-
 def download_tokenizer(name: str, report: Reporter) -> Path:
-    repository = _Repository(name, TOKENIZER, report)
-    _fetch_tokenizer(repository)
+    repository = _Repository(name, DEFINITION, report, alternatives=(SETTINGS, CONFIG))
+    fetch_companions(name, repository.folder, repository.fetch)
     return repository.folder
-
-
-def _fetch_tokenizer(repository: _Repository) -> None:
-    if not all((repository.folder / file).exists() for file in (TOKENIZER, TOKENIZER_CONFIG)):
-        for file in (TOKENIZER, "special_tokens_map.json", "chat_template.jinja", TOKENIZER_CONFIG):
-            repository.fetch(file)
 
 
 def download_model(name: str, report: Reporter) -> Path:
@@ -93,9 +86,9 @@ def download_model(name: str, report: Reporter) -> Path:
     folder = repository.folder
     # An unsupported model is refused before its weights are fetched.
     read_spec(read_json(folder / CONFIG), f"{name}/{CONFIG}", silent)
-    _fetch_tokenizer(repository)
+    fetch_companions(name, folder, repository.fetch)
+    # The weights come last, so a model that has them needs no network.
     if not (folder / WEIGHTS).exists() and not (folder / INDEX).exists():
-        repository.fetch(GENERATION_CONFIG)
         repository.fetch(MARKER)
         if not repository.fetch(WEIGHTS) and not repository.fetch(INDEX):
             raise UserError(

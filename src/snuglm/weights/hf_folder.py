@@ -15,6 +15,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged, read_versioned, sha256_of
 from snuglm.data.chat.renderer import stop_ids
+from snuglm.data.tokenizer.fit import check_fits
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.weights.hf_config import read_spec
 from snuglm.weights.stored import MARKER, MARKER_VERSION, StoredModel
@@ -49,11 +50,7 @@ def open_folder(folder: Path, name: str, report: Reporter) -> StoredModel:
     spec = _settle_head(spec, entries, name, report)
     _check_tensors(spec, entries, name)
     tokenizer = Tokenizer.load(folder)
-    if tokenizer.vocab_size > spec.vocab_size:
-        raise UserError(
-            f"The tokenizer of {name} has {tokenizer.vocab_size:,} tokens, but the model only "
-            f"{spec.vocab_size:,}. Put the model's own tokenizer in its folder."
-        )
+    check_fits(tokenizer, spec.vocab_size, name)
     generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else {}
     declared = generation.get("eos_token_id", config.get("eos_token_id"))
     ends = [

@@ -10,6 +10,8 @@ from snuglm.config.spec import ModelSpec
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.record import RunRecord
+from snuglm.store.run import RunFolder
+from snuglm.weights.inherited import Inherited
 
 if TYPE_CHECKING:
     from snuglm.model.weights import WeightSource
@@ -46,3 +48,11 @@ class StoredModel:
     def fingerprint(self) -> str:
         """Of the weights' content, wherever they are kept."""
         return self.hash_weights()
+
+    @cached_property
+    def inherited(self) -> Inherited:
+        if self.run is None:
+            return Inherited.read(self.folder)
+        kept = Inherited.read(RunFolder(self.folder).tokenizer)
+        # Runs of snuglm 0.1 kept none of it, but an adapter's base is at hand.
+        return self.run.base.inherited if self.run.base and kept == Inherited() else kept

@@ -77,7 +77,7 @@ def prepare(
     stamp = _stamp(sources, options, out)
     earlier = reuse.earlier_dataset(out)
     if earlier is not None:
-        reuse.check_tokenizer(earlier, options, tokenizer)
+        reuse.check_tokenizer(earlier, options, tokenizer, report)
         unchanged = stamp is not None and earlier.origin.stamp == stamp
         if _is_sound(earlier, report, checksums=not unchanged):
             summary = earlier.origin.reading
@@ -102,7 +102,7 @@ def prepare(
         if earlier is not None:
             _keep_other_files(earlier, folder)
         elif (rival := reuse.earlier_dataset(out)) is not None:  # Another process got there first.
-            reuse.check_tokenizer(rival, options, tokenizer)
+            reuse.check_tokenizer(rival, options, tokenizer, report)
             reuse.check_text(rival, made_from)
     return _result(Dataset.open(out), _summary_of(corpus), reused=False)
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from snuglm.config.reading import Preparing
 from snuglm.core.errors import UserError
+from snuglm.core.events import Reporter
 from snuglm.core.files import Damaged
+from snuglm.data.text.agreement import suits
 from snuglm.data.text.corpus import Corpus
 from snuglm.data.text.manifest import Provenance
 from snuglm.data.text.shards import MANIFEST, Dataset
@@ -43,10 +45,13 @@ def provenance_of(corpus: Corpus, options: Preparing, given: Tokenizer | None) -
     )
 
 
-def check_tokenizer(earlier: Dataset, options: Preparing, given: Tokenizer | None) -> None:
+def check_tokenizer(earlier: Dataset, options: Preparing, given: Tokenizer | None, report: Reporter) -> None:
     was_given, was_size = earlier.origin.tokenizer, earlier.origin.vocab_size
     if given is not None:
-        if _identity(given) != (was_given or _identity(earlier.tokenizer)):
+        if _identity(given) == was_given:
+            return
+        same_start = earlier.tokenizer.start_id in (given.start_id, given.as_written.start_id)
+        if not (same_start and suits(earlier, given, report)):
             raise UserError(f"{earlier.folder} was prepared with another tokenizer. {_REMEDY}")
     elif was_given:
         raise UserError(f"{earlier.folder} was prepared with --tokenizer. Give that again. {_REMEDY}")

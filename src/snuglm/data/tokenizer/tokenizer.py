@@ -8,13 +8,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from snuglm.core.errors import UserError
 from snuglm.core.files import write_text
+from snuglm.data.tokenizer import files
+from snuglm.data.tokenizer.conversion import convert
+from snuglm.data.tokenizer.converter import KEPT_SETTINGS
 
 END_OF_TEXT, TURN_START, TURN_END = RESERVED = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+# Without the class name, AutoTokenizer picks one by the model's type and splits text its own way.
+_OWN_SETTINGS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "model_input_names": ["input_ids", "attention_mask"],
+}
+_KEPT_SETTINGS = (*KEPT_SETTINGS, "additional_special_tokens")
 
 # Byte-level vocabularies spell each byte as a visible character, as GPT-2 did.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -24,11 +34,27 @@ _BYTE_OF_CHAR = {char: byte for byte, char in CHAR_OF_BYTE.items()}
 
 
 class Tokenizer:
-    """`definition` is the text of tokenizer.json; `roles` maps names such as `eos_token` to token text."""
+    """`definition` is the text of tokenizer.json; `roles` maps names such as `eos_token` to token text.
 
-    def __init__(self, definition: str, roles: Mapping[str, str], chat_template: str | None = None) -> None:
+    `chat_templates` holds every template by name, and `chat_template` is the one named `default`.
+    `settings` are further entries of tokenizer_config.json, kept for exports.
+    """
+
+    def __init__(
+        self,
+        definition: str,
+        roles: Mapping[str, str],
+        chat_template: str | None = None,
+        chat_templates: Mapping[str, str] | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         self.definition = definition
-        self.chat_template = chat_template
+        self.chat_templates = dict(chat_templates or {})
+        if chat_template is not None:
+            self.chat_templates[files.DEFAULT] = chat_template
+        self.chat_template = self.chat_templates.get(files.DEFAULT)
+        self.settings = {"clean_up_tokenization_spaces": False, **(settings or {})}
+        self._converted_from: Path | None = None
         self.backend = _build(definition)
         self.roles = {
             role: text for role, text in roles.items() if self.backend.token_to_id(text) is not None
@@ -45,45 +71,75 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path | str) -> "Tokenizer":
+        """What `save` wrote is read as it stands, and any other folder as transformers reads it."""
         folder = Path(folder)
-        path = folder / "tokenizer.json"
-        if not path.is_file():
+        if not files.has_vocabulary(folder):
             raise UserError(
-                f"{folder} has no tokenizer.json. Give a folder that holds a Hugging Face tokenizer."
+                f"{folder} has no tokenizer.json, tokenizer.model, tekken.json or vocab.json. "
+                "Give a folder that holds a Hugging Face tokenizer."
             )
-        config = _read_settings(folder / "tokenizer_config.json")
-        fallback = _read_settings(folder / "special_tokens_map.json")
-        roles = {role: _token_text(config.get(role) or fallback.get(role)) for role in _ROLES}
-        definition, template = _read_text(path), _chat_template(folder, config)
+        config = files.read_settings(folder / files.SETTINGS)
+        if _is_own(folder, config):
+            own = cls._read(folder)
+            # transformers adds a token that somebody has since named in the settings.
+            named = [*_roles_in(config).values(), *(config.get("additional_special_tokens") or ())]
+            if all(str(text) in own.special_ids for text in named):
+                return own
+        templates, converted = files.read_templates(folder, config), convert(folder)
+        rows = files.read_settings(folder / files.MODEL_CONFIG).get("vocab_size")
+        definition = _special_from(rows, converted.definition)
+        tokenizer = cls(definition, converted.roles, None, templates, converted.settings)._with_end(folder)
+        tokenizer._converted_from = folder
+        return tokenizer
+
+    @classmethod
+    def _read(cls, folder: Path) -> "Tokenizer":
+        path, config = folder / files.DEFINITION, files.read_settings(folder / files.SETTINGS)
+        roles = _roles_in(files.read_settings(folder / files.SPECIAL_TOKENS)) | _roles_in(config)
+        definition, templates = files.read_text(path), files.read_templates(folder, config)
+        settings = {name: config[name] for name in _KEPT_SETTINGS if name in config}
         try:
-            tokenizer = cls(definition, {role: text for role, text in roles.items() if text}, template)
+            tokenizer = cls(definition, roles, None, templates, settings)
         except Exception as error:  # The tokenizers library raises nothing narrower.
-            raise UserError(
-                f"{path} is not a usable tokenizer ({error}). Copy or download it again."
-            ) from error
-        if tokenizer.eos_token is not None:
-            return tokenizer
-        # Older folders, such as GPT-2's, leave the end token to the tokenizer's Python class.
+            raise UserError(f"{path} is not a usable tokenizer ({error}). {files.AGAIN}") from error
+        return tokenizer._with_end(folder)
+
+    def _with_end(self, folder: Path) -> "Tokenizer":
+        if self.eos_token is not None:
+            return self
         for text in (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>"):
-            if text in tokenizer.special_ids:
-                return cls(definition, tokenizer.roles | {"eos_token": text}, template)
+            if text in self.special_ids:
+                roles = self.roles | {"eos_token": text}
+                return Tokenizer(self.definition, roles, None, self.chat_templates, self.settings)
         raise UserError(
             f"The tokenizer in {folder} has no end token. Set eos_token in tokenizer_config.json."
         )
 
+    @cached_property
+    def as_written(self) -> "Tokenizer":
+        """By its tokenizer.json alone, which is how snuglm 0.1 read it for the data and runs that it made."""
+        try:
+            return self._read(self._converted_from) if self._converted_from else self
+        except UserError:
+            return self
+
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
-        # Without the class name, AutoTokenizer picks one by the model's type and splits text its own way.
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        config |= {"model_input_names": ["input_ids", "attention_mask"]} | self.roles
-        write_text(folder / "tokenizer.json", self.definition)
-        if self.chat_template is not None:
+        # For some model types transformers overrules the class, and that class fills in roles left unsaid.
+        config: dict[str, Any] = _OWN_SETTINGS | self.settings | dict.fromkeys(_ROLES) | self.roles
+        write_text(folder / files.DEFINITION, self.definition)
+        if self.chat_templates.keys() - {files.DEFAULT}:
+            # No template file, since it would hide this list.
+            named = self.chat_templates.items()
+            config["chat_template"] = [{"name": name, "template": text} for name, text in named]
+        elif self.chat_template is not None:
             config["chat_template"] = self.chat_template
-            write_text(folder / "chat_template.jinja", self.chat_template)
-        write_text(folder / "tokenizer_config.json", json.dumps(config, indent=1) + "\n")
+            write_text(folder / files.TEMPLATE, self.chat_template)
+        write_text(folder / files.SETTINGS, json.dumps(config, indent=1) + "\n")
 
     def with_chat_template(self, template: str | None) -> "Tokenizer":
-        return Tokenizer(self.definition, self.roles, template)
+        others = {name: text for name, text in self.chat_templates.items() if name != files.DEFAULT}
+        return Tokenizer(self.definition, self.roles, template, others, self.settings)
 
     def encode(self, text: str) -> list[int]:
         """Text that spells a special token stays text, and no start token is added."""
@@ -174,28 +230,31 @@ def _build(definition: str) -> tokenizers.Tokenizer:
     return backend
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from error
+def _roles_in(config: Mapping[str, Any]) -> dict[str, str]:
+    entries = {name: entry for name, entry in config.items() if name.endswith("_token")}
+    texts = {
+        name: entry.get("content") if isinstance(entry, dict) else entry for name, entry in entries.items()
+    }
+    return {name: text for name, text in texts.items() if text and isinstance(text, str)}
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_read_text(path))) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}). Copy or download it again.") from error
+def _is_own(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether the folder is as `save` leaves one, with nothing that could overrule tokenizer.json."""
+    known = {*_OWN_SETTINGS, *_KEPT_SETTINGS, *_ROLES, *_roles_in(config), "chat_template"}
+    return (
+        all(config.get(name) == value for name, value in _OWN_SETTINGS.items())
+        and config.keys() <= known
+        and (folder / files.DEFINITION).is_file()
+        and not any((folder / name).exists() for name in (files.SPECIAL_TOKENS, files.ADDED_TOKENS))
+    )
 
 
-def _token_text(entry: Any) -> str | None:
-    return entry.get("content") if isinstance(entry, dict) else entry
-
-
-def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return _read_text(path)
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        return next((item.get("template") for item in template if item.get("name") == "default"), None)
-    return template
+def _special_from(rows: object, definition: str) -> str:
+    """Added tokens that the model has no row for become special, so that no text can produce them."""
+    if not isinstance(rows, int):
+        return definition
+    # The vocabulary is left unparsed: as Python objects, a large one takes a hundred megabytes.
+    parts = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(parts["added_tokens"])
+    marked = [token | {"special": token["special"] or token["id"] >= rows} for token in added]
+    return msgspec.json.encode({**parts, "added_tokens": marked}).decode()

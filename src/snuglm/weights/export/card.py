@@ -1,10 +1,10 @@
 """The model card."""
 
-import json
 from pathlib import PurePosixPath, PureWindowsPath
 
 from snuglm.core.units import format_count, format_duration
 from snuglm.store.record import Position
+from snuglm.weights.inherited import front_matter
 from snuglm.weights.stored import SourceRun, StoredModel
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -53,9 +53,7 @@ def model_card(stored: StoredModel, dtype: str, method_title: str, adapter: bool
     if spec.short_layers:
         facts["Attention"] = f"a window of {spec.window} tokens in {len(spec.short_layers)} of the layers"
     lines = [
-        "---",
-        *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
-        "---",
+        front_matter(header | stored.inherited.licence_fields),
         f"\n# A {kind} of {format_count(spec.parameters)} parameters\n\n{history}\n\n| | |\n|---|---|",
         *(
             f"| {name} | {value} |"

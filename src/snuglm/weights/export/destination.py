@@ -5,9 +5,10 @@ An export is written aside and then moved in. A marker records what it was made 
 
 import contextlib
 import fnmatch
+import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,13 @@ from snuglm.core.files import (
     remove,
     rename,
     sha256_of,
+    sha256_of_json,
     to_plain,
     write_versioned,
     written_aside,
 )
 from snuglm.core.units import format_size
+from snuglm.data.tokenizer.files import TEMPLATE_FOLDER
 from snuglm.store.run import RunFolder
 from snuglm.weights.stored import MARKER, MARKER_VERSION, StoredModel
 
@@ -41,7 +44,7 @@ MODEL_FILES = (
         "adapter_config.json",
     ),
     *("config.json", "generation_config.json", "chat_template.jinja", "special_tokens_map.json"),
-    "added_tokens.json",
+    *("added_tokens.json", "tekken.json", f"{TEMPLATE_FOLDER}/*.jinja"),
 )
 # Nothing loads without these, so they arrive last.
 ENTRY_POINTS = ("config.json", "adapter_config.json")
@@ -75,7 +78,8 @@ class Destination:
 
     def occupants(self) -> list[str]:
         """What is there now, of the names that the export has a claim on."""
-        names = self.only or (os.listdir(self.folder) if self.folder.is_dir() else ())
+        templates = [f"{TEMPLATE_FOLDER}/{path.name}" for path in self.folder.glob(f"{TEMPLATE_FOLDER}/*")]
+        names = self.only or ([*os.listdir(self.folder), *templates] if self.folder.is_dir() else ())
         return sorted(name for name in names if os.path.lexists(self.folder / name) and PARTIAL not in name)
 
 
@@ -96,6 +100,7 @@ def deliver(
         tokenizer.fingerprint,
         tokenizer.chat_template,
         stored.stop_ids,
+        _companions_checksum(stored),
     ]
     request = to_plain(settings | {"source": source})
     lineage = stored.run.lineage if stored.run else stored.fingerprint
@@ -106,7 +111,8 @@ def deliver(
         report(Notice(f"{destination.path} is already up to date."))
         return sum((folder / name).stat().st_size for name in earlier["files"])
     if not destination.overwrite:
-        _check_replaceable(destination, earlier, lineage, request["format"], edited)
+        licences = stored.inherited.licence_files
+        _check_replaceable(destination, earlier, lineage, request["format"], edited, licences)
     _check_space(folder, size)
 
     # An existing folder stays where it is: it may be a mount, the working folder, or hold other files.
@@ -135,6 +141,15 @@ def deliver(
         if in_place:
             remove(staged)
     return sum(entry["bytes"] for entry in files.values())  # type: ignore[misc]
+
+
+def _companions_checksum(stored: StoredModel) -> str:
+    tokenizer, inherited = stored.tokenizer, stored.inherited
+    licences = {
+        name: hashlib.sha256(content).hexdigest() for name, content in inherited.licence_files.items()
+    }
+    of_tokenizer = [tokenizer.definition, tokenizer.roles, tokenizer.chat_templates, tokenizer.settings]
+    return sha256_of_json([*of_tokenizer, inherited.generation, inherited.licence_fields, licences])
 
 
 def _check_place(stored: StoredModel, destination: Destination) -> None:
@@ -166,7 +181,12 @@ def _inspect(folder: Path, files: dict[str, Any]) -> tuple[list[str], list[str]]
 
 
 def _check_replaceable(
-    destination: Destination, earlier: dict[str, Any], lineage: str, kind: str, edited: list[str]
+    destination: Destination,
+    earlier: dict[str, Any],
+    lineage: str,
+    kind: str,
+    edited: list[str],
+    licences: Container[str],
 ) -> None:
     """Only what can be made again is replaced unasked: an untouched export of the same model or run."""
     path, occupants = destination.path, destination.occupants()
@@ -178,7 +198,11 @@ def _check_replaceable(
         fault = f"{path} already holds another export"
     elif edited:
         fault = f"{destination.folder / edited[0]} was changed after it was exported"
-    elif added := [name for name in occupants if name not in earlier["files"] and _is_model_file(name)]:
+    elif added := [
+        name
+        for name in occupants
+        if name not in earlier["files"] and (_is_model_file(name) or name in licences)
+    ]:
         fault = f"{destination.folder / added[0]} was added after the export"
     else:
         return

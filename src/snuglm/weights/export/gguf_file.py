@@ -14,6 +14,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.model.rotary import frequencies
+from snuglm.weights.export.gguf_inherited import add_inherited
 from snuglm.weights.export.gguf_tokenizer import add_tokenizer
 from snuglm.weights.export.tensors import converted, with_progress
 from snuglm.weights.stored import StoredModel
@@ -60,6 +61,7 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str, context: int, report
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, spec, context)
     add_tokenizer(writer, stored, report)
+    add_inherited(writer, stored.inherited)
 
     names = gguf.get_tensor_name_map(ARCHITECTURES[spec.family], spec.layers)
     types = {name: _type_for(shape, dtype) for name, shape in shapes.items()}

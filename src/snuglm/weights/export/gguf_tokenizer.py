@@ -29,7 +29,7 @@ def add_tokenizer(writer: GGUFWriter, stored: StoredModel, report: Reporter) -> 
     merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
     tokens, types = _vocabulary(stored)
     if model.get("byte_fallback"):
-        _add_sentencepiece(writer, stored, tokens, merges)
+        _add_sentencepiece(writer, stored, tokens, merges, report)
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_split_name(stored, report))
@@ -37,19 +37,35 @@ def add_tokenizer(writer: GGUFWriter, stored: StoredModel, report: Reporter) -> 
         writer.add_token_merges([" ".join(pair) for pair in merges] or [f"{SPACE} {SPACE}"])
     writer.add_token_list(tokens)
     writer.add_token_types(types)
+    _warn_of_stripping(stored, report)
 
     leading = leading_ids(tokenizer)
     writer.add_add_bos_token(bool(leading))
+    if tokenizer.backend.encode("").ids[len(leading) :] == [stored.stop_ids[0]]:
+        writer.add_add_eos_token(True)
     writer.add_bos_token_id(leading[0] if leading else tokenizer.start_id)
     # GGUF has three places for a token that ends generation.
     places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(places, stored.stop_ids, strict=False):
         add(token)
     for role, add in (("pad_token", writer.add_pad_token_id), ("unk_token", writer.add_unk_token_id)):
-        if role in tokenizer.roles:
+        if role in tokenizer.roles and tokenizer.special_ids[tokenizer.roles[role]] < len(tokens):
             add(tokenizer.special_ids[tokenizer.roles[role]])
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
+    if templates := tokenizer.chat_templates:
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+
+
+def _warn_of_stripping(stored: StoredModel, report: Reporter) -> None:
+    added = stored.tokenizer.spec["added_tokens"]
+    picky = [
+        token["content"] for token in added if token["lstrip"] or token["rstrip"] or token["single_word"]
+    ]
+    if picky:
+        text = (
+            f"In transformers, the token {picky[0]!r} depends on the spaces around it. GGUF cannot say so, "
+            "and llama.cpp may give other ids there; --format hf keeps them."
+        )
+        report(Notice(text, warning=True))
 
 
 def _refuse(stored: StoredModel, why: str) -> NoReturn:
@@ -60,12 +76,14 @@ def _refuse(stored: StoredModel, why: str) -> NoReturn:
 
 
 def _vocabulary(stored: StoredModel) -> tuple[list[str], list[TokenType]]:
-    """One entry for each row of the embedding, which may have more rows than there are tokens."""
+    """One entry for each row of the embedding, which may have more or fewer rows than there are tokens."""
     tokenizer, size = stored.tokenizer, stored.spec.vocab_size
     tokens, types = [f"[PAD{row}]" for row in range(size)], [TokenType.UNUSED] * size
     added = tokenizer.backend.get_added_tokens_decoder()
     spells_bytes = tokenizer.spec["model"].get("byte_fallback")
     for text, token in tokenizer.backend.get_vocab().items():
+        if token >= size:
+            continue
         tokens[token], types[token] = text, TokenType.NORMAL
         if text in tokenizer.special_ids:
             types[token] = TokenType.CONTROL
@@ -109,7 +127,11 @@ def _split_name(stored: StoredModel, report: Reporter) -> str:
 
 
 def _add_sentencepiece(
-    writer: GGUFWriter, stored: StoredModel, tokens: list[str], merges: list[tuple[str, ...]]
+    writer: GGUFWriter,
+    stored: StoredModel,
+    tokens: list[str],
+    merges: list[tuple[str, ...]],
+    report: Reporter,
 ) -> None:
     """Llama 2's kind. llama.cpp merges by each token's score, so an earlier merge gets a higher one."""
     definition = stored.tokenizer.spec
@@ -121,6 +143,18 @@ def _add_sentencepiece(
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-    writer.add_add_space_prefix(
-        any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
-    )
+    prepends = any(step["type"] == "Prepend" for step in steps)
+    scheme = next((step["prepend_scheme"] for step in steps if step["type"] == "Metaspace"), "never")
+    writer.add_add_space_prefix(prepends or scheme != "never")
+    # llama.cpp puts a space before every stretch of text, or before none.
+    places = []
+    if scheme == "first" or (prepends and any(token["normalized"] for token in definition["added_tokens"])):
+        places.append(f"after a token such as {stored.tokenizer.eos_token}")
+    if scheme != "never":
+        places.append("before text that begins with a space")
+    if places:
+        text = (
+            f"llama.cpp will give other ids than transformers: it adds a space {' and '.join(places)}, and "
+            "GGUF cannot say otherwise. Replies may differ a little; --format hf keeps the exact ids."
+        )
+        report(Notice(text, warning=True))

@@ -20,16 +20,9 @@ DEFAULT_SHARD_MB = 5000.0
 def write_folder(
     stored: StoredModel, folder: Path, dtype: str, shard_mb: float, card: str, report: Reporter
 ) -> None:
-    spec, tokenizer = stored.spec, stored.tokenizer
-    tokens = {
-        "bos_token_id": tokenizer.start_id,
-        "eos_token_id": list(stored.stop_ids) if len(stored.stop_ids) > 1 else stored.stop_ids[0],
-    }
-    padding = tokenizer.special_ids[tokenizer.roles.get("pad_token") or tokenizer.roles["eos_token"]]
-    _write_json(folder / CONFIG, config_of(spec, dtype) | tokens)
-    _write_json(folder / GENERATION_CONFIG, tokens | {"pad_token_id": padding})
-    tokenizer.save(folder)
-    write_text(folder / "README.md", card)
+    spec = stored.spec
+    _write_json(folder / CONFIG, config_of(spec, dtype) | _start_and_stop(stored))
+    _write_companions(stored, folder, card)
 
     source = with_progress(stored.weight, spec.shapes(), report)
     shards = list(in_shards(spec.shapes(), dtype, shard_mb * 1e6))
@@ -65,7 +58,25 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: str, card: str) -> N
         "inference_mode": True,
     }
     _write_json(folder / "adapter_config.json", config)
-    stored.tokenizer.save(folder)
+    _write_companions(stored, folder, card)
+
+
+def _start_and_stop(stored: StoredModel) -> dict[str, Any]:
+    return {
+        "bos_token_id": stored.tokenizer.start_id,
+        "eos_token_id": list(stored.stop_ids) if len(stored.stop_ids) > 1 else stored.stop_ids[0],
+    }
+
+
+def _write_companions(stored: StoredModel, folder: Path, card: str) -> None:
+    tokenizer = stored.tokenizer
+    padding = tokenizer.special_ids[tokenizer.roles.get("pad_token") or tokenizer.roles["eos_token"]]
+    if padding >= stored.spec.vocab_size:  # generate() feeds it to the model after a finished reply.
+        padding = tokenizer.eos_id
+    tokens = _start_and_stop(stored) | {"pad_token_id": padding}
+    _write_json(folder / GENERATION_CONFIG, stored.inherited.generation | tokens)
+    tokenizer.save(folder)
+    stored.inherited.save_licences(folder)
     write_text(folder / "README.md", card)
 
 

@@ -17,6 +17,7 @@ SYSTEM, FIRST, REPLY, SECOND = (
 )
 # Ollama sets aside memory for the whole context at once.
 LARGEST_DEFAULT_CONTEXT = 8192
+OLLAMA_NAMES = {"repetition_penalty": "repeat_penalty"}
 
 
 def _from_line(gguf_name: str) -> str:
@@ -47,9 +48,18 @@ def write_modelfile(stored: StoredModel, path: Path, gguf_name: str, context: in
     # A Modelfile has no escapes. Such a token still stops generation, through the GGUF.
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop and not re.search(r'["\x00-\x1f]', stop)]
     lines.append(f"PARAMETER num_ctx {min(context, LARGEST_DEFAULT_CONTEXT)}")
-    # Ollama's default of 1.1 spoils arithmetic and code, and would change even a greedy reply.
-    lines.append("PARAMETER repeat_penalty 1")
+    # Ollama's own penalty of 1.1 spoils arithmetic and code, and would change even a greedy reply.
+    sampling = {"repetition_penalty": 1} | stored.inherited.sampling
+    lines += [f"PARAMETER {OLLAMA_NAMES.get(name, name)} {value}" for name, value in sampling.items()]
+    licences = stored.inherited.licence_files.values()
+    lines += [_licence_block(content) for content in licences if b"\0" not in content]
     write_text(path, _from_line(gguf_name) + "".join(f"{line}\n" for line in lines))
+
+
+def _licence_block(content: bytes) -> str:
+    """Three quotes would end the block, and there is no escape for them."""
+    text = content.decode("utf-8-sig", errors="replace").replace('"""', "'''")
+    return f'LICENSE """\n{text.rstrip()}\n"""'
 
 
 def _go_template(stored: StoredModel) -> str | None:
