@@ -9,7 +9,7 @@ from typing import Literal
 from snuglm.config.reading import Reading
 from snuglm.core.errors import UserError
 from snuglm.data.read.files import JSON_LINES_SUFFIXES, SourceFile, suffix_of
-from snuglm.data.read.formats.base import Malformed, Record, Unwanted
+from snuglm.data.read.formats.base import Malformed, Record, Unwanted, normalize_text
 from snuglm.data.read.formats.columns import Ambiguous, NoText, choose_columns, has_text_name, text_of
 from snuglm.data.read.log import ReadLog
 from snuglm.data.read.open_file import TextFile
@@ -30,6 +30,15 @@ def documents_in(reading: Reading, log: ReadLog, file: SourceFile, content: Cont
         documents = _from_text(content, file, reading, log)
     else:
         documents = _from_format(content, file, reading, log)
+    return _unless_empty(documents, log)
+
+
+def documents_of_texts(log: ReadLog, texts: Iterator[str]) -> Iterator[Document]:
+    """The documents of a file in a document format, which has no columns to choose from."""
+    return _unless_empty((piece for text in texts for piece in split_document([normalize_text(text)])), log)
+
+
+def _unless_empty(documents: Iterator[Document], log: ReadLog) -> Iterator[Document]:
     first = next(documents, None)
     if first is None:
         raise Unwanted("empty")

@@ -43,6 +43,8 @@ class SourceFile:
     among: Surroundings
     version: object = None
     explain_errors: Callable[[str], contextlib.AbstractContextManager[None]] = _explain_os_errors
+    companion: str = ""  # Why to skip it, if it only accompanies a saved page or a chat export.
+    in_program: bool = False  # Whether it lies among code that is more than a page's styles and scripts.
 
 
 def suffix_of(name: str) -> str:

@@ -19,6 +19,7 @@ class Skipped:
 class ReadLog:
     report: Reporter = silent
     files: int = 0
+    document_files: int = 0  # Those in a document format, whether they were read as such or not.
     skipped: list[Skipped] = field(default_factory=list)
     reasons: Counter[str] = field(default_factory=Counter)
     notices: Counter[str] = field(default_factory=Counter)
@@ -32,6 +33,10 @@ class ReadLog:
         self.reasons[reason] += 1
         if len(self.skipped) < MOST_LISTED or self.reasons[reason] == 1:
             self.skipped.append(Skipped(path, reason))
+
+    def skip_more(self, reason: str) -> None:
+        """Count a further part of a file whose first is listed."""
+        self.reasons[reason] += 1
 
     def notice(self, topic: str, text: str, warning: bool = False, most: int = MOST_NOTICES) -> None:
         """Report the first few on a topic, so that a large folder does not bury everything else."""

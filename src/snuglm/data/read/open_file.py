@@ -1,21 +1,31 @@
 """One file with its compression undone, in whichever form its format's reader needs."""
 
 import contextlib
+import io
 import itertools
+import json
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, AnyStr
 
 from snuglm.config.reading import Reading
 from snuglm.core.errors import SnugError
 from snuglm.data.read.files import SourceFile, suffix_of
 from snuglm.data.read.filters import SECRET, is_binary, is_private_key
-from snuglm.data.read.formats.base import CONTAINER_DEPTH, Excludable, Unwanted, blame_file
+from snuglm.data.read.formats.base import (
+    CONTAINER_DEPTH,
+    RECORD_CHARS,
+    Excludable,
+    Unwanted,
+    blame_file,
+    too_large,
+)
 from snuglm.data.read.formats.compression import compression_of, decompress
 from snuglm.data.read.formats.decoding import decode
+from snuglm.data.read.formats.json_paths import key_paths, values_at
 from snuglm.data.read.formats.streams import CountedFile, Stream, chunks_of
 
 
@@ -40,6 +50,37 @@ class OpenFile(contextlib.ExitStack):
         self._on_disk = raw is outermost and outermost.seekable()
         self._stream, self.depth = self._decompress(raw, depth)
         self.head = self._stream.head
+        self._left_out: set[str] = set()
+
+    @cached_property
+    def start(self) -> str:
+        """The head as text that is good enough to recognise a format by. It takes nothing from the file."""
+        return self.head.decode(json.detect_encoding(self.head), "replace")
+
+    @cached_property
+    def json_keys(self) -> frozenset[str]:
+        return key_paths(self.start)
+
+    def json_values(self, *paths: str) -> Iterator[tuple[Any, str]]:
+        return values_at(self.text().chunks, self.name, paths)
+
+    def leave_out(self, where: str, what: str, warn: bool = False) -> None:
+        """Name a part that is not read. Each is counted, and the file's first of a kind is listed."""
+        if what in self._left_out:
+            self.log.skip_more(what)
+        else:
+            self._left_out.add(what)
+            self.log.skip(f"{self.name} ({where})", what, warn)
+
+    def check_expansion(self, size: int) -> None:
+        """Refuse a format's own packing if it gives too much."""
+        self.outermost.check_expansion(size, self.outermost.source.size or self.outermost.taken)
+
+    def whole_text(self) -> str:
+        return "".join(self._within_limit(self.text().chunks))
+
+    def whole_bytes(self) -> bytes:
+        return b"".join(self._within_limit(self._stream.chunks))
 
     def text(self) -> TextFile:
         chunks = filter(None, decode(self._stream.chunks, self.name, self.reading.encoding, self.log))
@@ -56,6 +97,11 @@ class OpenFile(contextlib.ExitStack):
         file = self.outermost if self._on_disk and self.depth == 0 else self._copy
         file.seek(0)
         return file
+
+    def buffered(self) -> Any:
+        """`seekable`, for a library that reads a byte at a time or all that is left."""
+        file = self.seekable()
+        return self.enter_context(io.BufferedReader(file)) if file is self.outermost else file
 
     def reopen(self) -> Stream:
         """The bytes from their start again. A compressed file on disk is not copied for that."""
@@ -96,6 +142,13 @@ class OpenFile(contextlib.ExitStack):
             f"{self.name} lies under more than {CONTAINER_DEPTH} layers of archives and compression, "
             "which is the limit. Unpack it first."
         )
+
+    def _within_limit(self, chunks: Iterator[AnyStr]) -> Iterator[AnyStr]:
+        size = 0
+        for chunk in chunks:
+            if (size := size + len(chunk)) > RECORD_CHARS:
+                raise too_large(self.name)
+            yield chunk
 
     def _counted(self, chunks: Iterator[bytes], depth: int) -> Iterator[bytes]:
         for chunk in chunks:

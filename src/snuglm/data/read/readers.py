@@ -8,7 +8,7 @@ from typing import Any
 
 from snuglm.config.reading import Reading
 from snuglm.core.events import Reporter, silent
-from snuglm.data.read.documents import documents_in
+from snuglm.data.read.documents import documents_in, documents_of_texts
 from snuglm.data.read.files import SourceFile
 from snuglm.data.read.formats.base import Record, Unwanted, normalize_text
 from snuglm.data.read.formats.decoding import check_encoding
@@ -30,11 +30,17 @@ def read_documents(
     *,
     log: ReadLog | None = None,
     avoid: Mapping[Path, str] | None = None,
+    document_formats: bool = True,
 ) -> Iterator[Document]:
-    """The text of the sources, with long documents in pieces. `avoid` maps paths to reasons to skip them."""
+    """The text of the sources, with long documents in pieces. `avoid` maps paths to reasons to skip them.
+
+    Without `document_formats`, PDF files and the like are skipped and web pages and the like are read raw.
+    """
     check_encoding(reading.encoding)
     log = log or ReadLog(report)
     unpacker = Unpacker(functools.partial(documents_in, reading, log), reading, log, strict=False)
+    if document_formats:
+        unpacker.convert_texts = functools.partial(documents_of_texts, log)
     yield from unpacker.read(find_files(sources, reading, log, avoid))
     if log is None:
         log.finish(list_skipped=True)

@@ -15,9 +15,11 @@ from typing import IO
 from snuglm.config.reading import Reading
 from snuglm.core.errors import UserError
 from snuglm.data.read import hf_datasets
+from snuglm.data.read.companions import with_companions
 from snuglm.data.read.files import SourceFile, Surroundings, surroundings_of
 from snuglm.data.read.filters import OWN_OUTPUT, SECRET, FileFilter, has_secret_name
 from snuglm.data.read.folders import Identity, identity, walk
+from snuglm.data.read.formats.base import Unreadable
 from snuglm.data.read.log import ReadLog
 
 STANDARD_INPUT = "standard input"
@@ -62,6 +64,21 @@ def hash_of_listing(sources: Sequence[str], reading: Reading, out: Path) -> str 
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
+def hash_of_content(sources: Sequence[str], reading: Reading, out: Path, most_bytes: int) -> str | None:
+    """A hash of the files' bytes, whatever their names. None if a source is a pipe or they are too large."""
+    files = find_files(sources, reading, ReadLog(), {out: OWN_OUTPUT})
+    if any(file.version is None for file in files) or sum(file.size for file in files) > most_bytes:
+        return None
+    digests = []
+    for file in files:
+        digest = hashlib.sha256()
+        with contextlib.suppress(Unreadable), file.explain_errors(file.name), file.open() as stream:
+            while chunk := stream.read(2**20):
+                digest.update(chunk)
+        digests.append(digest.digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
 def _paths(source: str) -> list[str]:
     """A name that exists is itself. Windows and notebooks leave `~` and `*` for the program to expand."""
     if os.path.exists(source):
@@ -76,7 +93,8 @@ def _find_local(
 ) -> list[SourceFile]:
     if os.path.isdir(path):
         files = list(walk(path, file_filter, avoided, log))
-        return _source_files(files, surroundings_of([(name, status.st_size) for name, status in files]))
+        among = surroundings_of([(name, status.st_size) for name, status in files])
+        return with_companions(_source_files(files, among))
     if has_secret_name(os.path.basename(path)):
         log.skip(path, SECRET, warn=True)
         return []

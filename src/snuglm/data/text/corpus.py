@@ -1,5 +1,6 @@
 """Reads the training and validation sources into spools."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,21 +23,28 @@ class Corpus:
     train: Spool
     val: Spool | None
     log: ReadLog
+    document_formats: bool
 
 
 def read_corpus(
-    sources: Sequence[str], options: Preparing, out: Path, scratch: Path | None, report: Reporter
+    sources: Sequence[str],
+    options: Preparing,
+    out: Path,
+    scratch: Path | None,
+    report: Reporter,
+    document_formats: bool = True,
 ) -> Corpus:
     """Read everything once. With no scratch folder the text is only hashed."""
     log = ReadLog(report)
     avoid = {out: OWN_OUTPUT}
+    read = functools.partial(read_documents, log=log, document_formats=document_formats)
     val = None
     if options.val:
-        documents = read_documents(options.val, options.reading, report, log=log, avoid=avoid)
+        documents = read(options.val, options.reading, report, avoid=avoid)
         val = Spool.fill(documents, scratch and scratch / "val")
         _need_text(val, f"--val {' '.join(options.val)}", log)
         avoid |= {Path(source): "validation text" for source in options.val}
-    documents = read_documents(sources, options.reading, report, log=log, avoid=avoid)
+    documents = read(sources, options.reading, report, avoid=avoid)
     if val is not None:
         documents = _without(documents, set(val.hashes.tolist()), report)
     limit = None if options.max_mb is None else max(1, round(options.max_mb * 1e6))
@@ -44,7 +52,7 @@ def read_corpus(
     log.finish()
     label = ", ".join(sources) or "the standard library"
     _need_text(train, f"{label} besides --val" if val else label, log)
-    return Corpus(train, val, log)
+    return Corpus(train, val, log, document_formats)
 
 
 def _need_text(spool: Spool, label: str, log: ReadLog) -> None:

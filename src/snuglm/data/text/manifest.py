@@ -40,6 +40,10 @@ class Provenance(Struct, omit_defaults=True):
     # Large data also keeps a hash of its files' names, sizes and times, and what reading them gave.
     stamp: str | None = None
     reading: ReadSummary | None = None
+    # False in data from before PDF, HTML and the like were read. Its sources are still read as they were.
+    document_formats: bool = False
+    # With files in those formats, a hash of the sources' bytes, since their text depends on libraries.
+    content: str | None = None
 
 
 class Manifest(Struct):

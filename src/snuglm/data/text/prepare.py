@@ -76,24 +76,27 @@ def prepare(
     out = Path(out)
     stamp = _stamp(sources, options, out)
     earlier = reuse.earlier_dataset(out)
+    document_formats = earlier is None or earlier.origin.document_formats
     if earlier is not None:
         reuse.check_tokenizer(earlier, options, tokenizer)
         unchanged = stamp is not None and earlier.origin.stamp == stamp
         if _is_sound(earlier, report, checksums=not unchanged):
             summary = earlier.origin.reading
             if not unchanged or summary is None:
-                corpus = read_corpus(sources, options, out, None, report)
-                reuse.check_text(earlier, reuse.provenance_of(corpus, options, tokenizer))
+                corpus = read_corpus(sources, options, out, None, report, document_formats)
+                reuse.check_sources(earlier, corpus, sources, options, report)
                 summary = _summary_of(corpus)
             clear_partials(out.parent)
             report(Notice(f"{out} already holds this data."))
             return _result(earlier, summary, reused=True)
 
     with written_aside(out, folder=True) as folder:
-        corpus = read_corpus(sources, options, out, folder / "spool", report)
+        corpus = read_corpus(sources, options, out, folder / "spool", report, document_formats)
         made_from = reuse.provenance_of(corpus, options, tokenizer)
         if earlier is not None:
             reuse.check_text(earlier, made_from)
+        if document_formats and corpus.log.document_files:
+            made_from.content = reuse.content_hash(sources, options, out)
         if corpus.train.bytes > TRUST_STAMP_BYTES:
             made_from.stamp, made_from.reading = stamp, _summary_of(corpus)
         train, val, tokenizer = _write_shards(corpus, folder, options, report, tokenizer, max_vocab)

@@ -1,16 +1,23 @@
 """Decides whether a folder already holds what `prepare` was asked to make."""
 
+import dataclasses
+import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from snuglm.config.reading import Preparing
 from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged
+from snuglm.data.read.sources import hash_of_content
 from snuglm.data.text.corpus import Corpus
 from snuglm.data.text.manifest import Provenance
 from snuglm.data.text.shards import MANIFEST, Dataset
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 
+# Hashing the sources is a second pass over them, and --max-mb may have spared the first.
+MOST_HASHED_BYTES = 4 * 10**9
 _REMEDY = "Choose another --out, or delete that folder."
 
 
@@ -40,7 +47,35 @@ def provenance_of(corpus: Corpus, options: Preparing, given: Tokenizer | None) -
         tokenizer=_identity(given) if given else None,
         vocab_size=options.vocab_size,
         documents=corpus.train.documents + (corpus.val.documents if corpus.val else 0),
+        document_formats=corpus.document_formats,
     )
+
+
+def content_hash(sources: Sequence[str], options: Preparing, out: Path) -> str | None:
+    groups = [sources, options.val] if options.val else [sources]
+    hashes = [hash_of_content(group, options.reading, out, MOST_HASHED_BYTES) for group in groups]
+    settings = (options.max_mb, dataclasses.astuple(options.reading))
+    return None if None in hashes else hashlib.sha256(repr((hashes, settings)).encode()).hexdigest()
+
+
+def check_sources(
+    earlier: Dataset, corpus: Corpus, sources: Sequence[str], options: Preparing, report: Reporter
+) -> None:
+    """Refuse sound data unless it is from this text, or from these bytes as other libraries read them."""
+    was, now = earlier.origin, provenance_of(corpus, options, None)
+    same_text = (was.text, was.val) == (now.text, now.val)
+    if not same_text and was.content and was.content == content_hash(sources, options, earlier.folder):
+        cause = "from these files, but with other versions of the document libraries or without them"
+    else:
+        check_text(earlier, now)
+        if was.document_formats or not corpus.log.document_files:
+            return
+        cause = (
+            "before snuglm read PDF, Word, EPUB, web pages, notebooks and chat exports, so it lacks such "
+            f"files or holds them raw ({corpus.log.document_files:,} here)"
+        )
+    text = f"{earlier.folder} was prepared {cause}. It is used as it is; another --out reads them afresh."
+    report(Notice(text, warning=True))
 
 
 def check_tokenizer(earlier: Dataset, options: Preparing, given: Tokenizer | None) -> None:

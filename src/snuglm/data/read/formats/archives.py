@@ -1,12 +1,15 @@
 """The members of zip and tar files, filtered as a folder's files are, and never written to disk."""
 
+import dataclasses
 import functools
+import io
 import stat
 import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from snuglm.data.read.files import SourceFile, Surroundings, surroundings_of
+from snuglm.data.read.companions import with_companions
+from snuglm.data.read.files import SourceFile, surroundings_of
 from snuglm.data.read.filters import RULE_FILE_BYTES, FileFilter, filter_listing, is_rule_file
 from snuglm.data.read.formats.base import Unreadable, blame_file
 from snuglm.data.read.open_file import OpenFile
@@ -36,9 +39,9 @@ def zip_members(file: OpenFile) -> Iterator[SourceFile]:
         rules = {
             path: file.zip.open(entries[path]).read(RULE_FILE_BYTES) for path in filter(is_rule_file, entries)
         }
-    kept, among = _choose(file, {path: entry.file_size for path, entry in entries.items()}, rules)
-    for path, size in kept.items():
-        yield SourceFile(f"{file.name}/{path}", size, functools.partial(file.zip.open, entries[path]), among)
+    kept = _choose(file, {path: entry.file_size for path, entry in entries.items()}, rules)
+    for path, member in kept.items():
+        yield dataclasses.replace(member, open=functools.partial(file.zip.open, entries[path]))
 
 
 def tar_members(file: OpenFile) -> Iterator[SourceFile]:
@@ -56,23 +59,23 @@ def tar_members(file: OpenFile) -> Iterator[SourceFile]:
                 file.log.skip(f"{file.name}/{path}", _LINK)
         for _ in stream.chunks:  # The compression's checksum comes last.
             pass
-        kept, among = _choose(file, sizes, rules)
+        kept = _choose(file, sizes, rules)
         stream = file.reopen()
         for entry in (archive := tarfile.open(fileobj=stream, mode="r|", encoding="utf-8")):  # noqa: SIM115
             if (path := _clean(entry.name)) in kept and latest[path] == entry.offset:
                 open_member: Any = functools.partial(archive.extractfile, entry)
-                yield SourceFile(f"{file.name}/{path}", entry.size, open_member, among)
+                yield dataclasses.replace(kept[path], open=open_member)
 
 
-def _choose(
-    file: OpenFile, sizes: dict[str, int], rules: dict[str, bytes]
-) -> tuple[dict[str, int], Surroundings]:
-    """The sizes of the members to read, and what they lie among."""
+def _choose(file: OpenFile, sizes: dict[str, int], rules: dict[str, bytes]) -> dict[str, SourceFile]:
+    """The members to read, by path. The caller gives each its way to be opened."""
     paths = filter_listing(sizes, rules, file.name, FileFilter.of(file.reading), file.log)
     kept = {path: sizes[path] for path in paths}
     among = file.source.among
     inherited = among == "code" or (among == "named" and len(kept) == 1)
-    return kept, among if inherited else surroundings_of(kept.items())
+    among = among if inherited else surroundings_of(kept.items())
+    members = [SourceFile(f"{file.name}/{path}", size, io.BytesIO, among) for path, size in kept.items()]
+    return dict(zip(kept, with_companions(members, file.source.in_program), strict=True))
 
 
 def _clean(path: str) -> str:

@@ -4,9 +4,10 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
-from snuglm.core.errors import SnugError, UserError, first_line
+from snuglm.core.errors import SnugError, UserError, first_line, require
 
 RECORD_CHARS = 64_000_000
 JSON_DEPTH = 100
@@ -27,6 +28,10 @@ class Record:
 
 class Unwanted(UserError):
     """A file that holds nothing to learn from. It is skipped, and the message is the reason."""
+
+    def __init__(self, reason: str, warn: bool = False) -> None:
+        super().__init__(reason)
+        self.warn = warn
 
 
 class Unreadable(UserError):
@@ -54,6 +59,19 @@ class Excludable(UserError):
 def too_long(place: str) -> Malformed:
     fault = f"{place} starts a record of more than {RECORD_CHARS:,} characters, which is the limit"
     return Malformed(fault, "Look for an unclosed quote, split the record")
+
+
+def too_large(name: str) -> Excludable:
+    return Excludable(f"{name} holds more than {RECORD_CHARS:,} characters, which is the limit. Split it.")
+
+
+def document_library(module: str, name: str) -> ModuleType:
+    """Import a library of the `documents` extra. Without it, the rest of a folder is still read."""
+    try:
+        return require(module, "documents", f"Reading {name}")
+    except UserError as error:
+        reason = "needs the documents extra; in the snuglm checkout, run: pip install '.[documents]'"
+        raise Unreadable(str(error), reason) from error
 
 
 @contextlib.contextmanager

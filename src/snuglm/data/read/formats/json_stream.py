@@ -78,13 +78,13 @@ class JsonStream:
 
     def array_items(self) -> Iterator[tuple[Any, str]]:
         """The items of the array that comes next, each with its place."""
-        for number in self._members("[", "]"):
+        for number in self.members("[", "]"):
             place = f"{self.name} record {number} (line {self.line})"
             yield self.value(), place
 
     def object_keys(self) -> Iterator[str]:
         """The keys of the object that comes next. After each, the caller takes its value."""
-        for _ in self._members("{", "}"):
+        for _ in self.members("{", "}"):
             if not isinstance(key := self.value(), str) or not self.take(":"):
                 raise self._invalid("expecting a key in double quotes and a colon")
             yield key
@@ -93,7 +93,7 @@ class JsonStream:
         fault = f"{self.place} nests JSON more than {JSON_DEPTH} levels deep, which is the limit"
         return Malformed(fault, "Flatten it")
 
-    def _members(self, opening: str, closing: str) -> Iterator[int]:
+    def members(self, opening: str, closing: str) -> Iterator[int]:
         self.take(opening)
         for number in itertools.count(1):
             if self.take(closing):

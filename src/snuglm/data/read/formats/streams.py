@@ -37,6 +37,11 @@ class CountedFile(io.RawIOBase):
         self.log.passed_bytes = self.before + min(self.taken, self.source.size)
         return data
 
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def rewind(self) -> None:
         self.seek(0)
         self.taken = 0

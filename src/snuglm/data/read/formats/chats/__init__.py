@@ -1,0 +1,1 @@
+"""Chat exports, one file for each service. Each message is a document."""
