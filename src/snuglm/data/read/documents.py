@@ -115,6 +115,12 @@ def _from_text(content: TextFile, file: SourceFile, reading: Reading, log: ReadL
             f"{file.name} is read as plain text, not as a dataset (--records overrides that).",
             most=1,
         )
+    if reading.records is None and file.in_program and suffix_of(file.name) in ("html", "htm"):
+        log.notice(
+            "hold HTML and were read as code",
+            f"{file.name} lies among source code and is read as code (name it to read it as a page).",
+            most=1,
+        )
     yield from split_document(itertools.chain(taken, content.chunks))
 
 

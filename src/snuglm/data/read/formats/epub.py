@@ -10,19 +10,22 @@ from snuglm.data.read.formats.base import RECORD_CHARS, Unreadable, Unwanted, to
 from snuglm.data.read.formats.markup import decode_part, parse_html, plain_text
 from snuglm.data.read.open_file import OpenFile
 
-CONTAINER = "META-INF/container.xml"
+_CONTAINER = "META-INF/container.xml"
 _ENCRYPTION = "META-INF/encryption.xml"
 
 
 def is_epub(file: OpenFile) -> bool:
-    """Other formats have the same container, and differ in their media type."""
-    return file.suffix == "epub" or (file.zip is not None and b"application/epub+zip" in file.head[:128])
+    """Other formats have the same container, but no package file."""
+    if file.suffix == "epub":
+        return True
+    names = file.zip.namelist() if file.zip else []
+    return _CONTAINER in names and any(name.endswith(".opf") for name in names)
 
 
 def read_epub(file: OpenFile) -> Iterator[str]:
     if (book := file.zip) is None:
         raise zipfile.BadZipFile("it is not a zip file")
-    package_path = _xml(book, CONTAINER).findall(".//{*}rootfile")[0].attrib["full-path"]
+    package_path = _xml(book, _CONTAINER).findall(".//{*}rootfile")[0].attrib["full-path"]
     package, folder = _xml(book, package_path), posixpath.dirname(package_path)
     items = {item.get("id"): item for item in package.findall("{*}manifest/{*}item")}
     spine = dict.fromkeys(entry.get("idref") for entry in package.findall("{*}spine/{*}itemref"))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from snuglm.data.read.formats.base import JSON_DEPTH
 from snuglm.data.read.formats.json_stream import JsonStream
 
 # Enough to get past the members of a large group, who are listed before its messages.
@@ -27,8 +28,8 @@ def key_paths(start: str) -> frozenset[str]:
             path += "[]" if token[0] == "[" else ""
         elif token[0] in ("}", "]"):
             path = enclosing.pop()
-            if not enclosing:
-                break
+        if not 0 < len(enclosing) <= JSON_DEPTH:
+            break
     return frozenset(found)
 
 

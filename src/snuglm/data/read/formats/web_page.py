@@ -68,13 +68,10 @@ def _main_text(markup: str, file: OpenFile) -> str:
     drop(tree, _MENUS)
     text = plain_text(tree)
     if len(text) >= SHORT_PAGE_CHARS:
-        headings = [plain_text(heading) for heading in tree.xpath("//h1")]
-        text = trafilatura.extract(tree, favor_recall=True) or text
-        if len(headings) == 1 and headings[0] not in text:  # trafilatura may take it for metadata.
-            text = f"{headings[0]}\n{text}"
+        text = _extract(tree, trafilatura) or text
     if not text:
         raise Unwanted("a web page with no main text; if a script draws it, save it as .mhtml", warn=True)
-    kept, whole = _letters(text), _letters(everything)
+    kept, whole = len(_letters(text)), len(_letters(everything))
     if kept < whole / 2 and whole - kept > SHORT_PAGE_CHARS:
         file.leave_out(
             "in part", "over half of a page, taken for menus (--no-records reads the HTML)", warn=True
@@ -84,5 +81,18 @@ def _main_text(markup: str, file: OpenFile) -> str:
     return text
 
 
-def _letters(text: str) -> int:
-    return sum(map(str.isalnum, text))
+def _extract(tree: Any, trafilatura: Any) -> str:
+    # It drops a heading with an anchor in it, and a sentence with several links, as if they were menus.
+    for link in tree.xpath("//a[not(@href)] | //p[text()[normalize-space(translate(., '|·•»/', ''))]]//a"):
+        link.drop_tag()
+    for block in tree.xpath("//p | //li | //dd"):
+        block.text = block.text and block.text.lstrip(" ")
+    titles = [plain_text(heading) for heading in tree.xpath("//h1")]
+    text = re.sub(r"(?m)(?<! ) +$|^\|[-|]+\|\n", "", trafilatura.extract(tree, favor_recall=True) or "")
+    if text and len(titles) == 1 and _letters(titles[0]) not in _letters(text):  # It was taken for metadata.
+        return f"{titles[0]}\n{text}"
+    return text
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W", "", text)

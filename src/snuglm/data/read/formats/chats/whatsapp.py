@@ -12,6 +12,7 @@ _DATE = rf"\d{{1,4}}{_MARK}?[./-] ?\d{{1,2}}{_MARK}?[./-] ?\d{{1,4}}\.?"
 _WORD = r"[^\d\n\]:-]{0,8}?"  # Such as "PM", "a. m." or "klo".
 _TIME = rf"{_DATE}[,،]?\s{_WORD}\d{{1,2}}[:.]\d\d"
 _STAMP = re.compile(rf"{_MARK}*(?:\[{_TIME}(?:[:.]\d\d)?{_WORD}\] |{_TIME}{_WORD} [-–] )")
+_SIGNS = rf"{_MARK}|<Media omitted>|end-to-end encrypted"
 _SPEAKER = re.compile(r"([^:\n\"“]{1,80}):(?: |$)")
 _LOG_LEVEL = re.compile(r"(?i)\b(trace|debug|info|notice|warn|warning|error|critical|fatal)\b")
 # Android's placeholders are in the phone's language, so they are known by their form.
@@ -29,11 +30,12 @@ def is_whatsapp(file: OpenFile) -> bool:
     start = file.start[:8192].lstrip()
     if file.suffix not in ("txt", "") or not _STAMP.match(start):
         return False
-    if re.search(r"(?i)whatsapp[^/\\]*$|(^|[/\\])_chat\.txt", file.name) or re.search(_MARK, start):
+    if re.search(r"(?i)whatsapp[^/\\]*$|(^|[/\\])_chat\.txt", file.name) or re.search(_SIGNS, start):
         return True
-    stamps = filter(None, map(_STAMP.match, start.splitlines()))
+    stamps = list(filter(None, map(_STAMP.match, start.splitlines())))
     names = [name[1] for stamp in stamps if (name := _SPEAKER.match(stamp.string, stamp.end()))]
-    return bool(names) and not any(map(_LOG_LEVEL.search, names)) and not re.match(r"\[\d{4}-\S+\d ", start)
+    is_log = any(map(_LOG_LEVEL.search, names)) or re.match(r"\[\d{4}[-/]\S+\d ", start)
+    return len(names) >= len(stamps) / 2 and not is_log
 
 
 @chat_reader
