@@ -159,12 +159,12 @@ def test_word_is_read_in_order_with_tables_and_tracked_changes(tmp_path):
         "<w:del {}><w:r><w:delText>eight</w:delText></w:r></w:del>",
         "<w:ins {}><w:r><w:t>nine</w:t></w:r></w:ins>",
         "<w:r {}><w:instrText>PAGEREF x</w:instrText></w:r>",
-        "<w:r {}><w:pict><w:txbxContent><w:p><w:r><w:t>Boxed</w:t></w:r></w:p></w:txbxContent></w:pict></w:r>",
+        "<w:r {}><w:pict><w:txbxContent><w:p><w:r><w:t>Box</w:t></w:r></w:p></w:txbxContent></w:pict></w:r>",
     ):
         paragraph._p.append(parse_xml(change.format(nsdecls("w"))))
     document.sections[0].header.paragraphs[0].text = "Draft"
     documents, skipped, _ = survey(write_tree(tmp_path, {"a.docx": saved(document)}))
-    assert documents == ["Timetable\n| Ports |\n| Oban | Mull |\nSails\tat nine\nBoxed"]
+    assert documents == ["Timetable\n| Ports |\n| Oban | Mull |\nSails\tat nine\nBox"]
     assert sorted(skipped.values()) == ["text deleted in tracked changes", "the page headers of a Word file"]
 
 

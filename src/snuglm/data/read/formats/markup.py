@@ -54,8 +54,12 @@ def drop(tree: Any, xpath: str) -> None:
 
 
 def plain_text(tree: Any) -> str:
-    """All of the text: a line for each block, and for each row of a table."""
-    return re.sub(r"\n\n+", "\n", _text_of(tree)).replace("\0", "\n").strip("\n ")
+    return "\n".join(text_blocks(tree))
+
+
+def text_blocks(tree: Any) -> list[str]:
+    """All of the text, as paragraphs, rows of tables and the like."""
+    return [block.replace("\0", "\n") for block in _text_of(tree).split("\n") if block.strip()]
 
 
 def _text_of(root: Any) -> str:

@@ -10,7 +10,7 @@ from snuglm.data.read.formats.base import Excludable, Unreadable, Unwanted, docu
 from snuglm.data.read.open_file import OpenFile
 
 # In thousandths of an em, for fonts without a space. With pypdf's own figure, XeTeX's words run together.
-SPACE_WIDTH = 100
+SPACE_WIDTH = 130
 SCAN_ADVICE = "run OCR on it, as with `ocrmypdf`"
 # What a font with no map to Unicode gives: control codes, private characters or the names of glyphs.
 _UNMAPPED = re.compile(r"[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]|/(?:g|G|C|cid|uni|a)?\d+(?=/)")

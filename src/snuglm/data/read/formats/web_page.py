@@ -9,11 +9,13 @@ from typing import Any
 
 from snuglm.data.read.files import CODE_SUFFIXES
 from snuglm.data.read.formats.base import Unwanted, document_library
-from snuglm.data.read.formats.markup import decode_part, drop, parse_html, plain_text
+from snuglm.data.read.formats.markup import decode_part, drop, parse_html, plain_text, text_blocks
 from snuglm.data.read.open_file import OpenFile
 
 # On less text than this trafilatura finds nothing, or gives every inline element a line of its own.
 SHORT_PAGE_CHARS = 600
+SENTENCE_LETTERS = 40
+_LOOK_AHEAD = 10_000
 _OPENING = re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!--[^>]*>\s*)?<(!doctype\s+html|html[\s>])", re.IGNORECASE)
 _SAVED_BY_BROWSER = re.compile(r"<!--\s*(saved from url=|Page saved with SingleFile)")
 _MENU_NAMES = ("nav", "navbar", "navigation", "menu", "sidebar", "footer", "breadcrumb", "breadcrumbs")
@@ -68,7 +70,7 @@ def _main_text(markup: str, file: OpenFile) -> str:
     drop(tree, _MENUS)
     text = plain_text(tree)
     if len(text) >= SHORT_PAGE_CHARS:
-        text = _extract(tree, trafilatura) or text
+        text = _main_blocks(tree, trafilatura) or text
     if not text:
         raise Unwanted("a web page with no main text; if a script draws it, save it as .mhtml", warn=True)
     kept, whole = len(_letters(text)), len(_letters(everything))
@@ -81,17 +83,45 @@ def _main_text(markup: str, file: OpenFile) -> str:
     return text
 
 
-def _extract(tree: Any, trafilatura: Any) -> str:
-    # It drops a heading with an anchor in it, and a sentence with several links, as if they were menus.
-    for link in tree.xpath("//a[not(@href)] | //p[text()[normalize-space(translate(., '|·•»/', ''))]]//a"):
+def _main_blocks(tree: Any, trafilatura: Any) -> str:
+    """The blocks that trafilatura chooses, and the headings, sentences and code that it drops among them."""
+    blocks = text_blocks(tree)
+    letters = list(map(_letters, blocks))
+    titles, headings, code = (
+        {_letters(element.text_content()) for element in tree.xpath(xpath)}
+        for xpath in ("//h1", "//h1 | //h2 | //h3 | //h4 | //h5 | //h6", "//pre")
+    )
+    # It takes a sentence with long links for a menu.
+    for link in tree.xpath("//p[text()[normalize-space(translate(., '|·•»/', ''))]]//a"):
         link.drop_tag()
-    for block in tree.xpath("//p | //li | //dd"):
-        block.text = block.text and block.text.lstrip(" ")
-    titles = [plain_text(heading) for heading in tree.xpath("//h1")]
-    text = re.sub(r"(?m)(?<! ) +$|^\|[-|]+\|\n", "", trafilatura.extract(tree, favor_recall=True) or "")
-    if text and len(titles) == 1 and _letters(titles[0]) not in _letters(text):  # It was taken for metadata.
-        return f"{titles[0]}\n{text}"
-    return text
+    extracted = trafilatura.extract(tree, favor_recall=True) or ""
+    chosen = _found_in(extracted, letters)
+    first, last = min(chosen, default=0), max(chosen, default=0)
+    kept = []
+    for at, block in enumerate(letters):
+        is_title = at < last and len(titles) == 1 and block in titles
+        heads_text = block in headings and bool(chosen & {at + 1, at + 2})
+        is_content = not 0 < len(block) < SENTENCE_LETTERS or block in code
+        if at in chosen or is_title or heads_text or (first < at < last and is_content):
+            kept.append(blocks[at])
+    text = "\n".join(kept)
+    # Where the two disagree on what a block is, its own text is the more complete.
+    return text if chosen and len(_letters(text)) >= 0.95 * len(_letters(extracted)) else extracted
+
+
+def _found_in(extracted: str, blocks: list[str]) -> set[int]:
+    """A short block, such as "Home", counts only as a line of its own or right after the last one found."""
+    lines, everything = set(map(_letters, extracted.split("\n"))), _letters(extracted)
+    found, end = set(), 0
+    for at, block in enumerate(blocks):
+        stands_alone = block in lines or len(block) >= SENTENCE_LETTERS
+        reach = _LOOK_AHEAD if stands_alone else 0
+        if block and (start := everything.find(block, end, end + reach + len(block))) >= 0:
+            found.add(at)
+            end = start + len(block)
+        elif block and block in lines:
+            found.add(at)
+    return found
 
 
 def _letters(text: str) -> str:
