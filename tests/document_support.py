@@ -19,7 +19,8 @@ def as_pdf(*pages, password=None):
     writer = pypdf.PdfWriter()
     for content in pages:
         page, stream = writer.add_blank_page(600, 800), DecodedStreamObject()
-        resources = _dictionary(Font=_dictionary(F=_dictionary(Subtype="/Type1", BaseFont="/Helvetica")))
+        font = _dictionary(Subtype="/Type1", BaseFont="/Helvetica", Encoding="/StandardEncoding")
+        resources = _dictionary(Font=_dictionary(F=font))
         if content is SCAN:
             image, one = DecodedStreamObject(), NumberObject(1)
             image.set_data(b"\0")

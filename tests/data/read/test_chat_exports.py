@@ -135,6 +135,7 @@ def reasons(path):
     [
         "5/1/24, 6:02\u202fPM - ",
         "01/05/2024 18:02 - ",
+        "01/05/2024\xa018:02\xa0-\xa0",
         "01.05.24, 18:02 - ",
         "1/5/24, 6:02 p.\xa0m. - ",
         "2024/5/1 下午6:02 - ",
@@ -207,6 +208,8 @@ def test_flags_still_choose_another_column_or_the_plain_text(tmp_path):
 def test_a_dataset_with_messages_is_not_an_export(tmp_path):
     rows = [{"text": text, "messages": [{"from": "human", "text": "Hello"}]} for text in SAID]
     assert texts(write(tmp_path / "a.jsonl", as_jsonl(rows))) == SAID
+    events = [{"type": "edit", "ts": 1, "text": "Wrote <b>this</b>"}]
+    assert texts(write(tmp_path / "b.json", json.dumps(events))) == ["Wrote <b>this</b>"]
 
 
 def test_an_export_that_breaks_off_stops_the_work(tmp_path):

@@ -124,6 +124,10 @@ def test_a_page_in_a_font_without_letters_is_named(tmp_path):
     assert documents == [TEXT] and "font" in skipped["a.pdf (page 2)"]
 
 
+def test_a_page_of_dates_is_text(tmp_path):
+    assert texts(write(tmp_path / "a.pdf", as_pdf("01/05/2024 02/05/2024"))) == ["01/05/2024 02/05/2024"]
+
+
 def test_a_pdf_opens_unless_it_needs_a_password(tmp_path):
     assert texts(write(tmp_path / "a.pdf", as_pdf(TEXT, password=""))) == [TEXT]
     assert "needs a password" in refusal(write(tmp_path / "b.pdf", as_pdf(TEXT, password="secret")))
@@ -158,13 +162,14 @@ def test_word_is_read_in_order_with_tables_and_tracked_changes(tmp_path):
     for change in (
         "<w:del {}><w:r><w:delText>eight</w:delText></w:r></w:del>",
         "<w:ins {}><w:r><w:t>nine</w:t></w:r></w:ins>",
+        '<w:r {}><e:symEx xmlns:e="urn:symex" e:char="26F4"/></w:r>',
         "<w:r {}><w:instrText>PAGEREF x</w:instrText></w:r>",
         "<w:r {}><w:pict><w:txbxContent><w:p><w:r><w:t>Box</w:t></w:r></w:p></w:txbxContent></w:pict></w:r>",
     ):
         paragraph._p.append(parse_xml(change.format(nsdecls("w"))))
     document.sections[0].header.paragraphs[0].text = "Draft"
     documents, skipped, _ = survey(write_tree(tmp_path, {"a.docx": saved(document)}))
-    assert documents == ["Timetable\n| Ports |\n| Oban | Mull |\nSails\tat nine\nBox"]
+    assert documents == ["Timetable\n| Ports |\n| Oban | Mull |\nSails\tat nine⛴\nBox"]
     assert sorted(skipped.values()) == ["text deleted in tracked changes", "the page headers of a Word file"]
 
 

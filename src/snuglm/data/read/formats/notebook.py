@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterator
 
+from snuglm.data.read.files import JSON_LINES_SUFFIXES
 from snuglm.data.read.open_file import OpenFile
 
 _PASTED_IMAGE = re.compile(r"data:[\w.+-]+/[\w.+-]+;base64,[A-Za-z0-9+/=]+")
 
 
 def is_notebook(file: OpenFile) -> bool:
-    return file.suffix == "ipynb" or "cells[].cell_type" in file.json_keys
+    if file.suffix in JSON_LINES_SUFFIXES:
+        return False
+    return file.suffix == "ipynb" or {"cells[].cell_type", "cells[].source"} <= file.json_keys
 
 
 def read_notebook(file: OpenFile) -> Iterator[str]:

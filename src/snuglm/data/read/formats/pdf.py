@@ -13,7 +13,7 @@ from snuglm.data.read.open_file import OpenFile
 SPACE_WIDTH = 130
 SCAN_ADVICE = "run OCR on it, as with `ocrmypdf`"
 # What a font with no map to Unicode gives: control codes, private characters or the names of glyphs.
-_UNMAPPED = re.compile(r"[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]|/(?:g|G|C|cid|uni|a)?\d+(?=/)")
+_UNMAPPED = re.compile(r"[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]|(?:/(?:g|G|C|cid|uni|a)?\d+){4,}")
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
 _BROKEN_WORD = re.compile(r"\b(\w+)-\n(\w+)")

@@ -101,7 +101,7 @@ def _main_blocks(tree: Any, trafilatura: Any) -> str:
     for at, block in enumerate(letters):
         is_title = at < last and len(titles) == 1 and block in titles
         heads_text = block in headings and bool(chosen & {at + 1, at + 2})
-        is_content = not 0 < len(block) < SENTENCE_LETTERS or block in code
+        is_content = not 0 < len(block) < SENTENCE_LETTERS or block in code or block in headings
         if at in chosen or is_title or heads_text or (first < at < last and is_content):
             kept.append(blocks[at])
     text = "\n".join(kept)

@@ -51,6 +51,8 @@ def _text_of(element: Any, file: OpenFile) -> str:
     tag = str(element.tag).rpartition("}")[2]
     if tag == "t":
         return element.text or ""
+    if tag == "symEx":  # An emoji.
+        return "".join(chr(int(code, 16)) for name, code in element.attrib.items() if name.endswith("}char"))
     if tag in _CHARACTERS:
         return _CHARACTERS[tag]
     if tag in _LEFT_OUT:

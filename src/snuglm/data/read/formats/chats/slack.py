@@ -8,11 +8,13 @@ from snuglm.data.read.open_file import OpenFile
 
 _LISTS = ("[]", "messages[]")
 _WRITTEN = (None, "bot_message", "me_message", "thread_broadcast", "reply_broadcast", "file_share")
+_TIMESTAMP = re.compile(r'"ts"\s*:\s*"\d+\.\d+"')
 _REFERENCE = re.compile(r"<([@#!]?)([^<>|]+)(?:\|([^<>]*))?>")
 
 
 def is_slack(file: OpenFile) -> bool:
-    return any({f"{at}.type", f"{at}.ts", f"{at}.text"} <= file.json_keys for at in _LISTS)
+    has_keys = any({f"{at}.type", f"{at}.ts", f"{at}.text"} <= file.json_keys for at in _LISTS)
+    return has_keys and bool(_TIMESTAMP.search(file.start))
 
 
 @chat_reader

@@ -22,7 +22,7 @@ def is_telegram(file: OpenFile) -> bool:
     if "about" in keys and keys & {"personal_information.user_id", "contacts.list", "chats.list"}:
         return True
     return "text" not in keys and any(
-        f"{chat}messages[].text" in keys
+        {f"{chat}messages[].type", f"{chat}messages[].text"} <= keys
         and any(f"{chat}messages[].{key}" in keys for key in ("from", "from_id", "actor", "text_entities"))
         for chat in _CHATS
     )

@@ -11,9 +11,9 @@ _MARK = "[\u200e\u200f]"  # iOS puts one before whatever it wrote itself.
 _DATE = rf"\d{{1,4}}{_MARK}?[./-] ?\d{{1,2}}{_MARK}?[./-] ?\d{{1,4}}\.?"
 _WORD = r"[^\d\n\]:-]{0,8}?"  # Such as "PM", "a. m." or "klo".
 _TIME = rf"{_DATE}[,،]?\s{_WORD}\d{{1,2}}[:.]\d\d"
-_STAMP = re.compile(rf"{_MARK}*(?:\[{_TIME}(?:[:.]\d\d)?{_WORD}\] |{_TIME}{_WORD} [-–] )")
+_STAMP = re.compile(rf"{_MARK}*(?:\[{_TIME}(?:[:.]\d\d)?{_WORD}\]\s|{_TIME}{_WORD}\s[-–]\s)")
 _SIGNS = rf"{_MARK}|<Media omitted>|end-to-end encrypted"
-_SPEAKER = re.compile(r"([^:\n\"“]{1,80}):(?: |$)")
+_SPEAKER = re.compile(r"([^:\n\"“]{1,80}):(?:\s|$)")
 _LOG_LEVEL = re.compile(r"(?i)\b(trace|debug|info|notice|warn|warning|error|critical|fatal)\b")
 # Android's placeholders are in the phone's language, so they are known by their form.
 _PLACEHOLDER = re.compile(
