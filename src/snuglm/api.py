@@ -79,10 +79,10 @@ def export(model: Place, *, out: Place, report: Reporter | None = None, **flags:
 
 
 def load(
-    model: Place, *, device: str = "auto", dtype: str = "auto", report: Reporter | None = None
+    model: Place, *, device: str = "auto", dtype: str = "auto", report: Reporter | None = None, **flags: Any
 ) -> "Model":
     """A run folder, a Hugging Face folder or a Hugging Face id, ready to generate and chat."""
     with _reporting(report) as report:
         from snuglm.infer.model import load
 
-        return load(model, device, dtype, report)
+        return load(model, device, dtype, report, **flags)

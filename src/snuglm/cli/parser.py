@@ -53,8 +53,9 @@ def _add(group: Any, item: Setting) -> None:
         group.add_argument(flag(item.name), action=argparse.BooleanOptionalAction, help=text)
     elif item.many:
         # `--data A B` takes a list; an optional list repeats its flag, so that it cannot swallow a SOURCE.
-        count = "+" if item.default is REQUIRED else 1
-        group.add_argument(flag(item.name), action="extend", nargs=count, metavar=metavar, help=text)
+        count = "+" if item.default is REQUIRED or metavar.endswith("...") else 1
+        one = metavar.removesuffix("...")
+        group.add_argument(flag(item.name), action="extend", nargs=count, metavar=one, help=text)
     else:
         group.add_argument(flag(item.name), metavar=metavar, help=text)
 

@@ -3,18 +3,48 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from snuglm.config.settings import setting
+from snuglm.config.settings import given_values, setting
+from snuglm.core.errors import UserError
+from snuglm.core.files import since_version
 
 Matrix = tuple[int, int]  # Outputs and inputs.
+# Where no rank is given, the first of these that fits.
+USUAL_RANKS = (16, 8, 4)
 
 
 @dataclass(frozen=True)
 class AdapterFlags:
-    """Adapters (left out: every weight is trained)."""
+    """Adapters (left out: every weight is trained, if that fits)."""
 
     lora_rank: int | None = setting(None, "Train adapters of this rank on a frozen base.", minimum=1)
+    lora_alpha: float | None = setting(
+        None, "An adapter counts alpha / rank times. Default: twice the rank.", metavar="A", above=0
+    )
+    lora_targets: tuple[str, ...] = setting(
+        (), "The matrices to adapt, such as q_proj v_proj. Default: all in the blocks.", metavar="NAME..."
+    )
+    lora_tokens: tuple[str, ...] = setting(
+        (),
+        "Also learn these tokens' embeddings. Default: the template's new or untrained ones; none for none.",
+        metavar="TOKEN...",
+    )
+    base_dtype: Literal["fp32", "bf16", "fp16", "nf4"] | None = setting(
+        None, "How the frozen weights are held; nf4 is 4 bits. Default: the fastest way that loses nothing."
+    )
+
+    def recipe_values(self) -> dict[str, Any]:
+        """What was given, as fields of a `Recipe`. The tokens' ids need the tokenizer."""
+        return {name: value for name, value in given_values(self).items() if name != "lora_tokens"}
+
+    def choices(self, wanted: bool = False) -> list[dict[str, Any]]:
+        """The adapters to try in turn. Unless one is `wanted` or asked for, none at all comes first."""
+        if self.lora_rank:
+            return [self.recipe_values()]
+        ranked = [self.recipe_values() | {"lora_rank": rank} for rank in USUAL_RANKS]
+        asked = self.recipe_values() or self.lora_tokens not in ((), ("none",))
+        return ranked if wanted or asked else [{}, *ranked]
 
 
 @dataclass(frozen=True)
@@ -22,39 +52,61 @@ class Adapter:
     rank: int
     alpha: float
     targets: tuple[str, ...] = ()  # The last parts of matrices' names, such as q_proj. Empty for all.
+    tokens: tuple[int, ...] = ()  # Their rows of the embedding and the head are learned too.
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def adapts(self, matrix_name: str) -> bool:
-        return not self.targets or any(f".{matrix_name}".endswith(f".{target}") for target in self.targets)
+    def adapted(self, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
+        """Those of a model's matrices that it applies to. Refuses a target that names none."""
+        if self.targets in ((), ("all-linear",)):
+            return dict(matrices)
+        found: dict[str, Matrix] = {}
+        for target in self.targets:
+            named = {name: shape for name, shape in matrices.items() if f".{name}".endswith(f".{target}")}
+            if not named:
+                known = " ".join(dict.fromkeys(name.rpartition(".")[2] for name in matrices))
+                raise UserError(
+                    f"--lora-targets {target} names no matrix in this model's blocks. Choose from: {known}. "
+                    "For the embedding and the head, use --lora-tokens."
+                )
+            found |= named
+        return found
 
     def shapes(self, outputs: int, inputs: int) -> tuple[Matrix, Matrix]:
         """Of A and B."""
         return (self.rank, inputs), (outputs, self.rank)
 
     def parameters(self, matrices: Mapping[str, Matrix]) -> int:
-        adapted = (self.shapes(*shape) for name, shape in matrices.items() if self.adapts(name))
-        return sum(math.prod(a) + math.prod(b) for a, b in adapted)
+        pairs = (self.shapes(*shape) for shape in self.adapted(matrices).values())
+        return sum(math.prod(a) + math.prod(b) for a, b in pairs)
 
     def describe(self) -> str:
         return f"LoRA rank {self.rank}"
 
     def peft_config(self) -> dict[str, Any]:
-        return {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.alpha, "lora_dropout": 0.0}
+        alpha = int(self.alpha) if self.alpha == int(self.alpha) else self.alpha
+        return {"peft_type": "LORA", "r": self.rank, "lora_alpha": alpha, "lora_dropout": 0.0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterRecipe:
-    """The adapter's part of a `Recipe`, under the names of its flags. 0 stands for no adapter."""
+    """The adapter's part of a `Recipe`, under the names of its flags. A rank of 0 stands for no adapter."""
 
     lora_rank: int = 0
+    lora_alpha: float | None = since_version(2, None)
+    lora_targets: tuple[str, ...] = since_version(2, ())
+    lora_token_ids: tuple[int, ...] = since_version(2, ())
+    base_dtype: str | None = since_version(2, None)  # None: as `weights_dtype`.
 
     @property
     def adapter(self) -> Adapter | None:
-        return Adapter(self.lora_rank, 2 * self.lora_rank) if self.lora_rank else None
+        if not self.lora_rank:
+            return None
+        alpha = self.lora_alpha or 2 * self.lora_rank
+        return Adapter(self.lora_rank, alpha, self.lora_targets, self.lora_token_ids)
 
 
 def is_adapter(weight_name: str) -> bool:
-    return weight_name.endswith((".lora_a", ".lora_b"))
+    return weight_name.endswith((".lora_a", ".lora_b", ".lora_tokens"))

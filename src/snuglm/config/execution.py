@@ -7,10 +7,16 @@ from typing import Literal
 from snuglm.config.recipe import Recipe
 from snuglm.config.settings import setting
 from snuglm.core.errors import UserError
+from snuglm.core.files import since_version
 
 DeviceName = Literal["auto", "cpu", "cuda", "mps", "xpu"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+OffloadName = Literal["none", "host", "disk"]
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+# For each weight, in every way that frozen ones can be held.
+FROZEN_BYTES: dict[str, float] = {**BYTES, "nf4": 36 / 64}
+# A frozen matrix that must be converted is used in pieces of this many weights: on a CPU, and on a GPU.
+CPU_PIECE, GPU_PIECE = 2**22, 2**25
 TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -27,6 +33,10 @@ class ExecutionFlags:
     compile: bool | None = setting(None, "Compile the blocks with torch.compile.")
     in_backward: bool | None = setting(None, "Update each weight as soon as its gradient is ready.")
     shard: bool | None = setting(None, "Split weights and optimizer state over the devices (FSDP2).")
+    offload: OffloadName | None = setting(
+        None,
+        "Where an adapter's frozen weights wait until they are used. It changes nothing that is learned.",
+    )
     nproc: int | None = setting(
         None, "Worker processes. Default: one per visible GPU.", minimum=1, maximum=256
     )
@@ -57,6 +67,7 @@ class Execution:
     shard: bool = False
     nproc: int = 1
     memory_limit: int | None = None
+    offload: str = since_version(2, "none")
 
     def rows(self, batch_size: int) -> int:
         """Sequences in the largest forward pass."""
@@ -65,13 +76,15 @@ class Execution:
     def accumulation(self, batch_size: int) -> int:
         return math.ceil(math.ceil(batch_size / self.nproc) / self.micro_batch)
 
-    def lighter(self, batch_size: int, layers: int) -> "Execution | None":
+    def lighter(self, batch_size: int, layers: int, frozen: bool = False) -> "Execution | None":
         """The next thing to try after really running out of memory. It never changes what is learned."""
         rows = self.rows(batch_size)
         if rows > 1 and not self.in_backward:
             return replace(self, micro_batch=math.ceil(rows / 2))
         if self.recompute_layers < layers:
             return replace(self, recompute_layers=layers)
+        if frozen and self.offload != "disk":
+            return replace(self, offload="disk")
         if self.nproc > 1 and not self.shard:
             return replace(self, shard=True)
         if self.compile:
@@ -88,6 +101,7 @@ class Execution:
             "accumulation": self.accumulation(recipe.batch_size),
             "optimizer": recipe.optimizer,
             "weights_dtype": recipe.weights_dtype,
+            "base_dtype": recipe.frozen_dtype if recipe.adapter else None,
         }
         return vars(self) | derived
 
@@ -98,6 +112,7 @@ class Execution:
             self.precision: True,
             f"micro-batch {self.micro_batch} x {self.accumulation(batch_size)}": True,
             f"recomputing {self.recompute_layers} blocks": self.recompute_layers,
+            f"frozen weights streamed from {self.offload}": self.offload != "none",
             "updating in backward": self.in_backward,
             "compiled": self.compile,
         }

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.reading import Preparing, Reading
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.rules import check_together
-from snuglm.config.settings import REQUIRED, setting
+from snuglm.config.settings import REQUIRED, flag, given_values, setting
 from snuglm.config.shape import Shape
 from snuglm.core.errors import UserError
 
@@ -54,11 +55,18 @@ class Workload:
 class PlanJob:
     gpu: str | None = setting(None, "Plan for a card that is not here, such as T4.", metavar="NAME")
     gpus: int | None = setting(None, "How many of them.", minimum=1, maximum=4096)
+    init: str | None = setting(None, "Plan for tuning this model. Only its config is read.", metavar="MODEL")
+    adapter: AdapterFlags = AdapterFlags()
     workload: Workload = Workload()
 
     def __post_init__(self) -> None:
         if self.gpus and not self.gpu:
             raise UserError("--gpus counts the cards named by --gpu. Add --gpu NAME, or use --nproc.")
+        if not self.init and (given := given_values(self.adapter)):
+            raise UserError(f"{flag(min(given))} is for tuning a model. Add --init MODEL.")
+        sizes = given_values(self.workload).keys() - vars(self.workload.recipe).keys()
+        if self.init and (unused := sizes - vars(self.workload.execution).keys() - {"context"}):
+            raise UserError(f"{flag(min(unused))} is for a new model, and --init has its own. Drop one.")
 
 
 @dataclass(frozen=True, kw_only=True)

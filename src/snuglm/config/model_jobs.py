@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from snuglm.config.execution import DeviceName, PrecisionName
+from snuglm.config.execution import DeviceName, OffloadName
 from snuglm.config.reading import Reading
 from snuglm.config.sampling import Sampling
 from snuglm.config.settings import REQUIRED, setting
@@ -25,7 +25,13 @@ class Loading:
     """Loading the model."""
 
     device: DeviceName = setting("auto", "Where to run; AMD GPUs are cuda too.")
-    dtype: PrecisionName = setting("auto", "Type of the weights; auto halves only big models.")
+    dtype: Literal["auto", "fp32", "bf16", "fp16", "nf4"] = setting(
+        "auto", "Type of the weights; auto halves only big models, and nf4 is 4 bits."
+    )
+    offload: OffloadName | None = setting(
+        None, "Where the weights wait until they are used. Default: on disk, if they do not fit."
+    )
+    memory_limit: int | None = setting(None, "Most memory to use, such as 8GiB.", metavar="SIZE", minimum=1)
 
 
 @dataclass(frozen=True)

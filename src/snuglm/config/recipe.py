@@ -93,6 +93,11 @@ class Recipe(AdapterRecipe):
     def batch_tokens(self) -> int:
         return self.batch_size * self.context
 
+    @property
+    def frozen_dtype(self) -> str:
+        """How the weights under an adapter are held."""
+        return self.base_dtype or self.weights_dtype
+
     def describe_optimizer(self) -> str:
         return f"{self.optimizer}, {self.adapter.describe()}" if self.adapter else self.optimizer
 

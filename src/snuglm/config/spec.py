@@ -2,9 +2,12 @@
 
 import functools
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from snuglm.core.errors import UserError
+from snuglm.core.files import since_version
 from snuglm.core.units import counted, format_count
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -16,6 +19,8 @@ FAMILIES = {
     "qwen2": {"qkv_bias": True},
     "llama": {},
 }
+# A weight's role is one of these, "router", "vector" or "buffer". GPT-2 stores its matrices transposed.
+TABLE_ROLES, BLOCK_ROLES = ("embedding", "head", "table"), ("matrix", "transposed", "experts")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,28 @@ class RopeScaling:
     low_freq_factor: float
     high_freq_factor: float
     original_context: int
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """What is known of a model that transformers runs. The figures are counted in a pass without weights."""
+
+    model_type: str
+    config: str  # Its config.json.
+    blocks: str  # The name of its list of blocks.
+    tensors: tuple[tuple[str, tuple[int, ...], str], ...]  # Name, shape and role.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    attention_only: bool = True  # False if any layer carries a state, or a convolution, along the tokens.
+    multiplied: int = 0  # The weights of the blocks that one token is multiplied by.
+    # In fp32: the bytes that a block keeps for backward, on average and at most, and its temporaries.
+    saved_per_token: int = 0
+    most_saved_per_token: int = 0
+    saved_per_pair: int = 0
+    temporary_per_token: int = 0
+
+    def __hash__(self) -> int:
+        return hash(self.config)
 
 
 @dataclass(frozen=True)
@@ -46,6 +73,7 @@ class ModelSpec:
     rope_theta: float = 10_000.0
     rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-6
+    foreign: Foreign | None = since_version(2, None)  # With this, the sizes above only describe the model.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -61,6 +89,8 @@ class ModelSpec:
 
     @property
     def family(self) -> str:
+        if self.foreign:
+            return self.foreign.model_type
         return next(name for name, traits in FAMILIES.items() if traits.items() <= vars(self).items())
 
     def window_of(self, layer: int) -> int:
@@ -69,6 +99,8 @@ class ModelSpec:
 
     def block_matrices(self) -> dict[str, tuple[int, int]]:
         """The projections of one block, as (outputs, inputs)."""
+        if self.foreign:  # Its blocks may differ, so this is one of each kind.
+            return {name.rpartition(".")[2]: shape for name, shape in self.matrices().items()}
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         return {
             "self_attn.q_proj": (queries, self.width),
@@ -82,6 +114,8 @@ class ModelSpec:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight under its Hugging Face name. A tied head has no entry."""
+        if self.foreign:
+            return {name: shape for name, shape, _ in self.foreign.tensors}
         block: dict[str, tuple[int, ...]] = {
             "input_layernorm.weight": (self.width,),
             "post_attention_layernorm.weight": (self.width,),
@@ -98,19 +132,47 @@ class ModelSpec:
         shapes[FINAL_NORM] = (self.width,)
         return shapes if self.tie else shapes | {HEAD: shapes[EMBEDDING]}
 
+    def roles(self) -> Mapping[str, str]:
+        """What each weight is, by its name."""
+        return _roles(self)
+
+    def matrices(self) -> Mapping[str, tuple[int, int]]:
+        """Those that can take an adapter, by their modules' names, as (outputs, inputs)."""
+        return _matrices(self)
+
+    def count(self, *roles: str) -> int:
+        """The weights that have one of these roles."""
+        return sum(_counts(self)[role] for role in roles)
+
+    @property
+    def embedding(self) -> str:
+        return self._first("embedding") if self.foreign else EMBEDDING
+
+    @property
+    def head(self) -> str:
+        if self.tie:
+            return self.embedding
+        return self._first("head") if self.foreign else HEAD
+
+    def _first(self, role: str) -> str:
+        return next(name for name, own in self.roles().items() if own == role)
+
     @property
     def parameters(self) -> int:
-        return _parameters(self)
+        return _counts(self).total() - self.count("buffer")
 
     @property
     def block_parameters(self) -> int:
         """The matrix weights of one block."""
+        if self.foreign:
+            return self.count(*BLOCK_ROLES) // self.layers
         return sum(map(math.prod, self.block_matrices().values()))
 
     @property
     def matmul_parameters(self) -> int:
         """The weights that every token is multiplied by: all blocks and the head."""
-        return self.layers * self.block_parameters + self.vocab_size * self.width
+        blocks = self.foreign.multiplied if self.foreign else self.layers * self.block_parameters
+        return blocks + self.vocab_size * self.width
 
     def flops_per_token(self, context: int) -> int:
         """Forward and backward. Attention counts only the positions that a token can see."""
@@ -130,8 +192,30 @@ class ModelSpec:
 
 
 @functools.lru_cache(maxsize=64)
-def _parameters(spec: ModelSpec) -> int:
-    return sum(map(math.prod, spec.shapes().values()))
+def _roles(spec: ModelSpec) -> dict[str, str]:
+    if spec.foreign:
+        return {name: role for name, _, role in spec.foreign.tensors}
+    roles = {name: "matrix" if len(shape) == 2 else "vector" for name, shape in spec.shapes().items()}
+    return roles | {EMBEDDING: "embedding"} | ({} if spec.tie else {HEAD: "head"})
+
+
+@functools.lru_cache(maxsize=64)
+def _matrices(spec: ModelSpec) -> dict[str, tuple[int, int]]:
+    found = {}
+    for name, shape in spec.shapes().items():
+        if spec.roles()[name] == "matrix":
+            found[name.removesuffix(".weight")] = shape[0], shape[1]
+        elif spec.roles()[name] == "transposed":
+            found[name.removesuffix(".weight")] = shape[1], shape[0]
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _counts(spec: ModelSpec) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for name, shape in spec.shapes().items():
+        counts[spec.roles()[name]] += math.prod(shape)
+    return counts
 
 
 def divisors(number: int) -> list[int]:

@@ -30,10 +30,27 @@ class Damaged(SnugError):
     """A stored file is missing, cut short or altered."""
 
 
+def since_version(version: int, default: Any) -> Any:
+    """A field that a format gained. It is written only where it is used, so older releases read the rest."""
+    return dataclasses.field(default=default, metadata={"version": version})
+
+
+def version_needed(value: Any) -> int:
+    """The oldest version of its format that holds a dataclass."""
+    if not dataclasses.is_dataclass(value):
+        return 1
+    pairs = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    used = [field.metadata.get("version", 1) for field, item in pairs if item != field.default]
+    return max([1, *used, *(version_needed(item) for _, item in pairs)])
+
+
 def to_plain(value: Any) -> Any:
     """Dataclasses, paths and tuples as strict JSON data; non-finite numbers become null."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {
+            f.name: to_plain(item) for f, item in pairs if "version" not in f.metadata or item != f.default
+        }
     if isinstance(value, Mapping):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -18,9 +18,10 @@ from snuglm.model.init import first_weight
 from snuglm.model.weights import WeightSource, empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime import policy
-from snuglm.runtime.device import DTYPES
 from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
+from snuglm.weights.holding import hold_frozen, needs_holding, parameter_dtype
+from snuglm.weights.stored import StoredModel
 
 
 def build_model(
@@ -32,10 +33,17 @@ def build_model(
     group: Group,
     weights: WeightSource | None,
     report: Reporter,
+    base: StoredModel | None = None,
 ) -> CausalLM:
-    """Only the leader's `weights` are read. Without any they are random, and an adapter is always new."""
+    """Only the leader's `weights` are read. Without any they are random, and an adapter is always new.
+
+    Frozen weights that are quantized, streamed or a wrapped model's come from `base`, in every process.
+    """
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
-    model = empty_model(spec, kernels, DTYPES[recipe.weights_dtype], recipe.adapter)
+    model = empty_model(spec, kernels, parameter_dtype(recipe.frozen_dtype), recipe.adapter)
+    if recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload):
+        assert base is not None
+        hold_frozen(model, base, recipe.frozen_dtype, execution.offload, device, report)
     if recipe.dropout:
         model.dropout = Dropout(recipe.dropout, spec.width, recipe.seed, device)
     if execution.compile and not hardware.can_compile:
@@ -48,6 +56,7 @@ def build_model(
     if execution.shard:
         parallel.shard(model, device, group)
         model.to_empty(device=device)
+        model.make_buffers(device)
     else:
         materialise(model, device)
 

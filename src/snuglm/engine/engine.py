@@ -31,6 +31,7 @@ from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import tune_allocator
 from snuglm.runtime.policy import keeps_freed_memory
 from snuglm.store.checkpoint import STATE, Checkpoint
+from snuglm.weights.stored import StoredModel
 
 Phase = Callable[[str], contextlib.AbstractContextManager[Any]]
 SCALER = f"{STATE}loss_scaler/"
@@ -67,6 +68,7 @@ class Engine:
         weights: WeightSource | None = None,
         report: Reporter = silent,
         objective: Objective = Objective(),  # noqa: B008
+        base: StoredModel | None = None,
     ) -> None:
         self.recipe, self.group, self.objective = recipe, group, objective
         self.device = activate(hardware, execution.memory_limit)
@@ -74,10 +76,10 @@ class Engine:
             tune_allocator(keeps_freed_memory(spec, recipe, execution))
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
-        self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report)
+        self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.optimizers = build_optimizers(self.parameters, recipe, execution, hardware)
+        self.optimizers = build_optimizers(self.parameters, spec, recipe, execution, hardware)
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
         # Entered with "forward", "backward" and "optimizer"; meters and profilers replace it.
         self.phase: Phase = contextlib.nullcontext
@@ -118,6 +120,9 @@ class Engine:
         return StepResult(self.group.sum(total) / batch.divisor, norm, applied)
 
     def _update(self, step: int, rate: float) -> Tensor:
+        for parameter in self.parameters.values():
+            if parameter.grad is None:  # Such as an expert that no token chose.
+                parameter.grad = torch.zeros_like(parameter)
         grads = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
         norm = _norm(grads, self.group if self.execution.shard else Group()) / self.scaler.scale
         del grads
@@ -165,7 +170,10 @@ class Engine:
 
     def _saved_tensors(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
         """Each with this process's part of it, and the shape of the whole."""
-        for name, parameter in self.parameters.items():
+        # Without an adapter the checkpoint is the whole model, with any weights that are never trained.
+        for name, parameter in (
+            self.parameters.items() if self.recipe.adapter else self.model.named_parameters()
+        ):
             yield name, local(parameter), parameter.shape
         for optimizer in self.optimizers:
             for name, trainable in optimizer.trainables.items():
@@ -180,6 +188,7 @@ class Engine:
             rows=self.execution.micro_batch,
             context=self.recipe.context,
             few_shapes=self.model.kernels.few_shapes,
+            packs=self.model.packs,
             one_pass=self.execution.in_backward,
             together=self.objective.together,
         )

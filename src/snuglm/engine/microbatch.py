@@ -47,11 +47,18 @@ class PassLimits:
 
     rows: int
     context: int
-    few_shapes: bool = False  # Whether examples are padded to one of a few lengths, and not packed.
+    few_shapes: bool = False  # Whether examples are padded to one of a few lengths.
+    packs: bool = True  # Otherwise each example has a row of its own, padded at its end.
     one_pass: bool = False  # Whether a batch that fits must stay whole.
     together: int = 1  # So many consecutive examples are never parted.
 
+    @property
+    def pads(self) -> bool:
+        return self.few_shapes or not self.packs
+
     def padded(self, length: int) -> int:
+        if not self.few_shapes:
+            return length
         return min(size_above(length), self.context) if length <= self.context else size_above(length)
 
 
@@ -65,9 +72,10 @@ def split_batch(
 ) -> list[MicroBatch]:
     """Deal the examples out to the processes, and fill each one's passes."""
     sizes = [len(example.tokens) - 1 for example in examples]
+    assert len(sizes) % limits.together == 0, "A batch must hold whole groups of examples."
     units = [range(first, first + limits.together) for first in range(0, len(sizes), limits.together)]
     units.sort(key=lambda unit: -sum(sizes[at] for at in unit))
-    fill = _in_padded_rows if limits.few_shapes else _packed
+    fill = _in_padded_rows if limits.pads else _packed
     shares = [fill(units[rank :: group.size], sizes, limits) for rank in range(group.size)]
     noise: list[Noise] = [None] * len(sizes)
     if noise_seed is not None:
@@ -109,10 +117,11 @@ def _in_padded_rows(units: Sequence[range], sizes: Sequence[int], limits: PassLi
     while units:
         length = length_of(units[0])
         fitting = units[: max(1, limits.rows * limits.context // (length * limits.together))]
-        count = sum(3 * length_of(unit) >= 2 * length for unit in fitting)
+        shortest = length * (0.66 if limits.few_shapes else 0.85)
+        count = sum(length_of(unit) >= shortest for unit in fitting)
         if limits.one_pass:
             count = len(fitting)
-        elif count * limits.together != limits.rows:
+        elif limits.few_shapes and count * limits.together != limits.rows:
             count = size_below(count)
         passes.append([index for unit in units[:count] for index in unit])
         units = units[count:]
@@ -130,7 +139,7 @@ def _on_device(
         return send(torch.from_numpy(array.astype(np.int64, copy=False)), device)
 
     lengths = [len(example.tokens) - 1 for example in examples]
-    if limits.few_shapes:
+    if limits.pads:
         lengths = [limits.padded(max(lengths))] * len(lengths)
 
     def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -20,6 +20,11 @@ class Objective:
 
     together = 1  # So many consecutive examples always share a pass, in their order.
 
+    @property
+    def is_cross_entropy(self) -> bool:
+        """Only then can the loss be read as bits per byte."""
+        return type(self).loss is Objective.loss
+
     def count(self, examples: Sequence[Example]) -> int:
         """What divides the summed loss of these examples."""
         return sum(example.targets for example in examples)

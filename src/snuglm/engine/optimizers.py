@@ -6,7 +6,7 @@ from torch import Tensor
 
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
-from snuglm.config.spec import EMBEDDING
+from snuglm.config.spec import BLOCK_ROLES, ModelSpec
 from snuglm.optim.adamw import AdamW
 from snuglm.optim.base import Optimizer, Trainable
 from snuglm.optim.lion import Lion
@@ -19,14 +19,20 @@ SMALL_BATCH_TOKENS = 16384
 
 
 def build_optimizers(
-    parameters: Mapping[str, Tensor], recipe: Recipe, execution: Execution, hardware: Hardware
+    parameters: Mapping[str, Tensor],
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
 ) -> list[Optimizer]:
-    hidden, rest = {}, {}
+    hidden, rest, roles = {}, {}, spec.roles()
     for name, parameter in parameters.items():
-        is_matrix = parameter.ndim == 2
-        if is_matrix and ".layers." in name and recipe.optimizer == "muon":
+        role = "matrix" if name.endswith((".lora_a", ".lora_b")) else roles.get(name, "vector")
+        is_matrix = role in (*BLOCK_ROLES, "head")
+        # Not a router, whose few rows must be free to differ in size, nor a stack of experts.
+        if role in ("matrix", "transposed") and recipe.optimizer == "muon":
             hidden[name] = Trainable(parameter, recipe.muon_lr, recipe.weight_decay)
-        elif name == EMBEDDING:
+        elif role == "embedding":
             rest[name] = Trainable(parameter, recipe.embedding_lr)
         else:
             rest[name] = Trainable(parameter, recipe.lr, recipe.weight_decay if is_matrix else 0.0)

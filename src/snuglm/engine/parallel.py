@@ -29,7 +29,13 @@ def shard(model: CausalLM, device: torch.device, group: Group) -> None:
 
 def replicate(model: CausalLM) -> nn.Module:
     """DDP. The copies are equal already, so nothing is broadcast."""
-    return nn.parallel.DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
+    return nn.parallel.DistributedDataParallel(
+        model,
+        init_sync=False,
+        gradient_as_bucket_view=True,
+        broadcast_buffers=False,
+        find_unused_parameters=model.spec.foreign is not None,
+    )
 
 
 def syncing(model: nn.Module, last: bool) -> contextlib.AbstractContextManager[Any]:

@@ -159,6 +159,6 @@ def _summed_loss(loaded: LoadedModel, windows: list[list[int]], context: int) ->
     examples, network = [Example(np.array(window)) for window in windows], loaded.network
     rows = math.ceil(sum(example.targets for example in examples) / context)
     parts = split_batch(
-        examples, PassLimits(rows, context, network.kernels.few_shapes), Group(), loaded.device
+        examples, PassLimits(rows, context, network.kernels.few_shapes, network.packs), Group(), loaded.device
     )
     return sum(float(Objective().loss(network, part)) for part in parts)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from snuglm.config.execution import BYTES
 from snuglm.infer.loading import LoadedModel
 from snuglm.runtime import policy
 
@@ -13,9 +12,8 @@ ALWAYS_TRIED = 512
 
 
 def free_bytes(loaded: LoadedModel) -> int:
-    weights = loaded.stored.spec.parameters * BYTES[loaded.dtype]
-    runtime = policy.fixed_memory(loaded.hardware, compiled=False, processes=1)
-    return max(0, loaded.hardware.memory - weights - runtime)
+    runtime = policy.fixed_memory(loaded.hardware, False, 1, loaded.stored.spec.foreign is not None)
+    return max(0, loaded.hardware.memory - loaded.resident_bytes - runtime)
 
 
 def halved_to_fit(tokens: int, cost: Callable[[int], int], room: int) -> int:
@@ -46,10 +44,13 @@ def decoding_context(loaded: LoadedModel, wanted: int) -> int:
 def _activation_bytes(loaded: LoadedModel) -> int:
     """For each token. Without gradients, only one block's are alive at a time."""
     spec, size = loaded.stored.spec, loaded.network.dtype.itemsize
+    if spec.foreign:
+        return spec.foreign.most_saved_per_token
     return 24 * spec.width + max(4 * size * spec.mlp, 24 * spec.heads * spec.head_dim) + 24 * spec.head_dim
 
 
 def _score_bytes(loaded: LoadedModel) -> int:
     """For each pair of tokens, where no fused kernel can be counted on."""
     quadratic = policy.quadratic_attention(loaded.hardware, loaded.network.kernels.precision)
-    return 12 * loaded.stored.spec.heads if quadratic else 0
+    spec = loaded.stored.spec
+    return max(12 * spec.heads if quadratic else 0, 3 * spec.foreign.saved_per_pair if spec.foreign else 0)

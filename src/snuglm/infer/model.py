@@ -62,8 +62,12 @@ class Model:
 
 
 def load(
-    name: str | PathLike[str], device: str = "auto", dtype: str = "auto", report: Reporter = silent
+    name: str | PathLike[str],
+    device: str = "auto",
+    dtype: str = "auto",
+    report: Reporter = silent,
+    **flags: Any,
 ) -> Model:
     """Load a run folder, a Hugging Face folder or a Hugging Face id."""
-    loading = build(Loading, {"device": device, "dtype": dtype})
+    loading = build(Loading, flags | {"device": device, "dtype": dtype})
     return Model(load_stored(open_model(fspath(name), report), loading, report), report)

@@ -9,7 +9,7 @@ from snuglm.config.adapter import AdapterFlags
 from snuglm.config.jobs import TrainingJob
 from snuglm.config.reading import Reading
 from snuglm.config.recipe import Recipe
-from snuglm.config.settings import REQUIRED, given_values, setting
+from snuglm.config.settings import REQUIRED, setting
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.data.batches import BatchSource
@@ -21,6 +21,7 @@ from snuglm.store.record import RunRecord
 from snuglm.training.job import ResolvedJob
 from snuglm.training.method import Method, NewRun, changed_flags
 from snuglm.weights.locate import open_model
+from snuglm.weights.new_tokens import named_tokens, untrained_tokens
 
 if TYPE_CHECKING:
     from snuglm.engine.engine import Engine
@@ -93,7 +94,7 @@ class Sft(Method):
         job = self.job
         if not job.preview:
             return None
-        base = open_model(job.init, self.report)
+        base = open_model(job.init, self.report, to_tune=True)
         context = job.context or default_context(base.spec)
         data = load_chat_data(job.data, job.val, job.reading, base.tokenizer, context, self.report)
         return preview(data, base.tokenizer, context, given_val=bool(job.val))
@@ -107,8 +108,11 @@ class Sft(Method):
         # The plan is for a batch of the longest conversations; an ordinary one is shorter.
         share = data.mean_length / data.longest
 
+        asked = job.adapter.lora_tokens
+        tokens = named_tokens(self.base, asked) if asked else untrained_tokens(self.base)
+
         def planned(planner: "Planner") -> "Plan":
-            plan = planner.tuning(traits, len(data.train), data.longest, job.epochs, job.adapter)
+            plan = planner.tuning(traits, len(data.train), data.longest, job.epochs, job.adapter, tokens)
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)
@@ -116,14 +120,22 @@ class Sft(Method):
             steps = max(FEWEST_STEPS, int(most_seconds / (plan.step_seconds * share)))
             plan = planned(replace(planner, recipe=replace(planner.recipe, steps=steps), measuring_seconds=0))
             plan.reasons["steps"] = f"{steps:,}, as many as the budget has room for"
+        if plan.recipe.lora_token_ids and not asked:
+            names = " ".join(str(self.tokenizer().backend.id_to_token(token)) for token in tokens)
+            plan.reasons["lora_tokens"] = f"{names}: the template uses them, and the model never learned them"
         return NewRun(plan, context, self.tokenizer(), data.fingerprint, epochs=job.epochs)
 
     def own_differences(self, record: RunRecord) -> list[str]:
         asked = {name: getattr(self.job, name) for name in ("context", "epochs") if getattr(self.job, name)}
         was = vars(record.recipe) | {"epochs": record.epochs}
-        if found := changed_flags(was, asked | given_values(self.job.adapter)):
+        base, adapter = self.base_if_present, record.recipe.adapter
+        if adapter:  # A value that was left to its default may be spelled out.
+            was |= {"lora_alpha": adapter.alpha, "base_dtype": record.recipe.frozen_dtype}
+        if base and self.job.adapter.lora_tokens:
+            was["lora_tokens"] = record.recipe.lora_token_ids
+            asked["lora_tokens"] = named_tokens(base, self.job.adapter.lora_tokens)
+        if found := changed_flags(was, asked | self.job.adapter.recipe_values()):
             return found
-        base = self.base_if_present
         if base and record.base and base.fingerprint != record.base.fingerprint:
             return []  # Another tokenizer would make the same conversations look different.
         # A run on a hub may have read its base's tokenizer otherwise; then the check waits for its own.

@@ -126,7 +126,8 @@ def attend_packed(
     if kernel == "efficient" and not window:  # Its backward pass would forget the window.
         q, k, v = (_ungrouped(part, queries).transpose(1, 2) for part in (queries, keys, values))
         efficient = torch.ops.aten._efficient_attention_forward.default
-        mixed = efficient(q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, q.requires_grad)[0]
+        learns = q.requires_grad or k.requires_grad or v.requires_grad
+        mixed = efficient(q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, learns)[0]
         return mixed.transpose(1, 2)
     examples = zip(*(part.split(packing.lengths, dim=2) for part in (queries, keys, values)), strict=True)
     outputs = [attend(q, k, v, window, kernels).transpose(1, 2) for q, k, v in examples]

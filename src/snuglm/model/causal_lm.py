@@ -7,12 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from snuglm.config.adapter import Adapter
 from snuglm.config.execution import TORCH_NAMES, Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model import lean
 from snuglm.model.dropout import Dropout
-from snuglm.model.loss import summed_loss
-from snuglm.model.projection import Projection
+from snuglm.model.frozen import FrozenWeight
+from snuglm.model.loss import Head, summed_loss
+from snuglm.model.projection import Weights
 
 
 class Cache(Protocol):
@@ -20,12 +22,16 @@ class Cache(Protocol):
 
 
 class CausalLM(nn.Module, ABC):
-    """Parameters carry their Hugging Face names, and a matrix that can take an adapter is a `Projection`."""
+    """Modules and parameters carry their Hugging Face names."""
+
+    packs = True  # Whether examples can share a row without seeing each other.
+    holds_frozen_parameters = True  # False if every frozen matrix must be given to `hold`.
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         super().__init__()
         self.spec, self.kernels = spec, kernels
         self.dtype: torch.dtype = getattr(torch, TORCH_NAMES[kernels.precision])  # Of the matrix products.
+        self.token_ids: tuple[int, ...] = ()  # Those that are learned beside an adapter.
         # The engine sets these for training.
         self.dropout: Dropout | None = None
         self.recomputed_blocks = 0  # The first ones: by the time backward reaches them, the others are freed.
@@ -34,11 +40,11 @@ class CausalLM(nn.Module, ABC):
     @property
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
-        """The units that are recomputed and sharded. Adapters go on the projections inside them."""
+        """The units that are recomputed and sharded."""
 
-    @property
     @abstractmethod
-    def head(self) -> Projection: ...
+    def output_weights(self) -> Weights:
+        """Of the head."""
 
     @abstractmethod
     def hidden(
@@ -60,8 +66,63 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def new_cache(self, capacity: int, device: torch.device) -> Cache: ...
 
+    @abstractmethod
+    def hold(self, name: str, weight: FrozenWeight) -> None:
+        """Use this in place of the parameter of that name, or of what was held for it before."""
+
+    def store_as(self, dtype: torch.dtype, frozen: bool) -> None:
+        """Give the parameters their type, while they are on the meta device."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype)
+            parameter.requires_grad_(not frozen)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        for name, shape in adapter.adapted(self.spec.matrices()).items():
+            module: Any = self.get_submodule(name)
+            module.lora_a, module.lora_b = (
+                nn.Parameter(torch.empty(each)) for each in adapter.shapes(*shape)
+            )
+            module.lora_scale = adapter.scale
+        self.token_ids = adapter.tokens
+        for name in {self.spec.embedding, self.spec.head} if adapter.tokens else ():
+            rows = torch.empty(len(adapter.tokens), self.spec.shapes()[name][1])
+            self.get_submodule(name.removesuffix(".weight")).lora_tokens = nn.Parameter(rows)
+
+    def make_buffers(self, device: torch.device) -> None:
+        """Compute what is neither a parameter nor stored, once the parameters have their memory."""
+
+    def learned_rows(self, table: str) -> Tensor | None:
+        """What is added to the rows of `token_ids`, in the embedding or the head."""
+        return self.get_parameter(table.removesuffix("weight") + "lora_tokens") if self.token_ids else None
+
+    def with_learned_tokens(self, embedded: Tensor, ids: Tensor) -> Tensor:
+        rows = self.learned_rows(self.spec.embedding)
+        if rows is None:
+            return embedded
+        for id, row in zip(self.token_ids, rows, strict=True):
+            embedded = torch.addcmul(embedded, (ids == id).unsqueeze(-1).float(), row)
+        return embedded
+
+    def _head(self, hidden: Tensor) -> tuple[Tensor, Head]:
+        """A family's scale of the logits goes into the hidden states."""
+        weight, bias = self.output_weights()[:2]
+        foreign, cap = self.spec.foreign, None
+        if foreign:
+            cap = foreign.logit_cap
+            if foreign.logit_scale != 1:
+                hidden, bias = (
+                    hidden * foreign.logit_scale,
+                    None if bias is None else bias * foreign.logit_scale,
+                )
+        return hidden, Head(weight, bias, cap, self.token_ids, self.learned_rows(self.spec.head))
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return lean.linear(hidden.to(self.dtype), self.head.weights()).float()
+        hidden, head = self._head(hidden)
+        logits = lean.linear(hidden.to(self.dtype), Weights(head.weight, head.bias)).float()
+        if head.token_rows is not None:
+            ids = torch.tensor(head.token_ids).to(hidden.device, non_blocking=hidden.is_cuda)
+            logits = logits.index_add(1, ids, hidden @ head.token_rows.T)
+        return logits if head.cap is None else torch.tanh(logits / head.cap) * head.cap
 
     def cross_entropy(
         self,
@@ -71,11 +132,12 @@ class CausalLM(nn.Module, ABC):
         counted: Tensor | None = None,
     ) -> Tensor:
         """Summed, and without the full logits ever existing. `MicroBatch` describes the arguments."""
-        head, offsets = self.head.weights().weight, None
+        hidden, head = self._head(hidden)
         if shortlist:
-            ids, offsets = shortlist
-            head = self.head.weight.index_select(0, ids)
-        return summed_loss(hidden, head, targets, self.dtype, self.kernels.loss_rows, offsets, counted)
+            ids, log_weights = shortlist
+            assert isinstance(head.weight, Tensor) and not self.spec.foreign
+            head = Head(head.weight.index_select(0, ids), log_weights)
+        return summed_loss(hidden, head, targets, self.dtype, self.kernels.loss_rows, counted)
 
     def forward(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Training enters here, since DDP and FSDP2 gather and reduce around `forward`."""

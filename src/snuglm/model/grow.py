@@ -23,6 +23,7 @@ WRITERS = ("o_proj.weight", "down_proj.weight")
 
 def larger_spec(old: ModelSpec, layers: int | None, width: int | None, mlp: int | None) -> ModelSpec:
     """Heads keep their size, and grow in number with the width, as the MLP does."""
+    check_ours(old)
     width = width or old.width
     if width <= old.width:
         return dataclasses.replace(old, layers=layers or old.layers, width=width, mlp=mlp or old.mlp)
@@ -49,7 +50,15 @@ def _kv_copies(old: ModelSpec, group: int) -> int:
     return math.ceil(old.heads // old.kv_heads / group)
 
 
+def check_ours(spec: ModelSpec) -> None:
+    if spec.foreign:
+        raise UserError(
+            f"Only plain Llama, Qwen2 and Qwen3 models can grow, not this {spec.family}. Tune it as it is."
+        )
+
+
 def check_growth(old: ModelSpec, new: ModelSpec) -> None:
+    check_ours(old)
     for name in ("layers", "width", "mlp", "heads"):
         was, wanted = getattr(old, name), getattr(new, name)
         if wanted < was:

@@ -19,7 +19,7 @@ def first_weight(
 
     A unit-variance embedding learns fastest, but needs a rate of its own and a separate head.
     """
-    if name.endswith((".bias", ".lora_b")):
+    if name.endswith((".bias", ".lora_b", ".lora_tokens")):
         return torch.zeros(shape)
     if len(shape) == 1:
         gain = torch.ones(shape)

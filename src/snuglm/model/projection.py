@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from snuglm.config.adapter import Adapter
-from snuglm.model.frozen import FrozenWeight, dense
+from snuglm.model.frozen import DenseWeight, FrozenWeight
 
 
 class Weights(NamedTuple):
@@ -27,14 +26,10 @@ class Projection(nn.Module):
         self.lora_a: nn.Parameter | None = None
         self.lora_b: nn.Parameter | None = None
         self.lora_scale = 0.0
-
-    def add_adapter(self, adapter: Adapter) -> None:
-        shapes = adapter.shapes(*self.weight.shape)
-        self.lora_a, self.lora_b = (nn.Parameter(torch.empty(shape)) for shape in shapes)
-        self.lora_scale = adapter.scale
+        self.frozen: FrozenWeight | None = None  # In place of `weight`, if that is quantized or streamed.
 
     def weights(self) -> Weights:
-        weight = self.weight if self.weight.requires_grad else FrozenWeight(self.weight)
+        weight = self.frozen or (self.weight if self.weight.requires_grad else DenseWeight(self.weight))
         return Weights(weight, self.bias, self.lora_a, self.lora_b, self.lora_scale)
 
 
@@ -53,7 +48,10 @@ def project_backward(
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The gradient of the input, added to `grad_x` if given, and one for each field of `weights`."""
     weight, bias, lora_a, lora_b, scale = weights
-    grad_x = grad @ dense(weight, x.dtype) if grad_x is None else grad_x.addmm_(grad, dense(weight, x.dtype))
+    if isinstance(weight, FrozenWeight):
+        grad_x = weight.times(grad, grad_x)
+    else:
+        grad_x = grad @ weight.to(x.dtype) if grad_x is None else grad_x.addmm_(grad, weight.to(x.dtype))
     grads: list[Tensor | None] = [None] * len(weights)
     if needed[0] and isinstance(weight, Tensor):
         grads[0] = (grad.T @ x).to(weight.dtype)
@@ -66,8 +64,3 @@ def project_backward(
         grads[2] = (grad_low.T @ x).to(lora_a.dtype)
         grads[3] = (grad.T @ F.linear(x, down).mul_(scale)).to(lora_b.dtype)
     return grad_x, grads
-
-
-def merge_adapter(weight: Tensor, lora_a: Tensor, lora_b: Tensor, adapter: Adapter) -> Tensor:
-    """The fp32 matrix that computes what the weight and its adapter do together."""
-    return torch.addmm(weight.float(), lora_b.float(), lora_a.float(), alpha=adapter.scale)

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model import lean, plain
 from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
-from snuglm.model.projection import Projection
+from snuglm.model.frozen import FrozenWeight
+from snuglm.model.projection import Projection, Weights
+from snuglm.model.recompute import recomputed
 from snuglm.model.rotary import Rotary
 
 
@@ -79,7 +80,7 @@ class Block(nn.Module):
             return self.compute(x, inputs, masks)
         compute = _compiled_block() if compiled else Block.compute
         if recompute:
-            return checkpoint(compute, self, x, inputs, masks, use_reentrant=False, preserve_rng_state=False)
+            return recomputed(lambda: compute(self, x, inputs, masks))
         return compute(self, x, inputs, masks)
 
     def compute(self, x: Tensor, inputs: BlockInputs, masks: list[Tensor]) -> Tensor:
@@ -142,6 +143,13 @@ class Transformer(CausalLM):
     def blocks(self) -> list[Block]:
         return list(self.model.layers)  # type: ignore[arg-type]
 
+    def output_weights(self) -> Weights:
+        return self.head.weights()
+
+    def hold(self, name: str, weight: FrozenWeight) -> None:
+        projection: Any = self.get_submodule(name.removesuffix(".weight"))
+        projection.weight, projection.frozen = None, weight
+
     def new_cache(self, capacity: int, device: torch.device) -> KVCache:
         return KVCache(self.spec, capacity, self.dtype, device)
 
@@ -155,7 +163,9 @@ class Transformer(CausalLM):
         where: Tensor | None = None,
     ) -> Tensor:
         inputs = self._block_inputs(tokens, lengths, cache)
-        x = F.embedding(tokens.flatten(), self.model.embed_tokens.weight).float()
+        ids, table = tokens.flatten(), self.model.embed_tokens
+        x = table.frozen.lookup(ids) if table.frozen else F.embedding(ids, table.weight).float()
+        x = self.with_learned_tokens(x, ids)
         dropout = self.dropout
         for block in self.blocks:
             sites = (2 * block.index, 2 * block.index + 1)

@@ -9,12 +9,11 @@ from snuglm.config.adapter import Adapter
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model.causal_lm import CausalLM
-from snuglm.model.projection import Projection
 from snuglm.model.transformer import Transformer
 
 # Gives the whole tensor, on the CPU, for a parameter's name.
 WeightSource = Callable[[str], Tensor]
-# By `ModelSpec.family`.
+# By `ModelSpec.family`. transformers runs all others.
 ARCHITECTURES: dict[str, Callable[[ModelSpec, Kernels], CausalLM]] = {
     "llama": Transformer,
     "qwen2": Transformer,
@@ -23,27 +22,39 @@ ARCHITECTURES: dict[str, Callable[[ModelSpec, Kernels], CausalLM]] = {
 
 
 def empty_model(
-    spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, adapter: Adapter | None = None
+    spec: ModelSpec,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    adapter: Adapter | None = None,
+    frozen: bool = False,
 ) -> CausalLM:
     """A model on the meta device. With an adapter, only that is trained, and it stays fp32."""
+    architecture = ARCHITECTURES[spec.family] if spec.foreign is None else _wrapped()
     with torch.device("meta"):
-        model = ARCHITECTURES[spec.family](spec, kernels)
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)
+        model = architecture(spec, kernels)
+        model.store_as(dtype, frozen or adapter is not None)
         if adapter:
-            model.requires_grad_(False)
-            for name, module in (each for block in model.blocks for each in block.named_modules()):
-                if isinstance(module, Projection) and adapter.adapts(name):
-                    module.add_adapter(adapter)
+            model.add_adapter(adapter)
     return model
 
 
-def materialise(model: nn.Module, device: torch.device) -> None:
+def _wrapped() -> type[CausalLM]:
+    from snuglm.model.wrapped import Wrapped
+
+    return Wrapped
+
+
+def materialise(model: CausalLM, device: torch.device) -> None:
     """Allocate a meta model's parameters. `to_empty` would do, but spends a second importing sympy."""
+    made: dict[Tensor, nn.Parameter] = {}  # Tied weights stay tied.
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
-            empty = torch.empty(meta.shape, dtype=meta.dtype, device=device)
-            setattr(module, name, nn.Parameter(empty, meta.requires_grad))
+            if meta not in made:
+                made[meta] = nn.Parameter(
+                    torch.empty(meta.shape, dtype=meta.dtype, device=device), meta.requires_grad
+                )
+            setattr(module, name, made[meta])
+    model.make_buffers(device)
 
 
 def load_model(

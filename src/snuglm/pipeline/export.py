@@ -8,12 +8,13 @@ from snuglm.config.execution import BYTES
 from snuglm.config.model_jobs import ExportJob
 from snuglm.core.events import Notice, Reporter, silent
 from snuglm.methods import method_named
+from snuglm.store.record import Position
 from snuglm.store.run import RunFolder
 from snuglm.weights.export.card import model_card
 from snuglm.weights.export.destination import Destination, deliver
 from snuglm.weights.export.hf import DEFAULT_SHARD_MB, write_adapter, write_folder
 from snuglm.weights.locate import open_model
-from snuglm.weights.stored import StoredModel
+from snuglm.weights.stored import SourceRun, StoredModel
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ def export(job: ExportJob, report: Reporter = silent) -> Exported:
     dtype = job.dtype or stored.dtype
     if stored.run and not RunFolder(stored.folder).position().done:
         report(Notice(f"The run is not finished; exporting step {stored.run.checkpoint.step:,}."))
+    if stored.run and job.kind != "peft" and (effect := _effect_of_merging(stored.run)):
+        report(Notice(effect))
     if job.kind == "gguf":
         return _export_gguf(stored, job, dtype, report)
     destination = Destination(job.out, job.overwrite)
@@ -55,6 +58,17 @@ def export_folder(
         write_folder, stored, dtype=dtype, shard_mb=shard_mb, card=_card(stored, dtype), report=report
     )
     return deliver(stored, destination, settings, stored.spec.parameters * BYTES[dtype], write, report)
+
+
+def _effect_of_merging(run: SourceRun) -> str | None:
+    dtype, position = run.record.recipe.frozen_dtype, Position(**run.checkpoint.meta)
+    if dtype in BYTES:
+        return None
+    text = f"The adapter was trained on {dtype} weights, and is merged into the original ones."
+    if position.merged_val_loss is None or position.val_loss is None:
+        return f"{text} What that does to the loss is measured when a run with validation data ends."
+    before, after = position.val_loss, position.merged_val_loss
+    return f"{text} That takes the validation loss from {before:.4f} to {after:.4f}."
 
 
 def _card(stored: StoredModel, dtype: str, adapter: bool = False) -> str:

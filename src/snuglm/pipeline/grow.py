@@ -9,6 +9,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter, silent
 from snuglm.model.grow import Growth, larger_spec
 from snuglm.pipeline.export import export_folder
+from snuglm.store.tensors import StoredTensor
 from snuglm.weights.export.destination import Destination
 from snuglm.weights.locate import open_model
 from snuglm.weights.stored import StoredModel
@@ -36,6 +37,11 @@ def grow_to(
     old = stored.spec
     # Widening rescales the trained weights, which half precision would then round.
     dtype = stored.dtype if (spec.width, spec.head_dim) == (old.width, old.head_dim) else "fp32"
-    grown = dataclasses.replace(stored, spec=spec, weight=Growth(old, spec, stored.weight))
+    growth, shapes = Growth(old, spec, stored.weight), spec.shapes()
+
+    def tensor(name: str) -> StoredTensor:
+        return StoredTensor.computed(shapes[name], "float32", lambda: growth(name))
+
+    grown = dataclasses.replace(stored, spec=spec, tensor=tensor)
     export_folder(grown, Destination(out, overwrite), dtype, report)
     return Grown(out, spec.parameters, old.parameters, spec)

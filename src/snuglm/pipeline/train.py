@@ -55,7 +55,7 @@ def _lower(run: RunFolder, job: TrainingJob, report: Reporter) -> None:
     with run.locked():
         record = run.record()
         batch_size = record.recipe.batch_size
-        lighter = record.execution.lighter(batch_size, record.spec.layers)
+        lighter = record.execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter))
         if lighter is None:
             raise OutOfMemory(
                 f"Out of memory, with nothing left to lower ({record.execution.describe(batch_size)}). "

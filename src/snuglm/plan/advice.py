@@ -14,7 +14,13 @@ from snuglm.runtime.cards import APPLE_GPU_SHARE
 def without_memory_flags(flags: ExecutionFlags) -> ExecutionFlags:
     """The flags without those that cost memory."""
     return dataclasses.replace(
-        flags, micro_batch=None, grad_checkpoint=None, recompute_layers=None, shard=None, compile=None
+        flags,
+        micro_batch=None,
+        grad_checkpoint=None,
+        recompute_layers=None,
+        shard=None,
+        compile=None,
+        offload=None,
     )
 
 
@@ -39,12 +45,16 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     if flags.compile is None:
         if execution.compile:
             reasons["compile"] = "on: the run is long enough to repay it"
+        elif plan.spec.foreign:
+            reasons["compile"] = "off: only Llama and Qwen models are compiled"
         elif fitter.worth_compiling:
             reasons["compile"] = f"off, {to_fit}"
         else:
             reasons["compile"] = (
                 f"off: {'it would not repay its time' if hardware.can_compile else 'no compiler'}"
             )
+    if recipe.adapter:
+        reasons |= _holding_reasons(fitter, wanted, plan)
     if recipe.clip != wanted.clip:
         reasons["clip"] = "off: updating in backward comes before the gradient norm is known"
     for name in ("optimizer", "weights_dtype", "batch_size"):
@@ -53,6 +63,28 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     if recipe.batch_size != wanted.batch_size and execution.in_backward and flags.micro_batch:
         reasons["batch_size"] = f"{recipe.batch_size}: updating in backward takes one micro-batch a step"
     return reasons
+
+
+def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
+    dtype, offload, reasons = plan.recipe.frozen_dtype, plan.execution.offload, {}
+    size = format_size(policy.stored_frozen_bytes(plan.spec, dtype, fitter.stored_dtype))
+    if offload != "none" and fitter.flags.offload is None:
+        reasons["offload"] = (
+            f"{offload}: streaming the {size} of frozen weights is the fastest way "
+            f"to fit in {format_size(plan.limit)}, and changes nothing that is learned"
+        )
+    if dtype == wanted.frozen_dtype:
+        return reasons
+    if dtype == fitter.stored_dtype:
+        return reasons | {"base_dtype": f"{dtype}, as the model stores them, which loses nothing"}
+    exact = fitter.fastest_holding(wanted, frozenset(), [fitter.stored_dtype])
+    why = f"no exact way fits in {format_size(plan.limit)}"
+    if exact.fits:
+        slower = exact.step_seconds / plan.step_seconds
+        why = f"--base-dtype {fitter.stored_dtype} is exact, but would take {slower:.1f} times as long"
+    bits = 4 if dtype == "nf4" else 16
+    text = f"{dtype}: the frozen weights are rounded to {bits} bits, which changes the result a little; {why}"
+    return reasons | {"base_dtype": text}
 
 
 def shortfall(fitter: Fitter, plan: Plan, begun: bool = False) -> str:
@@ -84,6 +116,8 @@ def what_would_fit(fitter: Fitter, recipe: Recipe, begun: bool = False) -> str:
             return (
                 f"It would fit with --context {context} {_as_flags(plan, recipe)}, or as it is with {more}."
             )
+    if recipe.adapter or fitter.spec.foreign:
+        return f"It would fit with {more}. A smaller model or --lora-rank needs less."
     for name in reversed(PRESETS):
         spec = Shape(preset=name).resolve(fitter.spec.vocab_size)
         smaller = dataclasses.replace(recipe, context=spec.context)
@@ -97,6 +131,8 @@ def _as_flags(plan: Plan, given: Recipe) -> str:
     flags = {
         f"--optimizer {recipe.optimizer}": recipe.optimizer != given.optimizer,
         "--weights-dtype bf16": recipe.weights_dtype != given.weights_dtype,
+        f"--base-dtype {recipe.base_dtype}": recipe.base_dtype != given.base_dtype,
+        f"--offload {execution.offload}": execution.offload != "none",
         f"--batch-size {recipe.batch_size}": recipe.batch_size != given.batch_size,
         f"--micro-batch {execution.micro_batch}": True,
         "--grad-checkpoint": execution.recompute_layers,

@@ -4,10 +4,10 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from snuglm.config.execution import Execution, ExecutionFlags
+from snuglm.config.execution import BYTES, Execution, ExecutionFlags, OffloadName
 from snuglm.config.recipe import Recipe
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.spec import ModelSpec
@@ -21,6 +21,8 @@ from snuglm.runtime.hardware import Hardware
 HEADROOM = 0.05
 # Recipe settings that may be changed to save memory, unless they were given or the run has begun.
 SAVERS = frozenset({"optimizer", "weights_dtype", "clip", "batch_size"})
+# Frozen weights are rounded only if every way that keeps them exact takes so many times as long.
+SLOWDOWN_WORTH_ROUNDING = 3
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,61 @@ class Fitter:
     machine: Machine
     speed: SpeedModel
     worth_compiling: bool = False
+    stored_dtype: str = "fp32"  # Of the weights that the run begins from.
 
     def fit(self, recipe: Recipe, changeable: frozenset[str] = frozenset()) -> Plan:
         """The plan that changes the least about what is learned, or if none fits, the smallest."""
+        if not recipe.adapter:
+            return self._first_that_fits(recipe, changeable)
+        free_dtype = "weights_dtype" in changeable and recipe.base_dtype is None
+        exact = self.fastest_holding(recipe, changeable, self._exact_dtypes() if free_dtype else None)
+        best = exact
+        for dtype in self._rounded_dtypes() if free_dtype else ():
+            rounded = self.fastest_holding(recipe, changeable, [dtype])
+            if best.fits:
+                better = rounded.fits and SLOWDOWN_WORTH_ROUNDING * rounded.step_seconds < best.step_seconds
+            else:
+                better = rounded.memory.peak < best.memory.peak
+            best = rounded if better else best
+        return best
+
+    def _exact_dtypes(self) -> list[str | None]:
+        return [None] if self.stored_dtype == "fp32" else [None, self.stored_dtype]
+
+    def _rounded_dtypes(self) -> list[str]:
+        return ["bf16", "nf4"] if self.stored_dtype == "fp32" else ["nf4"]
+
+    def fastest_holding(
+        self, recipe: Recipe, changeable: frozenset[str], dtypes: Sequence[str | None] | None
+    ) -> Plan:
+        """Of frozen weights in any of these types, or in the recipe's, wherever they may wait."""
+        plans = []
+        for dtype in dtypes or [recipe.base_dtype]:
+            held = dataclasses.replace(recipe, base_dtype=dtype)
+            for offload in self._offloads(held):
+                # An adapter's gradients are small, so updating in backward would gain nothing for its cost.
+                flags = dataclasses.replace(
+                    self.flags, offload=offload, in_backward=bool(self.flags.in_backward)
+                )
+                plain = offload == "none" and held.frozen_dtype in BYTES
+                fitter = dataclasses.replace(
+                    self, flags=flags, worth_compiling=self.worth_compiling and plain
+                )
+                plans.append(fitter._first_that_fits(held, changeable - {"weights_dtype"}))
+        roomy = [plan for plan in plans if plan.memory.peak <= plan.limit * (1 - HEADROOM)]
+        if fitting := roomy or [plan for plan in plans if plan.fits]:
+            return min(fitting, key=lambda plan: plan.step_seconds)
+        return min(plans, key=lambda plan: plan.memory.peak)
+
+    def _offloads(self, recipe: Recipe) -> list[OffloadName]:
+        if self.flags.offload:
+            return [self.flags.offload]
+        hardware = self.machine.hardware
+        size = policy.stored_frozen_bytes(self.spec, recipe.frozen_dtype, self.stored_dtype)
+        host_has_room = not hardware.unified and size * self.machine.local_nproc < 0.8 * hardware.host_memory
+        return ["none", "host", "disk"] if host_has_room else ["none", "disk"]
+
+    def _first_that_fits(self, recipe: Recipe, changeable: frozenset[str]) -> Plan:
         tried = []
         for variant, in_backward in self._variants(recipe, changeable):
             for headroom in (HEADROOM, 0.0):
@@ -131,6 +185,7 @@ class Fitter:
             muon_precision=policy.muon_precision(hardware, flags.muon_precision),
             nproc=self.machine.nproc,
             memory_limit=flags.memory_limit,
+            offload=flags.offload or "none",
         )
 
     def _cuts(self, recipe: Recipe, in_backward: bool, free_batch: bool) -> Iterator[tuple[int, int]]:
@@ -157,14 +212,14 @@ class Fitter:
 
         def peak(count: int) -> int:
             trial = dataclasses.replace(execution, recompute_layers=count)
-            return predict(self.spec, recipe, trial, self.machine.hardware).peak
+            return predict(self.spec, recipe, trial, self.machine.hardware, self.stored_dtype).peak
 
         enough = max(limit * (1 - headroom), peak(counts[-1]))
         count = counts[bisect.bisect_left(counts, True, key=lambda count: peak(count) <= enough)]
         return self.plan(recipe, dataclasses.replace(execution, recompute_layers=count))
 
     def plan(self, recipe: Recipe, execution: Execution) -> Plan:
-        memory = predict(self.spec, recipe, execution, self.machine.hardware)
+        memory = predict(self.spec, recipe, execution, self.machine.hardware, self.stored_dtype)
         seconds = self.speed.step_seconds(self.spec, recipe, execution)
         return Plan(self.spec, recipe, execution, memory, self.machine.limit(self.flags), seconds)
 

@@ -1,14 +1,19 @@
 """A step's peak memory, counted from what the model and the optimizers really keep."""
 
+import functools
 import math
 from dataclasses import astuple, dataclass
 
+from snuglm.config.adapter import Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
+
+# What a block of transformers keeps in half precision, over what it keeps in fp32. Norms stay wide.
+WIDE_SHARE_OF_AUTOCAST = 0.7
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,12 @@ class Memory:
 
 
 def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
-    if recipe.adapter:
-        return recipe.adapter.parameters(spec.block_matrices())
-    return spec.block_parameters
+    return _adapter_per_block(spec, recipe.adapter) if recipe.adapter else spec.block_parameters
+
+
+@functools.lru_cache(maxsize=64)
+def _adapter_per_block(spec: ModelSpec, adapter: Adapter) -> int:
+    return adapter.parameters(spec.matrices()) // spec.layers
 
 
 def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
@@ -46,10 +54,16 @@ def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
     return size * (hidden + rest), states[recipe.optimizer]
 
 
-def predict(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> Memory:
+def predict(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, stored_dtype: str = "bf16"
+) -> Memory:
+    """Beside quantized blocks, the embedding and the head stay in the base's `stored_dtype`."""
     shards = execution.nproc if execution.shard else 1
     trained, state = stored_bytes(spec, recipe)
-    weights = trained + (spec.parameters * BYTES[recipe.weights_dtype] if recipe.adapter else 0)
+    weights = trained // shards
+    if recipe.adapter:
+        frozen = policy.frozen_bytes(spec, recipe.frozen_dtype, stored_dtype, execution.offload, hardware)
+        weights += frozen // shards if _frozen_are_parameters(spec, recipe, execution) else frozen
     gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
     if execution.nproc > 1 and not execution.shard:
         gradients += trained  # DDP's buckets.
@@ -57,13 +71,18 @@ def predict(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Har
     slack = policy.allocator_slack(hardware, keeps_freed, execution.accumulation(recipe.batch_size) > 1)
     workspace += slack * (gradients + activations + workspace)
     return Memory(
-        weights=weights // shards,
+        weights=weights,
         gradients=int(gradients),
         optimizer=state // shards,
         activations=int(activations),
         workspace=int(workspace),
-        runtime=policy.fixed_memory(hardware, execution.compile, execution.nproc),
+        runtime=policy.fixed_memory(hardware, execution.compile, execution.nproc, bool(spec.foreign)),
     )
+
+
+def _frozen_are_parameters(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
+    """Only parameters are sharded."""
+    return recipe.frozen_dtype in BYTES and execution.offload == "none" and not spec.foreign
 
 
 def _moments(
@@ -74,8 +93,12 @@ def _moments(
     stored, product = BYTES[recipe.weights_dtype], BYTES[execution.precision]
     shards = execution.nproc if execution.shard else 1
     table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))
-    casts = execution.precision != recipe.weights_dtype
+    casts = execution.precision != recipe.frozen_dtype
     learns_tables = not recipe.adapter
+    # A frozen matrix is converted a piece at a time, into room that a CPU keeps.
+    piece = policy.piece_elements(hardware)
+    in_pieces = bool(recipe.adapter) and (casts or execution.offload != "none")
+    kept_room = min(piece, max(table, matrix)) * product if in_pieces else 0
 
     block_grad = trained_per_block(spec, recipe) * (4 if recipe.adapter else stored)
     table_grad = table * stored * learns_tables
@@ -83,21 +106,35 @@ def _moments(
     earlier = all_grads if execution.accumulation(recipe.batch_size) > 1 else 0
     # FSDP2 holds the root whole throughout, and two blocks and their traffic at a time.
     root = (2 - spec.tie) * table * stored
-    gathered = root + spec.block_parameters * (2 * product + 4) if execution.shard else 0
+    gathered = kept_room
+    if execution.shard and (learns_tables or _frozen_are_parameters(spec, recipe, execution)):
+        gathered += root + spec.block_parameters * (2 * product + 4)
 
     whole = _saved_per_token(spec, recipe, execution, hardware) * tokens
-    whole += spec.block_parameters * product * (casts and execution.compile)
+    if casts and (execution.compile or (spec.foreign and learns_tables)):
+        whole += spec.block_parameters * product
     boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
     saved = [boundary if layer < execution.recompute_layers else whole for layer in range(spec.layers)]
 
     rows = min(tokens, policy.loss_rows(hardware, spec.vocab_size))
     logits = rows * spec.vocab_size * (4 if product == 4 else 8)
-    loss = logits + 12 * spec.width * tokens + table * product * casts
-    loss += table * learns_tables * (4 + (product if product != 4 else 0))
+    loss = logits + 12 * spec.width * tokens
+    if in_pieces and table > piece:
+        loss = min(logits // 4, 4 * tokens * piece // spec.width) + 20 * spec.width * tokens
+    elif casts:
+        loss += table * product
+    if learns_tables:
+        loss += table * (4 if product == 4 else 4 + product)
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
     update = _update_workspace(spec, recipe, execution, hardware)
-    backward = tokens * (4 * product * spec.mlp + 8 * spec.width) + matrix * product * casts
+    backward = tokens * (4 * product * spec.mlp + 8 * spec.width)
+    if foreign := spec.foreign:  # Autograd frees as it goes, so a block peaks near the end of its forward.
+        uneven = foreign.most_saved_per_token - foreign.saved_per_token
+        backward = tokens * (foreign.temporary_per_token + uneven + 8 * spec.width)
+        backward += tokens * recipe.context * 2 * foreign.saved_per_pair
+    if casts and learns_tables:
+        backward += matrix * product
     if policy.quadratic_attention(hardware, execution.precision):
         backward += 12 * spec.heads * recipe.context * tokens
     waiting = table_grad if spec.tie or execution.shard or not (earlier or execution.in_backward) else 0
@@ -119,6 +156,12 @@ def _moments(
 def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
     """The bytes that one block keeps for backward."""
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    if foreign := spec.foreign:
+        per_pair = foreign.saved_per_pair
+        if policy.quadratic_attention(hardware, execution.precision):
+            per_pair = max(per_pair, 4 * spec.heads)
+        share = 1 if execution.precision == "fp32" else WIDE_SHARE_OF_AUTOCAST
+        return int(foreign.saved_per_token * share) + per_pair * recipe.context
     grouped = policy.grouped_attention(hardware, execution.precision, masked=bool(spec.window))
     products = (
         (queries + keys) * spec.qk_norm + 2 * queries + 2 * (keys if grouped else queries) + 2 * spec.mlp

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from snuglm.config.adapter import AdapterFlags
+from snuglm.config.adapter import USUAL_RANKS, AdapterFlags
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.jobs import DEFAULT_MINUTES
 from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.rules import check_together
-from snuglm.config.settings import given_values
+from snuglm.config.settings import flag, given_values
 from snuglm.config.shape import Shape
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
-from snuglm.core.units import format_count
+from snuglm.core.units import format_count, format_size
 from snuglm.optim.schedule import pieces
 from snuglm.plan import batching, pretraining, sizing
 from snuglm.plan.advice import execution_reasons, shortfall, without_memory_flags
@@ -41,6 +41,7 @@ class Planner:
     spent_seconds: float = 0.0  # Of a time budget, outside training.
     flags_give_way: bool = False  # Whether execution flags that cannot fit give way.
     measuring_seconds: float | None = None  # None: as long as the run's length repays.
+    stored_dtype: str = "fp32"  # Of the weights that the run begins from.
 
     def __post_init__(self) -> None:
         check_together(self.recipe, self.flags, self.machine.nproc)
@@ -54,6 +55,8 @@ class Planner:
     def pretraining(
         self, shape: Shape, vocab_size: int, data_tokens: int | None = None, base: BaseTraits | None = None
     ) -> Plan:
+        self._check(base.spec if base else None, has_adapter=False)
+
         def drafted(speed: SpeedModel) -> tuple[Fitter, Recipe]:
             if base or shape.sets_size:
                 spec = shape.resolve(vocab_size, base.spec if base else None)
@@ -109,14 +112,29 @@ class Planner:
         return small and not (spelled_out or plan.execution.compile or plan.recipe.priors)
 
     def tuning(
-        self, base: BaseTraits, examples: int, longest: int, epochs: float | None, adapter: AdapterFlags
+        self,
+        base: BaseTraits,
+        examples: int,
+        longest: int,
+        epochs: float | None,
+        adapter: AdapterFlags,
+        tokens: tuple[int, ...] = (),
     ) -> Plan:
-        """The recipe's context is the longest conversation, which is what must fit."""
+        """The recipe's context is the longest conversation, which is what must fit.
+
+        `tokens` are learned beside an adapter, if there is one.
+        """
+        self._check(base.spec, has_adapter=True)
         batch_size = self.recipe.batch_size or batching.conversations_per_step(examples)
         steps = None if self.recipe.minutes else batching.tuning_steps(examples, batch_size, epochs)
-        draft = Recipe(batch_size, longest, steps, optimizer="adamw", **given_values(adapter))
-        draft = replace(draft, **self._given())
         fitter = self._fitter(base.spec, self._nominal, 0)
+        plain = replace(Recipe(batch_size, longest, steps, optimizer="adamw"), **self._given())
+        drafts = [
+            replace(plain, **values, lora_token_ids=tokens if values else ())
+            for values in adapter.choices(wanted=self.flags.offload not in (None, "none"))
+        ]
+        fitting = (each for each in drafts if self._fitted(fitter, each, self._changeable()).fits)
+        draft = next(fitting, drafts[-1])
 
         def rates(recipe: Recipe, count: int) -> dict[str, Any]:
             return sizing.tuning_rates(base, recipe, count)
@@ -126,6 +144,12 @@ class Planner:
             steps = batching.tuning_steps(examples, plan.recipe.batch_size, epochs)
             plan = replace(plan, recipe=replace(plan.recipe, steps=steps), steps=steps)
         reasons = {}
+        if draft.adapter and not adapter.lora_rank:
+            limit = format_size(plan.limit)
+            why = f"the most that fits in {limit}" if draft.lora_rank < USUAL_RANKS[0] else "the usual rank"
+            if not drafts[0].adapter:
+                why += f"; only adapters are trained, since training every weight does not fit in {limit}"
+            reasons["lora_rank"] = f"{draft.lora_rank}: {why}"
         if self.recipe.batch_size is None:
             reasons["batch_size"] = f"{plan.recipe.batch_size}, to suit {examples:,} conversations"
         if not (epochs or self.recipe.steps or self.recipe.minutes):
@@ -138,6 +162,7 @@ class Planner:
         check_together(
             RecipeFlags(batch_size=recipe.batch_size, clip=recipe.clip), self.flags, self.machine.nproc
         )
+        self._check(spec, has_adapter=bool(recipe.adapter))
         seconds = steps_left * sum(batching.costs(self._fitter(spec, self._nominal, 0), recipe))
         return self._fitted(self._fitter(spec, self._nominal, seconds), recipe, frozenset())
 
@@ -147,6 +172,18 @@ class Planner:
 
     def shortfall(self, plan: Plan, begun: bool = False) -> str:
         return shortfall(self._fitter(plan.spec, self._nominal, 0), plan, begun)
+
+    def _check(self, spec: ModelSpec | None, has_adapter: bool) -> None:
+        if self.flags.offload not in (None, "none") and not has_adapter:
+            raise UserError(
+                "--offload is for the frozen weights under an adapter, and this run trains every weight. "
+                "Drop it."
+            )
+        if spec and spec.foreign:
+            asked = {"compile": self.flags.compile, "dropout": self.recipe.dropout}
+            asked |= {"negatives": self.recipe.negatives, "priors": self.recipe.priors}
+            for name in (name for name, value in asked.items() if value):
+                raise UserError(f"{flag(name)} is for Llama and Qwen models, not {spec.family}. Drop it.")
 
     @property
     def _nominal(self) -> SpeedModel:
@@ -177,7 +214,7 @@ class Planner:
     def _fitter(self, spec: ModelSpec, speed: SpeedModel, seconds: float) -> Fitter:
         hardware = self.machine.hardware
         worth = hardware.can_compile and seconds >= policy.seconds_to_repay_compiling(hardware)
-        return Fitter(spec, self.flags, self.machine, speed, worth)
+        return Fitter(spec, self.flags, self.machine, speed, worth and not spec.foreign, self.stored_dtype)
 
     def _measured(self, fitter: Fitter, draft: Recipe) -> SpeedModel:
         hardware, seconds = self.machine.hardware, self.measuring_seconds

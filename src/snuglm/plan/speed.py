@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from snuglm.config.execution import BYTES, Execution
+from snuglm.config.execution import BYTES, FROZEN_BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import round_up
 from snuglm.config.spec import ModelSpec
@@ -31,6 +31,10 @@ WORK_PER_LAUNCH = 4
 BUS_BANDWIDTH = 8e9
 # Bytes of activations per second, where freed memory goes back to the system and is faulted in again.
 PAGE_FAULT_RATE = 1e9
+# Bytes per second from a file: out of the page cache, and off an ordinary SSD.
+CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
+# Bytes that are moved to decode one 4-bit weight.
+DECODING_TRAFFIC = 12
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,23 @@ class SpeedModel:
         if execution.nproc > 1:
             gathered = spec.parameters * (2 * BYTES[execution.precision] + 4) * count
             exchange = (gathered if execution.shard else stored_bytes(spec, recipe)[0]) / BUS_BANDWIDTH / 2
-        if self.hardware.is_cpu:
-            return (work + launches + exchange) * self.passes
-        # A GPU works while the host launches.
-        return math.hypot(work * self.passes, launches) + exchange
+        copying, waiting = self.streaming_seconds(spec, recipe, execution)
+        if self.hardware.is_cpu:  # The cores that compute also copy, but need not wait for the disk.
+            return math.hypot((work + launches + exchange) * self.passes + copying, waiting)
+        # A GPU works while the host launches and fetches.
+        return math.hypot(work * self.passes, launches, max(copying, waiting)) + exchange
+
+    def streaming_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> tuple[float, float]:
+        """Copying a step's streamed weights, and reading them if the page cache cannot hold them."""
+        hardware = self.hardware
+        if execution.offload == "none" or (execution.offload == "host" and hardware.unified):
+            return 0.0, 0.0
+        size = spec.parameters * FROZEN_BYTES[recipe.frozen_dtype]
+        fetched = size * execution.accumulation(recipe.batch_size) * _uses(spec, execution)
+        if execution.offload == "host":
+            return fetched / BUS_BANDWIDTH, 0.0
+        cached = size <= (hardware.memory if hardware.unified else hardware.host_memory)
+        return fetched / CACHED_READ_RATE, 0.0 if cached else fetched / DISK_RATE
 
     def work_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """The passes' arithmetic and memory traffic, as counted."""
@@ -66,7 +83,8 @@ class SpeedModel:
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         blocks = spec.layers + execution.recompute_layers / 3
         share = 2 / 3 if recipe.adapter else 1
-        dense = 6 * (blocks - (1 - share) * spec.layers) * spec.block_parameters
+        multiplied = (spec.matmul_parameters - spec.vocab_size * spec.width) / spec.layers
+        dense = 6 * (blocks - (1 - share) * spec.layers) * multiplied
         scored = scored_tokens(spec, recipe)
         dense += 6 * share * scored * spec.width
         attention = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) * blocks / spec.layers
@@ -76,8 +94,10 @@ class SpeedModel:
         heads = (spec.heads + spec.kv_heads) * spec.head_dim
         moved = blocks * (160 * spec.width + 100 * heads + 18 * product * spec.mlp)
         moved = moved * (0.4 if execution.compile else 1) + 28 * scored
-        casts = 2 * (execution.precision != recipe.weights_dtype)
-        weights = spec.matmul_parameters * 4 * (count * (3 + casts) + 2 * (count - 1))
+        casts = 2 * (execution.precision != recipe.frozen_dtype)
+        weights = spec.matmul_parameters * 4.0 * (count * (3 + casts) + 2 * (count - 1))
+        if recipe.frozen_dtype not in BYTES:
+            weights += spec.matmul_parameters * DECODING_TRAFFIC * count * _uses(spec, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution):
             seconds += tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp) / PAGE_FAULT_RATE
@@ -106,6 +126,11 @@ class SpeedModel:
         return self.passes_seconds(spec, recipe, execution) + self.update_seconds(spec, recipe, execution)
 
 
+def _uses(spec: ModelSpec, execution: Execution) -> float:
+    """How often a pass needs each frozen weight."""
+    return 2 + execution.recompute_layers / spec.layers
+
+
 def measure(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
 ) -> SpeedModel:
@@ -118,6 +143,10 @@ def measure(
     # Any limit makes the stand-in return freed memory, as the model itself will.
     limit = None if keeps_freed_memory(spec, recipe, execution) else hardware.total_memory
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0)
+    if recipe.adapter:  # Plain weights, and every matrix adapted.
+        held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
+        plain = {"lora_targets": (), "lora_token_ids": (), "base_dtype": None, "weights_dtype": held}
+        recipe = dataclasses.replace(recipe, **plain)  # type: ignore[arg-type]
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
     execution = dataclasses.replace(execution, memory_limit=limit)
@@ -170,6 +199,8 @@ def _stand_in(spec: ModelSpec, widest: int, context: int) -> ModelSpec:
         mlp=round_up(spec.mlp * scale, 8),
         vocab_size=min(16384, round_up(spec.vocab_size * scale * layers / spec.layers, 64)),
         context=context,
+        head_dim=min(spec.head_dim, 256),
+        foreign=None,
     )
 
 

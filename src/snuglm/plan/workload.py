@@ -3,18 +3,26 @@
 import dataclasses
 from dataclasses import dataclass
 
+from snuglm.config.execution import BYTES, FROZEN_BYTES
 from snuglm.config.jobs import PlanJob, Workload
 from snuglm.config.shape import DEFAULT_VOCAB_SIZE
+from snuglm.config.spec import BLOCK_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter, silent
 from snuglm.data.text.shards import Dataset
 from snuglm.plan.fitting import Machine, Plan
+from snuglm.plan.memory import stored_bytes
 from snuglm.plan.planner import Planner
+from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 from snuglm.runtime.hardware import Hardware
+from snuglm.store.checkpoint_folder import KEEP
+from snuglm.weights.locate import model_config
 
 MEASURING_SECONDS = 1.5
+# What stands in for the data and the weights, which are not read.
+USUAL_EXAMPLES, USUAL_LENGTH, USUAL_EMBEDDING_RMS = 1000, 512, 0.02
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class PlanResult:
     advice: str | None
     total_memory_bytes: int = 0  # Of one device, of which `memory_limit_bytes` may be used.
     memory_note: str = ""  # Where those two figures come from.
+    disk_bytes: int = 0  # The run's checkpoints, and any quantized copy of its base.
+    download_bytes: int = 0  # The weights of --init, unless they are here.
 
 
 def plan_workload(
@@ -53,6 +63,32 @@ def plan_workload(
     return planner, planner.pretraining(workload.shape, vocab_size or usual, tokens)
 
 
+def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: str) -> tuple[Planner, Plan]:
+    """For conversations that all have the full length."""
+    workload = job.workload
+    planner = Planner(
+        workload.recipe,
+        workload.execution,
+        machine,
+        measuring_seconds=MEASURING_SECONDS,
+        stored_dtype=stored_dtype,
+    )
+    context = workload.shape.context or min(USUAL_LENGTH, spec.context)
+    traits = BaseTraits(spec, native=False, embedding_rms=USUAL_EMBEDDING_RMS)
+    found = planner.tuning(traits, USUAL_EXAMPLES, context, None, job.adapter)
+    reasons = {name: why for name, why in found.reasons.items() if name != "epochs"}
+    reasons["data"] = f"taken to be {USUAL_EXAMPLES:,} conversations of {context:,} tokens"
+    return planner, dataclasses.replace(found, reasons=reasons)
+
+
+def _disk_bytes(found: Plan) -> int:
+    """While a checkpoint is written, those that are kept are still there."""
+    size = (KEEP + 1) * sum(stored_bytes(found.spec, found.recipe))
+    if found.recipe.frozen_dtype not in BYTES:
+        size += int(found.spec.count(*BLOCK_ROLES) * FROZEN_BYTES[found.recipe.frozen_dtype])
+    return size
+
+
 def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
     flags = job.workload.execution
     hardware = named(job.gpu, job.gpus or flags.nproc or 1) if job.gpu else detect(flags.device)
@@ -61,7 +97,13 @@ def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
         total = max(hardware.total_memory, flags.memory_limit or 0)
         hardware = dataclasses.replace(hardware, total_memory=total)
     nproc = flags.nproc or job.gpus or hardware.count
-    planner, found = plan_workload(job.workload, Machine(hardware, nproc, nproc), MEASURING_SECONDS)
+    machine, download = Machine(hardware, nproc, nproc), 0
+    if job.init:
+        spec, stored_dtype, is_here = model_config(job.init, report)
+        planner, found = _plan_tuning(job, machine, spec, stored_dtype)
+        download = 0 if is_here else spec.parameters * BYTES[stored_dtype]
+    else:
+        planner, found = plan_workload(job.workload, machine, MEASURING_SECONDS)
     if hardware.is_cpu and nproc > 1 and found.recipe.steps:
         # The measurement had all the cores, which the workers will share.
         found = dataclasses.replace(found, step_seconds=found.step_seconds * nproc)
@@ -85,6 +127,8 @@ def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
         advice=None if found.fits else planner.shortfall(found),
         total_memory_bytes=hardware.total_memory,
         memory_note=_memory_note(job, hardware, found.limit),
+        disk_bytes=_disk_bytes(found),
+        download_bytes=download,
     )
 
 

@@ -1,6 +1,7 @@
 """Finding out what this machine has."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import platform
@@ -31,7 +32,8 @@ def detect(device: str = "auto") -> Hardware:
             f"--device {device} is not available; this machine has: {', '.join(present)}. "
             f"`snug doctor --device {device}` says why."
         )
-    return {"cpu": _cpu, "cuda": _cuda, "mps": _mps, "xpu": _xpu}[device]()
+    found = {"cpu": _cpu, "cuda": _cuda, "mps": _mps, "xpu": _xpu}[device]()
+    return dataclasses.replace(found, host_memory=host.host_memory()[1])
 
 
 def local_rank() -> int:

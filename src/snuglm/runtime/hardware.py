@@ -16,6 +16,7 @@ class Hardware:
     unified: bool = False  # Whether the device's memory is the host's.
     can_compile: bool = False
     threads: int = 1
+    host_memory: int = 12 * 2**30  # What is free of it. For a card that is not here, that of a 16 GB machine.
     fp64: bool = True
     collectives: bool = True  # Whether this PyTorch has the maker's library for several GPUs, such as NCCL.
     # PyTorch's index of the GPU for each process. The first `count` are alike; the rest only serve --nproc.

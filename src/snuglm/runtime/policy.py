@@ -1,8 +1,8 @@
 """What to do on which device: pure functions of `Hardware`, so that absent GPUs can be tested."""
 
-from snuglm.config.execution import Execution, Kernels
+from snuglm.config.execution import BYTES, CPU_PIECE, FROZEN_BYTES, GPU_PIECE, Execution, Kernels
 from snuglm.config.recipe import Recipe
-from snuglm.config.spec import ModelSpec
+from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
@@ -98,15 +98,38 @@ def compute_for(hardware: Hardware, weights_dtype: str) -> str:
     return weights_dtype if weights_dtype in hardware.native else "fp32"
 
 
-def fixed_memory(hardware: Hardware, compiled: bool, processes: int) -> int:
+def fixed_memory(hardware: Hardware, compiled: bool, processes: int, foreign: bool = False) -> int:
     """What a training process holds besides tensors: the interpreter and libraries, or a GPU's context."""
     if hardware.is_cpu:
         compiler = 230 if compiled else 0
         collectives = 60 if processes > 1 else 0
-        return (262 + compiler + collectives) * MIB
+        transformers = 150 if foreign else 0
+        return (262 + compiler + collectives + transformers) * MIB
     if hardware.kind == "mps":
         return 200 * MIB
     return 900 * MIB if processes > 1 else 600 * MIB
+
+
+def piece_elements(hardware: Hardware) -> int:
+    return CPU_PIECE if hardware.is_cpu else GPU_PIECE
+
+
+def stored_frozen_bytes(spec: ModelSpec, dtype: str, table_dtype: str) -> int:
+    """A whole frozen model's. Where the blocks are quantized, the rest stays in `table_dtype`."""
+    in_blocks = spec.count(*BLOCK_ROLES)
+    return int(
+        in_blocks * FROZEN_BYTES[dtype] + (spec.parameters - in_blocks) * BYTES.get(dtype, BYTES[table_dtype])
+    )
+
+
+def frozen_bytes(spec: ModelSpec, dtype: str, table_dtype: str, offload: str, hardware: Hardware) -> int:
+    """What a frozen model takes of the device: its weights, or the pieces that are being fetched."""
+    piece = min(piece_elements(hardware), max(spec.vocab_size * spec.width, spec.block_parameters // 3))
+    decoding = 0 if dtype in BYTES else 6 * piece
+    if offload == "none" or (offload == "host" and hardware.unified):
+        return stored_frozen_bytes(spec, dtype, table_dtype) + decoding
+    small = spec.parameters - spec.count(*BLOCK_ROLES, *TABLE_ROLES)
+    return 4 * small + 2 * piece * BYTES.get(dtype, BYTES[table_dtype]) + decoding
 
 
 def bucket_elements(hardware: Hardware, trained: int, in_backward: bool) -> int:

@@ -18,6 +18,7 @@ from snuglm.core.files import (
     written_aside,
 )
 from snuglm.core.units import MIB
+from snuglm.store.tensors import StoredTensor, open_safetensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,6 +75,11 @@ class Checkpoint:
         return sha256_of_json(
             [entry["sha256"] for name, entry in self.files.items() if name.startswith("weights")]
         )
+
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """The weights, to be read in pieces."""
+        files = (self.folder / name for name in self.files if name.startswith("weights"))
+        return {name: tensor for file in files for name, tensor in open_safetensors(file).items()}
 
     def tensor(self, name: str) -> "Tensor":
         """The file is opened anew each time, so that pages already read do not stay resident."""

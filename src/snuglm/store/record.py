@@ -7,7 +7,7 @@ from typing import Any
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
-from snuglm.core.files import from_plain, to_plain
+from snuglm.core.files import from_plain, since_version, to_plain
 
 # The keys of run.json that differ from the fields' names.
 STORED_AS = {"method": "stage", "base": "origin"}
@@ -76,3 +76,11 @@ class Position:
     best_loss: float | None = None
     tokens_per_second: float = 0.0
     peak_memory_bytes: int = 0
+    # Where the frozen weights were rounded: the last validation loss with the adapter on the original ones.
+    merged_val_loss: float | None = since_version(2, None)
+
+    def encode(self) -> dict[str, Any]:
+        values = dict(vars(self))
+        if self.merged_val_loss is None:  # Earlier versions would not know the key.
+            del values["merged_val_loss"]
+        return values

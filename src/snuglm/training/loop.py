@@ -138,6 +138,8 @@ class Loop:
             position.done = final and not self._interrupted()
             return {}
         position.done, position.val_loss, position.val_bpb = final, score.loss, score.bpb
+        if final and (merged := self.validator.score_on_original(self._interrupted)):
+            position.merged_val_loss = merged.loss
         if compared and self.record.keep_best:
             if score.loss < (math.inf if position.best_loss is None else position.best_loss):
                 position.best_step, position.best_loss = position.step, score.loss
@@ -169,9 +171,7 @@ class Loop:
             position.elapsed_seconds = self.clock.elapsed
             self.step_log.log.sync()
             tensors = self.health.only_finite(self.engine.state())
-            self.run.checkpoints.add(
-                position.step, tensors, dataclasses.asdict(position), [position.best_step or 0]
-            )
+            self.run.checkpoints.add(position.step, tensors, position.encode(), [position.best_step or 0])
         else:
             deque(self.engine.state(), maxlen=0)
         self.saved, self.health.saved_step = dataclasses.replace(position), position.step

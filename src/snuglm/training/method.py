@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from snuglm.config.jobs import TrainingJob
 from snuglm.config.recipe import Recipe
 from snuglm.config.settings import flag, given_values
-from snuglm.config.spec import EMBEDDING, ModelSpec
+from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
@@ -132,7 +132,7 @@ class Method(ABC):
             return open_run_model(named.folder, self.report)
         if named.folder.resolve() == self.run.folder.resolve():
             raise UserError(f"--init and --out are both {self.run.folder}. Choose another --out.")
-        return open_model(self.job.init, self.report)
+        return open_model(self.job.init, self.report, to_tune=self.chats)
 
     @cached_property
     def base_if_present(self) -> StoredModel | None:
@@ -144,13 +144,23 @@ class Method(ABC):
 
     def base_traits(self, spec: ModelSpec) -> BaseTraits:
         assert self.base is not None
-        sample = self.base.weight(EMBEDDING)[:: max(1, spec.vocab_size // 512)].float()
+        table = self.base.tensor(spec.embedding)
+        sample = table.rows_at(range(0, table.rows, max(1, table.rows // 512))).float()
         return BaseTraits(spec, self.base.native, float(sample.square().mean().sqrt()))
+
+    @property
+    def stored_dtype(self) -> str:
+        return self.base_if_present.dtype if self.base_if_present else "fp32"
 
 
 def changed_flags(was: Mapping[str, object], asked: Mapping[str, object]) -> list[str]:
+    def shown(value: object) -> object:
+        if value is None or value == ():
+            return "not set"
+        return " ".join(map(str, value)) if isinstance(value, tuple) else value
+
     return [
-        f"{flag(name)} was {'not set' if was.get(name) is None else was[name]}, not {value}"
+        f"{flag(name)} was {shown(was.get(name))}, not {shown(value)}"
         for name, value in asked.items()
         if was.get(name) != value
     ]

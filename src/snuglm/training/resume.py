@@ -57,7 +57,12 @@ def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> 
     else:
         state = _planned(method, machine, record, position, checkpoint)
         size = sum(stored_bytes(state.record.spec, state.record.recipe))
-        run.check_space(size, KEEP + 1 + state.record.keep_best + bool(mirror))
+        copies = KEEP + 1  # One more is being written.
+        if state.record.keep_best:
+            copies += 1
+        if mirror:
+            copies += 1
+        run.check_space(size, copies)
         if state.record != record:
             run.write_record(state.record)
         _announce(method, state, record)
@@ -98,7 +103,9 @@ def _planned(
     job, resolved = method.job, method.resolved
     flags = replace(job.execution, compile=False) if method.uncompiled_because else job.execution
     spent = time.time() - resolved.started + resolved.reserved_seconds
-    planner = Planner(job.recipe, flags, machine, spent, resolved.supervised)
+    planner = Planner(
+        job.recipe, flags, machine, spent, resolved.supervised, stored_dtype=method.stored_dtype
+    )
     signature = f"{machine.hardware.signature}, processes: {machine.nproc}"
     asked = to_plain(given_values(job.execution))
     others = {*asked, *given_values(job.run), "data", "val"}
@@ -153,6 +160,7 @@ def _announce(method: Method, state: RunState, earlier: RunRecord | None) -> Non
             f"{optimizers[recipe.optimizer]} at {recipe.lr:g}",
             recipe.adapter.describe() if recipe.adapter else None,
             "bf16 weights" if recipe.weights_dtype == "bf16" else None,
+            f"frozen weights in {recipe.base_dtype}" if recipe.base_dtype else None,
         ]
         report(Notice(f"Model: {record.spec.describe()}"))
         report(Notice(f"Recipe: {', '.join(filter(None, parts))}"))

@@ -30,6 +30,7 @@ from snuglm.training.resume import RunState, start_or_resume, step_recipe
 from snuglm.training.step_log import StepLog
 from snuglm.training.stopping import deferred_signals
 from snuglm.training.validation import Validator
+from snuglm.weights.stored import StoredModel
 
 
 def run_training(
@@ -92,8 +93,9 @@ def _train(
     if record.execution.compile and hardware.can_compile:
         report(Notice("Compiling, which takes about a minute the first time."))
     recipe = step_recipe(method, record)
+    base = _base(method) if recipe.adapter else None
     engine = Engine(
-        record.spec, recipe, record.execution, hardware, group, weights, report, method.objective()
+        record.spec, recipe, record.execution, hardware, group, weights, report, method.objective(), base
     )
     if position.step:
         engine.load_state(state.checkpoint)
@@ -104,7 +106,7 @@ def _train(
         raise UserError(
             f"Process {group.rank} has other data than process 0. Copy the same data to every machine."
         )
-    validator = Validator(engine, source, method.tokenizer(), record, method.fewest_validation_batches)
+    validator = Validator(engine, source, method.tokenizer(), record, method.fewest_validation_batches, base)
     with deferred_signals() as stop, contextlib.ExitStack() as held:
         log = None
         if group.leads:
@@ -128,20 +130,26 @@ def _stored_weights(method: Method, state: RunState) -> WeightSource:
     def weight(name: str) -> Tensor:
         if checkpoint and name in saved:
             return checkpoint.tensor(name)
-        if method.base is None:
-            raise UserError(f"{method.run.folder} began from another model. Give the same --init again.")
-        return method.base.weight(name)
+        return _base(method).weight(name)
 
     return weight
+
+
+def _base(method: Method) -> StoredModel:
+    if method.base is None:
+        raise UserError(f"{method.run.folder} began from another model. Give the same --init again.")
+    return method.base
 
 
 def _out_of_memory_advice(record: RunRecord, position: Position) -> str:
     execution, batch_size = record.execution, record.recipe.batch_size
     remedy = "Start a smaller run, or use a device with more memory"
-    if lighter := execution.lighter(batch_size, record.spec.layers):
+    if lighter := execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter)):
         flags = f"--micro-batch {lighter.micro_batch}"
         if lighter.recompute_layers:
             flags += " --grad-checkpoint"
+        if lighter.offload != "none":
+            flags += f" --offload {lighter.offload}"
         if lighter.shard:
             flags += " --shard"
         remedy = f"Run the command again with {flags}, or with a --memory-limit"
@@ -164,7 +172,7 @@ def _result(method: Method, state: RunState, hardware: Hardware, signal: int | N
         peak_memory_bytes=position.peak_memory_bytes,
         predicted_tokens_per_second=state.predicted_tokens_per_second,
         predicted_memory_bytes=predict(
-            record.spec, step_recipe(method, record), record.execution, hardware
+            record.spec, step_recipe(method, record), record.execution, hardware, method.stored_dtype
         ).peak,
         execution=record.execution.by_flag(record.recipe),
         signal=signal,

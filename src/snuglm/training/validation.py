@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snuglm.config.execution import BYTES
+from snuglm.core.events import silent
 from snuglm.data.batches import BatchSource, Example
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.engine import Engine
 from snuglm.store.record import RunRecord
+from snuglm.weights.holding import hold_frozen
+from snuglm.weights.stored import StoredModel
 
 # Of the tokens that the run trains on. Scoring a token costs a third to a half of training on it.
 PERIODIC_SHARE, FINAL_SHARE = 0.002, 0.04
@@ -32,8 +36,9 @@ class Validator:
         tokenizer: Tokenizer,
         record: RunRecord,
         fewest_batches: int,
+        base: StoredModel | None = None,
     ) -> None:
-        self.engine, self.source, self.tokenizer = engine, source, tokenizer
+        self.engine, self.source, self.tokenizer, self.base = engine, source, tokenizer, base
         self.step_tokens = engine.recipe.batch_tokens
         trained = record.planned_steps * self.step_tokens
         floor = min(ENOUGH_TOKENS, FINAL_FLOPS / (2 * record.spec.matmul_parameters))
@@ -65,8 +70,19 @@ class Validator:
             if interrupted():
                 return None
             nats += self.engine.loss(examples[start : start + stride])
-        size = self._bytes(examples)
+        size = self._bytes(examples) if self.engine.objective.is_cross_entropy else 0
         return ValidationLoss(nats / targets, nats / math.log(2) / size if size else None)
+
+    def score_on_original(self, interrupted: Callable[[], bool]) -> ValidationLoss | None:
+        """Where the frozen weights are quantized: the last score again, with the weights that an export has.
+
+        The engine cannot train after this.
+        """
+        engine, base = self.engine, self.base
+        if base is None or engine.recipe.frozen_dtype in BYTES:
+            return None
+        hold_frozen(engine.model, base, base.dtype, "disk", engine.device, silent)
+        return self.score(True, interrupted)
 
     def _bytes(self, examples: Sequence[Example]) -> int:
         scored = [

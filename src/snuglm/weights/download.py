@@ -81,6 +81,10 @@ def download_tokenizer(name: str, report: Reporter) -> Path:
     return repository.folder
 
 
+def download_config(name: str, report: Reporter) -> Path:
+    return _Repository(name, CONFIG, report).folder
+
+
 def download_model(name: str, report: Reporter) -> Path:
     repository = _Repository(name, CONFIG, report)
     folder = repository.folder

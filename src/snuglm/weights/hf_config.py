@@ -1,5 +1,6 @@
 """Hugging Face's config.json, to and from a `ModelSpec`. What would change the numbers is never ignored."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -38,6 +39,10 @@ HARMLESS = {
 }
 
 
+class _NotOurs(Exception):
+    """Our own model does not compute what this config describes."""
+
+
 class _Config:
     def __init__(self, values: Mapping[str, Any], place: object) -> None:
         self.values, self.place = values, place
@@ -48,23 +53,31 @@ class _Config:
             raise UserError(f"{self.place}: {key} must be a positive number, not {value!r}. Mend the file.")
         return kind(value)
 
-    def refuse(self, key: str, value: Any, supported: str) -> NoReturn:
+    def refuse(self, key: str, value: Any, needed: str) -> NoReturn:
         raise UserError(
-            f"{self.place}: {key} = {str(value)[:80]} is not supported; snuglm runs only {supported}. "
-            "Choose another model."
+            f"{self.place}: {key} = {str(value)[:80]} cannot work; it must be {needed}. Mend the file."
         )
 
 
 def read_spec(values: Mapping[str, Any], place: object, report: Reporter) -> ModelSpec:
+    """For our own model wherever that computes the same, and otherwise for transformers'."""
+    try:
+        return _own_spec(values, place, report)
+    except _NotOurs:
+        from snuglm.weights.foreign_config import foreign_spec
+
+        return foreign_spec(values, place, report)
+
+
+def _own_spec(values: Mapping[str, Any], place: object, report: Reporter) -> ModelSpec:
     config, family = _Config(values, place), str(values.get("model_type"))
-    if family not in ARCHITECTURES:
-        config.refuse("model_type", family, "the Llama, Qwen2 and Qwen3 architectures")
-    if values.get("architectures") not in (None, [], [ARCHITECTURES[family]]):
-        config.refuse("architectures", values["architectures"], ARCHITECTURES[family])
+    if family not in ARCHITECTURES or values.get("architectures") not in (None, [], [ARCHITECTURES[family]]):
+        raise _NotOurs
     for key, only in FIXED.items():
         # Qwen2 has its biases whatever the config says.
         if values.get(key) not in (None, only) and (family, key) != ("qwen2", "attention_bias"):
-            config.refuse(key, values[key], f"{key} = {only}" if only else f"models without {key}")
+            raise _NotOurs
+    rotary = _rotary(config)
     known = {*SIZES.values(), *FIXED, *READ, *HARMLESS, *(() if family == "llama" else WINDOW_KEYS)}
     if unused := [key for key, value in values.items() if value and key not in known]:
         report(Notice(f"{place}: these settings are not used: {', '.join(unused)}.", warning=True))
@@ -75,10 +88,10 @@ def read_spec(values: Mapping[str, Any], place: object, report: Reporter) -> Mod
     if sizes["heads"] % kv_heads:
         config.refuse("num_key_value_heads", kv_heads, "a divisor of num_attention_heads")
     if head_dim % 2:
-        config.refuse("head_dim", head_dim, "even head sizes")
+        config.refuse("head_dim", head_dim, "even")
     return ModelSpec(
         **sizes,
-        **_rotary(config),
+        **rotary,
         **({} if family == "llama" else _windows(config, sizes["layers"])),
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -93,14 +106,11 @@ def read_spec(values: Mapping[str, Any], place: object, report: Reporter) -> Mod
 def _rotary(config: _Config) -> dict[str, Any]:
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     values = config.values.get(key) or {}
-    supported = "plain rotary positions and Llama 3's scaling"
     if not isinstance(values, dict) or any(isinstance(value, dict) for value in values.values()):
-        config.refuse(key, values, supported)
+        raise _NotOurs
     rope, kind = _Config(values, f"{config.place}, {key}"), values.get("rope_type", values.get("type"))
-    if kind not in (None, "default", "llama3"):
-        config.refuse(f"{key} type", kind, supported)
-    if values.get("partial_rotary_factor") not in (None, 1):
-        config.refuse("partial_rotary_factor", values["partial_rotary_factor"], supported)
+    if kind not in (None, "default", "llama3") or values.get("partial_rotary_factor") not in (None, 1):
+        raise _NotOurs
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000, float), float)
     if kind != "llama3":
         return {"rope_theta": theta}
@@ -120,14 +130,14 @@ def _windows(config: _Config, layers: int) -> dict[str, Any]:
     else:
         config.refuse("layer_types", kinds, "full_attention or sliding_attention, one for each layer")
     if short and not windowed:
-        config.refuse(
-            "layer_types", "sliding_attention", "windows with use_sliding_window and sliding_window"
-        )
+        config.refuse("layer_types", "sliding_attention", "given with use_sliding_window and sliding_window")
     return {"window": config.number("sliding_window", 4096), "short_layers": short} if short else {}
 
 
 def config_of(spec: ModelSpec, dtype: str) -> dict[str, Any]:
     """Spelled so that transformers 4 and 5 both read it, as do the servers built on them."""
+    if spec.foreign:
+        return json.loads(spec.foreign.config) | {"dtype": TORCH_NAMES[dtype]}
     config: dict[str, Any] = {"architectures": [ARCHITECTURES[spec.family]], "model_type": spec.family}
     config |= {key: getattr(spec, name) for name, key in SIZES.items()}
     config |= {

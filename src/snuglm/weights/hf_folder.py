@@ -6,68 +6,68 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from snuglm.config.execution import TORCH_NAMES
 from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged, read_versioned, sha256_of
 from snuglm.data.chat.renderer import stop_ids
-from snuglm.data.tokenizer.fit import check_fits
+from snuglm.data.tokenizer.fit import check_fits, template_tokens
 from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.store.tensors import StoredTensor, open_safetensors
 from snuglm.weights.hf_config import read_spec
+from snuglm.weights.merging import with_vocabulary
 from snuglm.weights.stored import MARKER, MARKER_VERSION, StoredModel
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-STORED_TYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+STORED_TYPES = {full: short for short, full in TORCH_NAMES.items()}
 AGAIN = "Copy, download or export the model again."
 
 
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self) -> "Tensor":
-        """The file is opened anew each time, so that pages already read do not stay resident."""
-        with safe_open(self.file, "pt") as opened:
-            return opened.get_tensor(self.key)
-
-
-def open_folder(folder: Path, name: str, report: Reporter) -> StoredModel:
+def open_folder(folder: Path, name: str, report: Reporter, to_tune: bool = False) -> StoredModel:
+    """A model `to_tune` gets rows for the tokens of its chat template that have none."""
     config = read_json(folder / CONFIG)
     spec = read_spec(config, folder / CONFIG, report)
     files = _weight_files(folder, name)
-    entries = {entry.key: entry for file in files for entry in _entries(file)}
-    spec = _settle_head(spec, entries, name, report)
+    entries = {key: tensor for file in files for key, tensor in _tensors(file).items()}
+    if spec.foreign:
+        from snuglm.weights.foreign_tensors import foreign_tensors
+
+        entries, unused = foreign_tensors(spec, entries)
+        if unused and "text_config" not in config:
+            report(
+                Notice(f"{name} has {len(unused):,} tensors that are not used, such as {unused[0]}.", True)
+            )
+    else:
+        spec = _settle_head(spec, entries, name, report)
     _check_tensors(spec, entries, name)
     tokenizer = Tokenizer.load(folder)
-    check_fits(tokenizer, spec.vocab_size, name)
+    added = [tokenizer.special_ids[text] + 1 for text in template_tokens(tokenizer)] if to_tune else []
+    rows = max([spec.vocab_size, *added])
+    check_fits(tokenizer, rows, name)
     generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else {}
     declared = generation.get("eos_token_id", config.get("eos_token_id"))
     ends = [
         each for each in (declared if isinstance(declared, list) else [declared]) if isinstance(each, int)
     ]
-    types = {STORED_TYPES[entries[key].dtype] for key in spec.shapes()}
-    return StoredModel(
+    types = {STORED_TYPES[entries[key].dtype] for key, role in spec.roles().items() if role != "buffer"}
+    stored = StoredModel(
         name=name,
         folder=folder,
         spec=spec,
         tokenizer=tokenizer,
-        weight=lambda key: entries[key].read(),
+        tensor=entries.__getitem__,
         dtype=types.pop() if len(types) == 1 else "fp32",
         native=bool(_marker(folder).get("native")),
         stop_ids=tuple(dict.fromkeys([*stop_ids(tokenizer), *ends])),
         hash_weights=lambda: hashlib.sha256("".join(map(_checksum, files)).encode()).hexdigest(),
     )
+    return with_vocabulary(stored, rows)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -98,41 +98,42 @@ def _weight_files(folder: Path, name: str) -> list[Path]:
     )
 
 
-def _entries(file: Path) -> list[_Entry]:
+def _tensors(file: Path) -> dict[str, StoredTensor]:
     try:
-        with safe_open(file, "numpy") as opened:
-            slices = {key: opened.get_slice(key) for key in list(opened.keys())}
-            return [
-                _Entry(file, key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()
-            ]
+        return open_safetensors(file)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{file} is missing, cut short or damaged ({error}). {AGAIN}") from error
 
 
-def _settle_head(spec: ModelSpec, entries: dict[str, _Entry], name: str, report: Reporter) -> ModelSpec:
+def _settle_head(spec: ModelSpec, entries: dict[str, StoredTensor], name: str, report: Reporter) -> ModelSpec:
     """A tied matrix may be stored under either name, or both. If they differ, transformers unties them."""
     if not spec.tie or HEAD not in entries:
         return spec
     head = entries[HEAD]
-    if entries.setdefault(EMBEDDING, head) is head or head.read().equal(entries[EMBEDDING].read()):
+    if entries.setdefault(EMBEDDING, head) is head or _equal(head, entries[EMBEDDING]):
         del entries[HEAD]
         return spec
     report(Notice(f"{name} says that its head is tied but stores a different one, which is used.", True))
     return dataclasses.replace(spec, tie=False)
 
 
-def _check_tensors(spec: ModelSpec, entries: dict[str, _Entry], name: str) -> None:
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    pairs = zip(first.pieces(), second.pieces(), strict=True)
+    return first.shape == second.shape and all(one.equal(other) for one, other in pairs)
+
+
+def _check_tensors(spec: ModelSpec, entries: dict[str, StoredTensor], name: str) -> None:
     shapes = spec.shapes()
     for key, shape in shapes.items():
         if key not in entries:
             raise UserError(f"{name} lacks the tensor {key}, which its {CONFIG} calls for. {AGAIN}")
         entry = entries[key]
-        if entry.dtype not in STORED_TYPES:
-            raise UserError(f"{entry.file} holds {key} as {entry.dtype}. Use an fp32, bf16 or fp16 model.")
+        if entry.dtype not in STORED_TYPES and spec.roles()[key] != "buffer":
+            raise UserError(f"{name} holds {key} as {entry.dtype}. Use an fp32, bf16 or fp16 model.")
         if entry.shape != shape:
-            raise UserError(
-                f"{entry.file}: {key} has shape {entry.shape}, but {CONFIG} says {shape}. {AGAIN}"
-            )
+            raise UserError(f"{name}: {key} has shape {entry.shape}, but {CONFIG} says {shape}. {AGAIN}")
+    if spec.foreign:
+        return
     # Older files store the rotary frequencies, which follow from the config.
     if extra := [key for key in entries if key not in shapes and not key.endswith("rotary_emb.inv_freq")]:
         raise UserError(

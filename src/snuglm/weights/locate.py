@@ -6,37 +6,33 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from snuglm.config.adapter import Adapter
+from snuglm.config.execution import TORCH_NAMES
+from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Reporter, silent
 from snuglm.data.chat.renderer import stop_ids
 from snuglm.data.tokenizer.tokenizer import Tokenizer
-from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.record import BaseRecord
 from snuglm.store.run import RunFolder
-from snuglm.weights.hf_folder import CONFIG, open_folder
+from snuglm.weights.hf_config import read_spec
+from snuglm.weights.hf_folder import CONFIG, open_folder, read_json
+from snuglm.weights.merging import merging, with_vocabulary
 from snuglm.weights.stored import SourceRun, StoredModel
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from snuglm.model.weights import WeightSource
 
 KINDS = "Give a run folder, a Hugging Face folder, or an id such as HuggingFaceTB/SmolLM2-135M."
 
 
-def open_model(name: str, report: Reporter = silent) -> StoredModel:
+def open_model(name: str, report: Reporter = silent, to_tune: bool = False) -> StoredModel:
     folder = _local_folder(name)
     if folder is None:
         from snuglm.weights.download import download_model
 
-        return open_folder(download_model(name, report), name, report)
+        return open_folder(download_model(name, report), name, report, to_tune)
     if run := find_run(name):
         return open_run_model(run.folder, report)
     if (folder / CONFIG).is_file():
-        return open_folder(folder, str(folder), report)
+        return open_folder(folder, str(folder), report, to_tune)
     if (folder / "adapter_config.json").is_file():
         raise UserError(
             f"{name} is an adapter without its base. Give the run it came from, or a merged export."
@@ -44,6 +40,23 @@ def open_model(name: str, report: Reporter = silent) -> StoredModel:
     if RunFolder(folder.parent.parent).exists and folder.parent.name == "checkpoints":
         raise UserError(f"{name} is one checkpoint. Give its run folder, {folder.parent.parent}.")
     raise UserError(f"{name} holds no model: it has neither run.json nor {CONFIG}. {KINDS}")
+
+
+def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, bool]:
+    """A model's spec, the type of its weights and whether they are here, without downloading them."""
+    folder = _local_folder(name)
+    if find_run(name):
+        stored = open_model(name, report)
+        return stored.spec, stored.dtype, True
+    if folder is None:
+        from snuglm.weights.download import download_config
+
+        folder = download_config(name, report)
+    values = read_json(folder / CONFIG)
+    dtype = {full: short for short, full in TORCH_NAMES.items()}.get(
+        str(values.get("dtype") or values.get("torch_dtype"))
+    )
+    return read_spec(values, folder / CONFIG, report), dtype or "fp32", any(folder.glob("*.safetensors"))
 
 
 def find_run(name: str) -> RunFolder | None:
@@ -87,7 +100,10 @@ def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
     run, parent = RunFolder(folder, report), RunFolder(folder.parent)
     record, checkpoint = run.record(), run.model_checkpoint()
     tokenizer, recorded = Tokenizer.load(run.tokenizer), record.base
-    base = _find_base(recorded, folder, report) if recorded and record.recipe.adapter else None
+    adapter, learned = record.recipe.adapter, checkpoint.stored_tensors()
+    base = None
+    if recorded and adapter:
+        base = with_vocabulary(_find_base(recorded, folder, report), record.spec.vocab_size)
     is_stage = parent.exists and parent.chat.folder == folder
 
     def hash_weights() -> str:
@@ -99,10 +115,7 @@ def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
         folder=folder,
         spec=record.spec,
         tokenizer=tokenizer,
-        weight=_merging(base, checkpoint, record.recipe.adapter)
-        if base and record.recipe.adapter
-        else checkpoint.tensor,
-        # Rounding a merged matrix to half precision would lose much of a small update.
+        tensor=merging(base, learned, adapter) if base and adapter else learned.__getitem__,
         dtype="fp32" if base else record.recipe.weights_dtype,
         native=recorded is None or recorded.native,
         stop_ids=tuple(dict.fromkeys([*stop_ids(tokenizer), *(recorded.stop_ids if recorded else ())])),
@@ -111,26 +124,12 @@ def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
     )
 
 
-def _merging(base: StoredModel, checkpoint: Checkpoint, adapter: Adapter) -> "WeightSource":
-    saved = set(checkpoint.names)
-
-    def weight(name: str) -> "Tensor":
-        from snuglm.model.projection import merge_adapter
-
-        down, up = (name.removesuffix("weight") + part for part in ("lora_a", "lora_b"))
-        if down not in saved:
-            return base.weight(name)
-        return merge_adapter(base.weight(name), checkpoint.tensor(down), checkpoint.tensor(up), adapter)
-
-    return weight
-
-
 def _find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredModel:
     """Known by its weights: the run and its base may have been moved together."""
     fault = "its weights have changed"
     try:
         if folder not in (Path(recorded.name), RunFolder(Path(recorded.name)).chat.folder):
-            named = open_model(recorded.name, report)
+            named = open_model(recorded.name, report, to_tune=True)
             if named.fingerprint == recorded.fingerprint:
                 return named
     except SnugError as error:
@@ -138,7 +137,7 @@ def _find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredMo
     for candidate in _other_places(recorded, folder):
         with contextlib.suppress(SnugError):
             is_run = RunFolder(candidate).exists
-            found = open_run_model(candidate) if is_run else open_folder(candidate, str(candidate), silent)
+            found = open_run_model(candidate) if is_run else open_model(str(candidate), to_tune=True)
             if found.fingerprint == recorded.fingerprint:
                 return found
     raise UserError(

@@ -11,10 +11,11 @@ from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.record import RunRecord
 from snuglm.store.run import RunFolder
+from snuglm.store.tensors import StoredTensor
 from snuglm.weights.inherited import Inherited
 
 if TYPE_CHECKING:
-    from snuglm.model.weights import WeightSource
+    from torch import Tensor
 
 # The file in which an exported folder says what it was made from.
 MARKER, MARKER_VERSION = "snug.json", 1
@@ -36,13 +37,17 @@ class StoredModel:
     folder: Path
     spec: ModelSpec
     tokenizer: Tokenizer
-    # One tensor on the CPU, by its name in `spec.shapes()`, with any adapter merged in.
-    weight: "WeightSource"
+    tensor: Callable[[str], StoredTensor]  # By its name in `spec.shapes()`, with any adapter merged in.
     dtype: str  # fp32, bf16 or fp16: the narrowest type that holds every weight exactly.
     native: bool  # Whether snuglm trained it from scratch.
     stop_ids: tuple[int, ...]
     hash_weights: Callable[[], str]
     run: SourceRun | None = None
+    added_rows: int = 0  # The last of the embedding and the head, which its files lack.
+
+    def weight(self, name: str) -> "Tensor":
+        """One whole tensor, on the CPU."""
+        return self.tensor(name).whole()
 
     @cached_property
     def fingerprint(self) -> str:

@@ -4,15 +4,21 @@ from snuglm.core.errors import UserError
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 
+def template_tokens(tokenizer: Tokenizer) -> set[str]:
+    """The special tokens that its chat template writes."""
+    template = tokenizer.chat_template or ""
+    by_role = {text for role, text in tokenizer.roles.items() if role in template}
+    return {text for text in tokenizer.special_ids if text in template or text in by_role}
+
+
 def check_fits(tokenizer: Tokenizer, rows: int, model_name: str) -> None:
     """A token may lack a row if nothing can produce it, as with padding that was added after training."""
     if tokenizer.vocab_size <= rows:
         return
     beyond = {text for text, token in tokenizer.backend.get_vocab().items() if token >= rows}
-    template = tokenizer.chat_template or ""
     used = {
-        *(text for text in beyond if text not in tokenizer.special_ids or text in template),
-        *(text for role, text in tokenizer.roles.items() if role in template),
+        *(text for text in beyond if text not in tokenizer.special_ids),
+        *template_tokens(tokenizer),
         *tokenizer.backend.encode("").tokens,
         *(tokenizer.bos_token, tokenizer.eos_token, getattr(tokenizer.backend.model, "unk_token", None)),
     }

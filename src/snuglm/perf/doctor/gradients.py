@@ -67,7 +67,7 @@ def _reference(examples: list[Example], recipe: Recipe) -> tuple[dict[str, Tenso
     losses = []
     for example in examples:
         tokens = torch.from_numpy(example.tokens)
-        logits = F.linear(model.hidden(tokens[None, :-1]), model.head.weight)
+        logits = F.linear(model.hidden(tokens[None, :-1]), model.get_parameter(SPEC.head))
         losses.append(F.cross_entropy(logits[PROMPT_TOKENS - 1 :], tokens[PROMPT_TOKENS:], reduction="none"))
     loss = torch.cat(losses).mean()
     loss.backward()

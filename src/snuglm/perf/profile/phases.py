@@ -92,4 +92,6 @@ def resting_bytes(engine: Engine) -> dict[str, int]:
 
 def activation_bytes(engine: Engine, spans: list[Span]) -> int:
     """What one forward pass leaves for backward, less the head's gradient, which the loss takes early."""
-    return max(0, spans[0].after - spans[0].before - 4 * engine.model.head.weight.numel())
+    return max(
+        0, spans[0].after - spans[0].before - 4 * engine.model.spec.vocab_size * engine.model.spec.width
+    )

@@ -46,7 +46,7 @@ def model_card(stored: StoredModel, dtype: str, method_title: str, adapter: bool
         named = f", `{base}`" if base else ""
         history = f"Derived from a pretrained model{named}, whose licence still applies."
     facts = {
-        "Architecture": f"{FAMILIES[spec.family]} layout, no custom code",
+        "Architecture": f"{FAMILIES.get(spec.family, spec.family)} layout, no custom code",
         "Shape": spec.describe(),
         "Weights": dtype,
     }
@@ -80,6 +80,10 @@ def _training(training: SourceRun, title: str) -> dict[str, str]:
     }
     if position.val_loss is not None:
         facts["Validation loss"] = f"{position.val_loss:.4f}"
+    if position.merged_val_loss is not None:
+        facts["Validation loss"] += (
+            f" on {recipe.frozen_dtype} weights, {position.merged_val_loss:.4f} on the original ones"
+        )
     if position.val_bpb is not None:
         facts["Validation bits per byte"] = f"{position.val_bpb:.4f}"
     return facts

@@ -36,6 +36,11 @@ ROPE_FACTORS = "rope_freqs.weight"
 
 def usable_context(spec: ModelSpec, report: Reporter) -> int:
     """The context within which llama.cpp computes what the model does. Refuses a model that has none."""
+    if spec.foreign:
+        raise UserError(
+            f"snuglm writes GGUF for Llama and Qwen 2 and 3, not for this {spec.family} model. Export with "
+            "--format hf, and give that folder to llama.cpp's convert_hf_to_gguf.py."
+        )
     if spec.rope_scaling and spec.family != "llama":
         raise UserError("llama.cpp applies Llama 3's rotary scaling only to Llama. Export with --format hf.")
     if spec.family == "qwen2" and spec.heads * spec.head_dim != spec.width:
@@ -72,16 +77,22 @@ def write_gguf(stored: StoredModel, path: Path, dtype: str, context: int, report
     if dtype == "q8_0" and "fp16" in types.values():
         report(Notice("q8_0 needs rows of a multiple of 32 weights; the other matrices are stored as fp16."))
 
-    source = with_progress(stored.weight, shapes, report)
+    source = with_progress(stored.tensor, shapes, report)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+        assert writer.fout is not None
+        file = writer.fout[0]  # The writer itself takes only whole tensors.
+        writer.write_padding(file, file.tell())
         for name in shapes:
-            writer.write_tensor_data(_encoded(name, _in_rotary_order(name, source(name), spec), types[name]))
+            for piece in source(name).pieces(multiple=spec.head_dim):
+                file.write(_encoded(name, _in_rotary_order(name, piece, spec), types[name]).data)
+            writer.write_padding(file, file.tell())
         if spec.rope_scaling:
             unscaled = frequencies(dataclasses.replace(spec, rope_scaling=None))
-            writer.write_tensor_data((unscaled / frequencies(spec)).numpy())
+            file.write((unscaled / frequencies(spec)).numpy().data)
+            writer.write_padding(file, file.tell())
     finally:
         writer.close()
 

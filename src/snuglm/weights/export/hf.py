@@ -4,17 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from snuglm.config.adapter import is_adapter
 from snuglm.config.execution import BYTES
+from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.core.files import write_text
+from snuglm.store.tensors import StoredTensor
 from snuglm.weights.export.tensors import in_shards, with_progress, write_safetensors
 from snuglm.weights.hf_config import config_of
 from snuglm.weights.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
 from snuglm.weights.stored import StoredModel
 
 DEFAULT_SHARD_MB = 5000.0
+PEFT_PREFIX = "base_model.model."
 
 
 def write_folder(
@@ -24,12 +26,13 @@ def write_folder(
     _write_json(folder / CONFIG, config_of(spec, dtype) | _start_and_stop(stored))
     _write_companions(stored, folder, card)
 
-    source = with_progress(stored.weight, spec.shapes(), report)
+    source = with_progress(stored.tensor, spec.shapes(), report)
+    buffers = [name for name, role in spec.roles().items() if role == "buffer"]
     shards = list(in_shards(spec.shapes(), dtype, shard_mb * 1e6))
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
-        write_safetensors(folder / name, shard, source, dtype)
+        write_safetensors(folder / name, shard, source, dtype, buffers)
         places |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         sizes = {"total_parameters": spec.parameters, "total_size": spec.parameters * BYTES[dtype]}
@@ -42,23 +45,40 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: str, card: str) -> N
         raise UserError(
             f"{stored.name} has no adapter. --format peft needs a run of `snug sft --lora-rank N`."
         )
-    checkpoint, adapter = run.checkpoint, run.record.recipe.adapter
+    spec, adapter, learned = stored.spec, run.record.recipe.adapter, run.checkpoint.stored_tensors()
+    modules = list(adapter.adapted(spec.matrices()))
     tensors = {
-        f"base_model.model.{name[:-1]}{name[-1].upper()}.weight": checkpoint.tensor(name)
-        for name in checkpoint.names
-        if is_adapter(name) and name.startswith("model.")
+        f"{PEFT_PREFIX}{module}.lora_{half.upper()}.weight": learned[f"{module}.lora_{half}"]
+        for module in modules
+        for half in "ab"
     }
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    tables = [name.removesuffix(".weight") for name in dict.fromkeys((spec.embedding, spec.head))]
+    for table in tables if adapter.tokens else ():
+        # peft keeps the rows as they have become, and not what was added to them.
+        rows = stored.tensor(f"{table}.weight").rows_at(adapter.tokens)
+        tensors[f"{PEFT_PREFIX}{table}.token_adapter.trainable_tokens_delta"] = StoredTensor.of(rows)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
     write_safetensors(folder / "adapter_model.safetensors", shapes, tensors.__getitem__, dtype)
     config = adapter.peft_config() | {
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": run.base.name,
         "bias": "none",
-        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "target_modules": _targets(spec, modules),
         "inference_mode": True,
     }
+    if spec.count("transposed"):
+        config["fan_in_fan_out"] = True
+    if adapter.tokens:
+        config["trainable_token_indices"] = dict.fromkeys(tables, adapter.tokens)
     _write_json(folder / "adapter_config.json", config)
     _write_companions(stored, folder, card)
+
+
+def _targets(spec: ModelSpec, modules: list[str]) -> list[str]:
+    """The last parts of their names, where those select no other module."""
+    short = {name.rpartition(".")[2] for name in modules}
+    selected = {name for name in spec.matrices() if name.rpartition(".")[2] in short}
+    return sorted(short) if selected == set(modules) and not spec.foreign else modules
 
 
 def _start_and_stop(stored: StoredModel) -> dict[str, Any]:

@@ -1,22 +1,22 @@
-"""Writing weights a tensor at a time, so that exporting needs far less memory than the model takes."""
+"""Writing weights some rows at a time, so that exporting needs far less memory than the model takes."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from snuglm.config.execution import BYTES
+from snuglm.config.execution import BYTES, TORCH_NAMES
 from snuglm.core.errors import UserError
 from snuglm.core.events import Progress, Reporter
 from snuglm.core.units import format_count
-from snuglm.model.weights import WeightSource
 from snuglm.runtime.device import DTYPES
-from snuglm.weights.hf_folder import STORED_TYPES
+from snuglm.store.tensors import TYPES, StoredTensor
 
 Shapes = Mapping[str, tuple[int, ...]]
+Source = Callable[[str], StoredTensor]
 # A generous allowance for a tensor's entry in the file's header.
 HEADER_BYTES = 192
 # Smaller models are written before anyone could read a progress line.
@@ -34,10 +34,10 @@ def converted(name: str, tensor: Tensor, dtype: str) -> Tensor:
     return result
 
 
-def with_progress(source: WeightSource, shapes: Shapes, report: Reporter) -> WeightSource:
+def with_progress(source: Source, shapes: Shapes, report: Reporter) -> Source:
     total, done = sum(map(math.prod, shapes.values())), 0
 
-    def read(name: str) -> Tensor:
+    def read(name: str) -> StoredTensor:
         nonlocal done
         done += math.prod(shapes[name])
         report(Progress("Writing", done / total, f"{format_count(done)} parameters"))
@@ -59,17 +59,22 @@ def in_shards(shapes: Shapes, dtype: str, limit: float) -> Iterator[Shapes]:
     yield shard
 
 
-def write_safetensors(path: Path, shapes: Shapes, source: WeightSource, dtype: str) -> None:
-    """The library's own writer needs every tensor in memory at once."""
-    code = next(code for code, name in STORED_TYPES.items() if name == dtype)
+def write_safetensors(
+    path: Path, shapes: Shapes, source: Source, dtype: str, exact: Collection[str] = ()
+) -> None:
+    """The library's own writer needs every tensor in memory at once. Those in `exact` keep their type."""
+    codes = {name: code for code, name in TYPES.items()}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, shape in shapes.items():
-        end = start + math.prod(shape) * BYTES[dtype]
-        header[name], start = {"dtype": code, "shape": shape, "data_offsets": [start, end]}, end
+        kind = source(name).dtype if name in exact else TORCH_NAMES[dtype]
+        end = start + math.prod(shape) * getattr(torch, kind).itemsize
+        header[name], start = {"dtype": codes[kind], "shape": shape, "data_offsets": [start, end]}, end
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name, shape in shapes.items():
-            file.write(converted(name, source(name), dtype).view(shape).view(torch.uint8).numpy().data)
+        for name in shapes:
+            for piece in source(name).pieces():
+                rows = piece if name in exact else converted(name, piece, dtype)
+                file.write(rows.view(torch.uint8).numpy().data)

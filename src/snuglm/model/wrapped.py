@@ -1,0 +1,254 @@
+"""Any causal language model of transformers, behind `CausalLM`. Only transformers' own classes are built."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+import transformers.masking_utils
+from torch import Tensor, nn
+
+from snuglm.config.adapter import Adapter
+from snuglm.config.execution import Kernels
+from snuglm.config.spec import ModelSpec
+from snuglm.model.causal_lm import CausalLM
+from snuglm.model.frozen import FrozenWeight
+from snuglm.model.projection import Weights
+from snuglm.model.recompute import recomputed
+from snuglm.model.stand_in import StandIn
+
+# The names under which the families take and return what they remember.
+STATE_NAMES = ("past_key_values", "cache_params", "state")
+
+
+def parse_config(text: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
+    return config
+
+
+def transformers_model(config_text: str) -> Any:
+    """On the meta device. The kernels are named here, since a config could name some to download."""
+    config = parse_config(config_text)
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with torch.device("meta"), quiet():
+        return kind._from_config(
+            config,
+            dtype=torch.float32,
+            attn_implementation="sdpa" if kind._supports_sdpa else "eager",
+            experts_implementation="eager",
+        ).eval()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Its advice, such as to install a kernel, is for other programs."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+@dataclass
+class WrappedCache:
+    length: int = 0
+    tokens: list[Tensor] = field(default_factory=list)
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+class Wrapped(CausalLM):
+    """It stays in eval mode, so that the family's own dropout cannot make a step unrepeatable."""
+
+    packs = False  # A recurrent or convolution layer would carry one example into the next.
+    holds_frozen_parameters = False
+
+    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
+        super().__init__(spec, kernels)
+        assert spec.foreign is not None
+        self.foreign = spec.foreign
+        inner = transformers_model(self.foreign.config)
+        # Its children become ours, so that the parameters keep their names.
+        object.__setattr__(self, "inner", inner)
+        self._modules.update(inner._modules)
+        for name, role in spec.roles().items():
+            if role == "buffer":  # Stored, so it is loaded like a weight, and never trained.
+                owner, key = self._owner(name)
+                buffer = owner.get_buffer(key)
+                delattr(owner, key)
+                owner.register_parameter(key, nn.Parameter(buffer, requires_grad=False))
+        self._owners: dict[str, list[tuple[nn.Module, str]]] = {}
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        for alias, parameter in self.named_parameters(remove_duplicate=False):
+            self._owners.setdefault(names[parameter], []).append(self._owner(alias))
+        self._read_by_head: Tensor | None = None
+        self._head_output: Tensor | None = None
+        inner.get_output_embeddings().forward = self._stop_at_head
+        for index, block in enumerate(self.blocks):
+            block.forward = functools.partial(self._run_block, index, block, block.forward)
+
+    inner: Any
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.inner.get_submodule(self.foreign.blocks))
+
+    def get_submodule(self, target: str) -> nn.Module:
+        return self.inner.get_submodule(target)
+
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        path, _, key = name.rpartition(".")
+        return self.get_submodule(path), key
+
+    def store_as(self, dtype: torch.dtype, frozen: bool) -> None:
+        """Frozen matrices are held apart, and the little that is left stays fp32."""
+        roles = self.spec.roles()
+        for name, parameter in self.named_parameters():
+            if roles[name] != "buffer":
+                parameter.data = parameter.data.to(torch.float32 if frozen else dtype)
+                parameter.requires_grad_(not frozen)
+
+    def hold(self, name: str, weight: FrozenWeight) -> None:
+        shape = self.spec.shapes()[name]
+        stand_in = StandIn.of(weight, shape, self.dtype, transposed=self.spec.roles()[name] == "transposed")
+        if name == self.spec.embedding:
+            stand_in.after_lookup = self.with_learned_tokens
+        for owner, key in self._owners[name]:
+            delattr(owner, key)
+            setattr(owner, key, stand_in)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        super().add_adapter(adapter)
+        for name in adapter.adapted(self.spec.matrices()):
+            self.get_submodule(name).register_forward_hook(_add_adapter)
+
+    def make_buffers(self, device: torch.device) -> None:
+        """A second model, whose parameters stay on the meta device, computes them as transformers does."""
+        twin = transformers_model(self.foreign.config)
+        names = [
+            name for name, _ in twin.named_buffers(remove_duplicate=False) if name not in self.spec.roles()
+        ]
+        for name in names:
+            path, _, key = name.rpartition(".")
+            twin.get_submodule(path)._buffers[key] = torch.zeros_like(twin.get_buffer(name), device="cpu")
+        for module in twin.modules():
+            module._is_hf_initialized = False
+        with torch.random.fork_rng(devices=[]):
+            twin.initialize_weights()
+        for name in names:
+            owner, key = self._owner(name)
+            owner._buffers[key] = twin.get_buffer(name).to(device)
+
+    def output_weights(self) -> Weights:
+        head = self.inner.get_output_embeddings()
+        weight = head.weight.frozen if isinstance(head.weight, StandIn) else head.weight
+        return Weights(weight, getattr(head, "bias", None))
+
+    def new_cache(self, capacity: int, device: torch.device) -> WrappedCache:
+        return WrappedCache()
+
+    def hidden(
+        self,
+        tokens: Tensor,
+        *,
+        cache: WrappedCache | None = None,
+        lengths: list[int] | None = None,
+        noise: Tensor | None = None,
+        where: Tensor | None = None,
+    ) -> Tensor:
+        if lengths:
+            x = torch.cat([self.run(each)[0].flatten(0, 1) for each in tokens.split(lengths, dim=1)])
+        else:
+            x = (self._continue(tokens, cache) if cache else self.run(tokens)[0]).flatten(0, 1)
+        return (x if where is None else x.index_select(0, where)).float()
+
+    def _continue(self, tokens: Tensor, cache: WrappedCache) -> Tensor:
+        """A recurrent state cannot be taken back, and some families go on from one only token by token."""
+        count, held = tokens.shape[1], sum(each.shape[1] for each in cache.tokens)
+        goes_on = cache.state and cache.length == held and (count == 1 or self.foreign.attention_only)
+        state, cache.state = cache.state if goes_on else {}, {}  # If interrupted, it is not trusted again.
+        if not goes_on:
+            tokens = torch.cat([torch.cat([*cache.tokens, tokens], dim=1)[:, : cache.length], tokens], dim=1)
+            cache.tokens = []
+        cache.tokens.append(tokens)
+        x, output = self.run(tokens, use_cache=True, **state)
+        cache.state = {name: output[name] for name in STATE_NAMES if output.get(name) is not None}
+        cache.length += count
+        return x[:, -count:]
+
+    def run(self, tokens: Tensor, head_output: Tensor | None = None, **options: Any) -> tuple[Tensor, Any]:
+        """What the head is given, and the model's output. The head itself is skipped."""
+        self._head_output = head_output
+        outside = (
+            [each for each in self.inner.modules() if each not in self._in_blocks] if self._narrow else []
+        )
+        with self._computing(outside, tokens.device), quiet(), _without_a_wait():
+            output = self.inner(input_ids=tokens, return_dict=True, **{"use_cache": False} | options)
+        x, self._read_by_head = self._read_by_head, None
+        assert x is not None, "The model did not call its head."
+        return x, output
+
+    def _stop_at_head(self, x: Tensor, *others: Any, **options: Any) -> Tensor:
+        self._read_by_head = x
+        return x.new_zeros(*x.shape[:-1], 1) if self._head_output is None else self._head_output
+
+    def _run_block(
+        self, index: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def compute() -> Any:
+            with self._computing(list(block.modules()) if self._narrow else [], self._device), quiet():
+                return forward(*args, **kwargs)
+
+        return (
+            recomputed(compute) if index < self.recomputed_blocks and torch.is_grad_enabled() else compute()
+        )
+
+    @functools.cached_property
+    def _in_blocks(self) -> set[nn.Module]:
+        return {module for block in self.blocks for module in block.modules()}
+
+    @functools.cached_property
+    def _narrow(self) -> bool:
+        """Whether weights are trained in bf16 while the products are of another type."""
+        return self.dtype != torch.bfloat16 and any(p.dtype == torch.bfloat16 for p in self.parameters())
+
+    @contextlib.contextmanager
+    def _computing(self, narrow_modules: list[nn.Module], device: torch.device) -> Iterator[None]:
+        """Products in the model's type. The modules' parameters are shadowed by fp32 copies meanwhile."""
+        self._device, copies = device, {}
+        with contextlib.ExitStack() as undo:
+            for module in narrow_modules:
+                for key, parameter in module.named_parameters(recurse=False):
+                    if parameter.dtype == torch.bfloat16:
+                        if parameter not in copies:
+                            copies[parameter] = parameter.float()
+                        vars(module)[key] = copies[parameter]
+                        undo.callback(vars(module).pop, key)
+            if self.dtype != torch.float32 and device.type != "meta":
+                undo.enter_context(torch.autocast(device.type, self.dtype, cache_enabled=False))
+            yield
+
+
+def _add_adapter(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    low = F.linear(inputs[0].to(output.dtype), module.lora_a.to(output.dtype))
+    return torch.add(output, F.linear(low, module.lora_b.to(output.dtype)), alpha=module.lora_scale)
+
+
+@contextlib.contextmanager
+def _without_a_wait() -> Iterator[None]:
+    """transformers reads the positions back from the device to see if rows are packed. Ours never are."""
+    masks = transformers.masking_utils
+    find, masks.find_packed_sequence_indices = masks.find_packed_sequence_indices, lambda positions: None
+    try:
+        yield
+    finally:
+        masks.find_packed_sequence_indices = find

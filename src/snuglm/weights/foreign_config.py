@@ -1,0 +1,127 @@
+"""The spec of a model that transformers runs, from its config alone. One that cannot work is refused here."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from snuglm.config.spec import Foreign, ModelSpec
+from snuglm.core.errors import UserError, first_line
+from snuglm.core.events import Notice, Reporter
+from snuglm.model.wrapped import parse_config, transformers_model
+from snuglm.weights.foreign_probe import probed
+
+# These could name code or further files to load.
+NEVER_READ = re.compile(r"_.*|auto_map|configuration_files|custom_pipelines|.*_implementation")
+ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
+GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length", "seq_length")
+# For a family that has no limit, such as a recurrent one.
+UNLIMITED_CONTEXT = 8192
+
+
+def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> ModelSpec:
+    def refuse(why: str) -> NoReturn:
+        raise UserError(f"{place}: {why}. Choose another model.")
+
+    family, version = values.get("model_type"), transformers.__version__
+    if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
+        if values.get("auto_map"):
+            refuse(f"model_type = {family} needs the model's own code (auto_map), which snuglm never runs")
+        refuse(f"transformers {version} does not know model_type = {family}; a newer one may")
+    names = [str(name) for name in values.get("architectures") or []]
+    if names and not any(name.endswith(GENERATES) and hasattr(transformers, name) for name in names):
+        refuse(f"architectures = {names} is not a causal language model of transformers")
+    if values.get("quantization_config"):
+        refuse("its weights are quantized (quantization_config); give the original, with --base-dtype nf4")
+    if values.get("auto_map"):
+        report(Notice(f"{place} names code of its own, which is not run; transformers' {family} is."))
+    try:
+        whole = parse_config(json.dumps(_without_code(values)))
+        config = whole.get_text_config(decoder=True)
+        if whole.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            refuse(f"model_type = {family} is not a causal language model")
+        if getattr(config, "use_bidirectional_attention", None) in (True, "all") or _is_encoder(config):
+            refuse("its attention is not causal, so it would see the tokens that it is to predict")
+        if config is not whole:
+            report(Notice(f"{place} is multimodal. Only its text model is used, and exported."))
+            config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
+        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+        return probed(_described(config.to_json_string()))
+    except UserError:
+        raise
+    except Exception as error:  # A family's code can fail in any way on a config that it does not expect.
+        cause = f"{type(error).__name__}: {first_line(error)[:200]}"
+        raise UserError(
+            f"{place}: this {family} model cannot be run ({cause}). Mend the file, or choose another model."
+        ) from error
+
+
+def _without_code(values: Any) -> Any:
+    if not isinstance(values, Mapping):
+        return values
+    return {
+        key: _without_code(value)
+        for key, value in values.items()
+        if key == "__float__" or not NEVER_READ.fullmatch(key)
+    }
+
+
+def _is_encoder(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+
+
+def _described(text: str) -> ModelSpec:
+    model = transformers_model(text)
+    config, embedding, head = model.config, model.get_input_embeddings(), model.get_output_embeddings()
+    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    blocks = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+
+    def role(name: str, shape: tuple[int, ...]) -> str:
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if len(shape) < 2 or isinstance(owner, nn.Conv1d):
+            return "vector"
+        if owner is embedding or owner is head:
+            return "embedding" if owner is embedding else "head"
+        if isinstance(owner, nn.Embedding):
+            return "table"
+        if not name.startswith(f"{blocks}."):
+            return "vector"
+        if ROUTER.search(name):
+            return "router"
+        if isinstance(owner, nn.Linear | Conv1D):
+            return "matrix" if isinstance(owner, nn.Linear) else "transposed"
+        return "experts" if len(shape) == 3 and min(shape) > 1 else "vector"
+
+    tensors = [(name, tuple(p.shape), role(name, tuple(p.shape))) for name, p in model.named_parameters()]
+    stored = model.state_dict()
+    tensors += [(name, tuple(each.shape), "buffer") for name, each in model.named_buffers() if name in stored]
+
+    def size(*keys: str, otherwise: int) -> int:
+        found = (getattr(config, key, None) for key in keys)
+        return next((each for each in found if isinstance(each, int) and each > 0), otherwise)
+
+    vocab_size, width = head.weight.shape[0], size("hidden_size", otherwise=head.weight.shape[1])
+    heads = size("num_attention_heads", otherwise=1)
+    kv_heads = size("num_key_value_heads", otherwise=heads)
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    stateful = kinds or getattr(model, "_is_stateful", False) or any(isinstance(each, nn.Conv1d) for each in model.modules())
+    return ModelSpec(
+        vocab_size=vocab_size,
+        layers=len(lists[blocks]),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads if heads % kv_heads == 0 else heads,
+        head_dim=(size("head_dim", otherwise=width // heads) + 1) // 2 * 2,
+        mlp=size("intermediate_size", "ffn_dim", "n_inner", otherwise=4 * width),
+        context=size(*CONTEXT_KEYS, otherwise=UNLIMITED_CONTEXT),
+        tie=head.weight is embedding.weight,
+        qk_norm=False,
+        foreign=Foreign(config.model_type, text, blocks, tuple(tensors), attention_only=not stateful),
+    )
