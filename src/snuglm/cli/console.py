@@ -1,14 +1,12 @@
 """Results go to standard output."""
 
-import re
-import shlex
-import sys
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Table
 
 from snuglm import progress
+from snuglm.config.command_line import quoted as quoted
 
 # Control characters in a data set must not reach the terminal.
 VISIBLE = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if chr(code) not in "\n\t"}
@@ -16,14 +14,6 @@ VISIBLE = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if 
 
 def out() -> Console:
     return progress.console(stderr=False)
-
-
-def quoted(path: object) -> str:
-    """A path as one word of a command to paste. cmd.exe knows no single quotes."""
-    text = str(path)
-    if sys.platform == "win32":
-        return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"'
-    return shlex.quote(text)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:

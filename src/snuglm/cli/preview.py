@@ -18,12 +18,14 @@ def show(result: Preview) -> None:
             else:
                 text.append(shown, style="dim")
         console.print(text, end="\n\n", soft_wrap=True)
+    split = f", as {result.examples:,} examples" if result.examples != result.summary.trained else ""
     rows = [
         (
             "Trained",
             f"{result.target_tokens:,} tokens, shown {'in green' if coloured else 'in [[brackets]]'}",
         ),
-        ("Conversations", f"{result.examples:,}"),
+        ("Rows read", f"{result.summary.read:,}"),
+        ("Conversations", f"{result.summary.trained:,}{split}"),
         ("Held out", f"{result.held_out:,} for validation"),
         ("Length", f"{result.mean_length:,.0f} tokens on average, {result.longest:,} at most"),
         ("Dropped", f"{result.dropped:,}"),

@@ -23,6 +23,10 @@ def figures(result: TrainResult) -> list[tuple[str, str]]:
     memory = (
         f"{format_size(result.peak_memory_bytes)} (predicted {format_size(result.predicted_memory_bytes)})"
     )
+    if counts := result.summary:
+        rows.append(
+            ("Rows", "{read:,} read, {trained:,} trained, {cut:,} cut, {dropped:,} dropped".format(**counts))
+        )
     return [*rows, ("Speed", speed), ("Peak memory", memory)]
 
 

@@ -7,7 +7,7 @@ from snuglm.config.model_jobs import ChatJob
 from snuglm.config.sampling import Sampling
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, Text, silent
-from snuglm.data.chat.conversations import Message
+from snuglm.data.chat.conversations import Message, Tools
 from snuglm.data.chat.renderer import Renderer, stop_ids
 from snuglm.infer.generate import Generated, checked_text
 from snuglm.infer.generator import Generator, Request, whole_characters
@@ -26,6 +26,7 @@ class Chat:
         history: Sequence[Message] = (),
         context: int | None = None,
         report: Reporter = silent,
+        tools: Tools = (),
     ) -> None:
         stored = loaded.stored
         if context and context > stored.spec.context:
@@ -41,15 +42,20 @@ class Chat:
             loaded, context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT), report
         )
         self.context, self.sampler = self.generator.context, Sampler(sampling)
-        self.history, self.report = list(history), report
+        self.history, self.tools, self.report = list(history), tools, report
 
     def forget(self) -> None:
         self.history = [message for message in self.history if message.role == "system"]
 
     def say(self, text: str) -> Generated:
-        """Reports the reply as it grows. If interrupted, the history keeps what was said so far."""
-        asked = Message("user", checked_text(text))
-        alone = self.renderer.prompt([*(each for each in self.history if each.role == "system"), asked])
+        return self.answer([Message("user", checked_text(text))])
+
+    def answer(self, asked: Sequence[Message]) -> Generated:
+        """The reply to a question, and to any calls and results since. It is reported as it grows, and if it
+        is interrupted, the history keeps what was said so far."""
+        alone = self.renderer.prompt(
+            [*(each for each in self.history if each.role == "system"), *asked], self.tools
+        )
         if len(alone) > self.context:
             raise UserError(
                 f"This message takes {len(alone):,} tokens with its template, and the context holds "
@@ -62,7 +68,7 @@ class Chat:
             return self._prompt_within(for_prompt - len(reply)) + reply
 
         started, said = time.perf_counter(), ""
-        self.history.append(asked)
+        self.history += asked
         try:
             request = Request(self._prompt_within(for_prompt), self.sampler, self.stop_ids, drop_turns)
             for piece in whole_characters(self.generator.tokens(request), self.renderer.tokenizer):
@@ -74,7 +80,7 @@ class Chat:
 
     def _prompt_within(self, limit: int) -> list[int]:
         """Drops the oldest exchanges until the prompt fits. The system message and the question stay."""
-        while len(prompt := self.renderer.prompt(self.history)) > limit:
+        while len(prompt := self.renderer.prompt(self.history, self.tools)) > limit:
             questions = [at for at, message in enumerate(self.history) if message.role == "user"]
             if len(questions) < 2:
                 break

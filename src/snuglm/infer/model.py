@@ -11,8 +11,11 @@ from snuglm.config.model_jobs import Loading
 from snuglm.config.sampling import Sampling
 from snuglm.config.settings import build
 from snuglm.core.errors import UserError
-from snuglm.core.events import Reporter, silent
-from snuglm.data.chat.conversations import BadRow, turns_of
+from snuglm.core.events import Notice, Reporter, silent
+from snuglm.data.chat.conversations import BadRow
+from snuglm.data.chat.summary import Note
+from snuglm.data.chat.tools import tools_of
+from snuglm.data.chat.turns import turns_of
 from snuglm.infer.chat import Chat
 from snuglm.infer.generate import continuation, prompt_ids
 from snuglm.infer.loading import LoadedModel, load_stored
@@ -37,18 +40,32 @@ class Model:
         """The continuation in pieces of whole characters, as it is generated."""
         return continuation(self._loaded, prompt, build(Sampling, sampling), self._report)[1]
 
-    def chat(self, messages: str | Sequence[Mapping[str, Any]], **sampling: Any) -> str:
-        """The reply to one message, or to a list of `role` and `content` that ends with the user's."""
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        **sampling: Any,
+    ) -> str:
+        """The reply to one message, or to a list of turns that ends with the user's or a tool's."""
+        notes: list[Note] = []
         try:
             turns = turns_of(
-                [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+                [{"role": "user", "content": messages}] if isinstance(messages, str) else messages, notes
             )
         except BadRow as fault:
             raise UserError(f"In the messages, {fault}") from None
-        if not turns or turns[-1].role != "user":
-            raise UserError("The last message must be the user's.")
-        chat = Chat(self._loaded, build(Sampling, sampling), turns[:-1], report=self._report)
-        return chat.say(turns[-1].content).text
+        questions = [at for at, turn in enumerate(turns) if turn.role == "user"]
+        if not questions or turns[-1].role not in ("user", "tool"):
+            raise UserError("The last message must be the user's, or a tool's result.")
+        earlier, asked = turns[: questions[-1]], turns[questions[-1] :]
+        chat = Chat(
+            self._loaded, build(Sampling, sampling), earlier, report=self._report, tools=tools_of(tools)
+        )
+        chat.renderer.prompt(turns, chat.tools, notes)
+        for reason in dict.fromkeys(note.reason for note in notes if note.outcome == "left out"):
+            self._report(Notice(f"Left out: {reason}.", warning=True))
+        return chat.answer(asked).text
 
     def logits(self, prompt: str | Sequence[int]) -> Tensor:
         """The fp32 logits after each token of a text or a list of ids: (tokens, vocabulary), on the CPU."""

@@ -1,21 +1,28 @@
 """Supervised fine-tuning: the replies of conversations are the targets."""
 
-import functools
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snuglm.config.adapter import AdapterFlags
+from snuglm.config.command_line import as_flags
+from snuglm.config.fields import Fields
 from snuglm.config.jobs import TrainingJob
 from snuglm.config.reading import Reading
 from snuglm.config.recipe import Recipe
 from snuglm.config.settings import REQUIRED, given_values, setting
+from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
+from snuglm.core.files import to_plain
 from snuglm.data.batches import BatchSource
 from snuglm.data.chat.batches import ChatBatches, ChatData, default_context, load_chat_data
+from snuglm.data.chat.encoding import Encoding
 from snuglm.data.chat.preview import Preview, preview
-from snuglm.data.chat.renderer import chat_tokenizer
+from snuglm.data.chat.renderer import SPLIT, chat_tokenizer
+from snuglm.data.chat.summary import UnknownColumns
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.record import RunRecord
 from snuglm.training.job import ResolvedJob
@@ -33,13 +40,19 @@ FEWEST_STEPS = 30
 @dataclass(frozen=True, kw_only=True)
 class SftJob(TrainingJob):
     init: str = setting(REQUIRED, "The model to tune.", metavar="MODEL")
-    data: tuple[str, ...] = setting(REQUIRED, "Conversations: JSONL, JSON, CSV or Parquet.", metavar="FILE")
+    data: tuple[str, ...] = setting(
+        REQUIRED,
+        "Conversations: JSONL, JSON, CSV, Excel, Parquet, or hf://datasets/OWNER/NAME.",
+        metavar="FILE",
+    )
     val: tuple[str, ...] = setting(
         (), "Conversations to validate on. Default: a share of --data.", metavar="FILE"
     )
     context: int | None = setting(None, "Most tokens in a conversation.", minimum=2)
     epochs: float | None = setting(None, "Passes over the conversations.", above=0)
     preview: bool = setting(False, "Show which tokens would be trained, and train nothing.")
+    skip_bad_rows: bool = setting(False, "Go on even if most rows of a file cannot be used.")
+    fields: Fields = Fields()
     adapter: AdapterFlags = AdapterFlags()
     reading: Reading = Reading()
 
@@ -65,11 +78,63 @@ class Sft(Method):
 
     def __init__(self, job: SftJob, resolved: ResolvedJob, report: Reporter) -> None:
         super().__init__(job, resolved, report)
-        self.data = functools.cache(self._load_data)
+        self._loaded: dict[Encoding, ChatData] = {}
+        self._told = False
 
-    def _load_data(self, context: int) -> ChatData:
-        job = self.job
-        return load_chat_data(job.data, job.val, job.reading, self.tokenizer(), context, self.report)
+    def data(self, context: int) -> ChatData:
+        """Of the run that is there if they are its conversations, and otherwise of a new one."""
+        record = self.run.record() if self.run.exists else None
+        if record and record.recipe.context == context and (data := self._data_of(record)):
+            return self._tell(data)
+        spec = self.base.spec if self.base_if_present and self.base else self.run.record().spec
+        return self._accept(self._load(self._encoding(context, spec)))
+
+    def _data_of(self, record: RunRecord) -> ChatData | None:
+        """None if the files do not give the examples that the run began with."""
+        encoding = self._encoding(record.recipe.context, record.spec)
+        data = self._load(encoding)
+        summaries = filter(None, (data.summary, data.val_summary))
+        was_split = any(each.reason == SPLIT for summary in summaries for each in summary.reasons)
+        if data.fingerprint != record.data_fingerprint and was_split:
+            data = self._load(replace(encoding, split=False))
+        return data if data.fingerprint == record.data_fingerprint else None
+
+    def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
+        return Encoding(context, self.job.reading, self.job.fields, spec.vocab_size)
+
+    def _load(self, encoding: Encoding, tokenizer: Tokenizer | None = None) -> ChatData:
+        if encoding not in self._loaded:
+            try:
+                data = load_chat_data(
+                    self.job.data, self.job.val, tokenizer or self.tokenizer(), encoding, self.report
+                )
+            except UnknownColumns as error:
+                raise self._with_command(error) from None
+            self._loaded[encoding] = data
+        return self._loaded[encoding]
+
+    def _accept(self, data: ChatData) -> ChatData:
+        if data.refusal and not self.job.skip_bad_rows:
+            error = data.refusal.error()
+            raise self._with_command(error) if isinstance(error, UnknownColumns) else error
+        return self._tell(data)
+
+    def _tell(self, data: ChatData) -> ChatData:
+        for notice in () if self._told else data.notices:
+            self.report(notice)
+        self._told = True
+        return data
+
+    def _with_command(self, error: UnknownColumns) -> UserError:
+        flags = dict.fromkeys(("prompt_field", "reply_field", "text_field")) | error.flags
+        return UserError(f"{error.cause}\nIf these are the right columns, run:\n  {self._command(flags)}")
+
+    def _command(self, changes: Mapping[str, Any]) -> str:
+        settings = {"init": self.job.init, "data": self.job.data, **given_values(self.job), **changes}
+        return f"snug {self.command} {as_flags(settings)}"
+
+    def data_summary(self, record: RunRecord) -> dict[str, Any]:
+        return to_plain(self.data(record.recipe.context).summary)
 
     def tokenizer(self) -> Tokenizer:
         if self.base_if_present is None and self.run.tokenizer.is_dir():
@@ -95,7 +160,7 @@ class Sft(Method):
             return None
         base = open_model(job.init, self.report)
         context = job.context or default_context(base.spec)
-        data = load_chat_data(job.data, job.val, job.reading, base.tokenizer, context, self.report)
+        data = self._accept(self._load(self._encoding(context, base.spec), base.tokenizer))
         return preview(data, base.tokenizer, context, given_val=bool(job.val))
 
     def plan(self, planner: "Planner") -> NewRun:
@@ -127,6 +192,26 @@ class Sft(Method):
         if base and record.base and base.fingerprint != record.base.fingerprint:
             return []  # Another tokenizer would make the same conversations look different.
         can_read = base or self.run.tokenizer.is_dir()
-        if can_read and self.data(record.recipe.context).fingerprint != record.data_fingerprint:
-            return ["the data is not the conversations it was tuned on"]
-        return []
+        # A hub's run is restored first, so that its weights are here for the command that is offered.
+        if not can_read or not self.run.exists or self._data_of(record):
+            return []
+        if self.run.checkpoints.steps() and self.run.record().id == record.id:
+            raise self._other_data(record)
+        return ["the data is not the conversations it was tuned on"]
+
+    def _other_data(self, record: RunRecord) -> UserError:
+        data = self._load(self._encoding(record.recipe.context, record.spec))
+        reasons = [f"  {notice.text}" for notice in data.notices]
+        folder = self.run.folder.resolve()
+        names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+        out = next(name for name in names if not name.exists())
+        changes = {"init": self.run.folder, "out": out, "hub": None, "resume": None, "until_step": None}
+        lines = [
+            f"{self.run.folder} holds a different run: the data is not the conversations it was tuned on.",
+            "If the files or the flags for columns changed, repeat its command or choose another --out.",
+            "If not, the snuglm that began it misread some rows, or trained other tokens than their replies.",
+            *(["They are now read like this:", *reasons] if reasons else []),
+            "To go on from its weights with the data as it is now, run:",
+            f"  {self._command(changes | {'skip_bad_rows': bool(data.refusal) or None})}",
+        ]
+        return UserError("\n".join(lines))

@@ -10,8 +10,8 @@ from snuglm.config.model_jobs import ExportJob
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.errors import UserError
-from snuglm.core.events import Reporter, silent
-from snuglm.data.chat.conversations import read_conversations
+from snuglm.core.events import Reporter
+from snuglm.data.chat.reading import check_conversations
 from snuglm.data.text.prepare import sources_available
 from snuglm.methods.pretrain import Pretraining, TrainJob
 from snuglm.methods.sft import Sft, SftJob
@@ -79,12 +79,8 @@ def _check_inputs(job: AutoJob, run: RunFolder, report: Reporter) -> None:
         raise UserError("--init brings its own tokenizer. Drop --vocab-size.")
     if "-" in job.chat:
         raise UserError("--chat cannot read standard input. Save the conversations to a file.")
-    if (
-        job.chat
-        and not run.chat.exists
-        and not sum(1 for _ in read_conversations(job.chat, job.chat_reading, silent))
-    ):
-        raise UserError(f"Found no conversation in {', '.join(job.chat)}. Give prompts with their replies.")
+    if job.chat and not run.chat.exists:
+        check_conversations(job.chat, job.chat_reading)
     if job.publish:
         check_publish(job.publish, report)
 

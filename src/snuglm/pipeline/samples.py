@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from snuglm.config.fields import Fields
 from snuglm.config.reading import Reading
-from snuglm.core.events import silent
-from snuglm.data.chat.conversations import read_conversations
+from snuglm.data.chat.reading import read_conversations
+from snuglm.data.chat.summary import Tally
 from snuglm.data.text.shards import Dataset
 from snuglm.infer.model import load
 from snuglm.store.run import RunFolder
@@ -16,7 +17,8 @@ def draw_samples(run: RunFolder, device: str, chat: Sequence[str], reading: Read
     """Replies to the first questions of the conversations, or continuations of held-out text."""
     model = load(run.folder, device)
     if chat and run.chat.exists:
-        turns = (message for each in read_conversations(chat, reading, silent) for message in each.messages)
+        rows = read_conversations(chat, reading, Fields(), Tally())
+        turns = (message for row in rows for message in row.conversation.messages)
         questions = (message.content for message in turns if message.role == "user")
         short = (text for text in questions if len(model.tokenizer.encode(text)) < model.spec.context // 2)
         asked = zip(range(SAMPLES), short, strict=False)

@@ -92,6 +92,10 @@ class Method(ABC):
         """A result that stands in for training, such as a preview."""
         return None
 
+    def data_summary(self, record: RunRecord) -> dict[str, Any] | None:
+        """What became of the rows of the data, if it has rows."""
+        return None
+
     def reads_standard_input(self) -> bool:
         return False
 

@@ -1,7 +1,8 @@
 """What a training run gives back. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class TrainResult:
     predicted_memory_bytes: int
     execution: dict[str, object]
     signal: int | None = None  # The one that paused the run.
+    summary: dict[str, Any] | None = field(default=None, kw_only=True)  # What became of the data's rows.
 
     @property
     def exit_code(self) -> int:

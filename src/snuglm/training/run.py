@@ -168,4 +168,5 @@ def _result(method: Method, state: RunState, hardware: Hardware, signal: int | N
         ).peak,
         execution=record.execution.by_flag(record.recipe),
         signal=signal,
+        summary=method.data_summary(record),
     )

@@ -1,20 +1,21 @@
-"""Conversations as training examples: cut to the context, counted, split and served in batches."""
+"""Conversations as training examples: counted, split and served in batches."""
 
 import hashlib
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from snuglm.config.reading import Reading
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
-from snuglm.core.events import Notice, Progress, Reporter, silent
+from snuglm.core.events import Notice, Reporter, silent
 from snuglm.core.seeds import derive
 from snuglm.data.batches import BatchSource, Example, shuffled
-from snuglm.data.chat.conversations import read_conversations
+from snuglm.data.chat.cache import open_examples
+from snuglm.data.chat.encoding import Encoding
+from snuglm.data.chat.example_file import Manifest, Selection
 from snuglm.data.chat.renderer import Renderer
+from snuglm.data.chat.summary import Refusal, Summary
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 LONGEST_DEFAULT_CONTEXT = 2048
@@ -27,25 +28,17 @@ FEWEST_TO_SPLIT = 40
 class ChatData:
     """The counts are of the data given, before a share of it is held out."""
 
-    train: Sequence[Example]
-    val: Sequence[Example]
+    train: Selection
+    val: Selection
     examples: int
     target_tokens: int
-    dropped: int
-    truncated: int
     fingerprint: str
     longest: int
     mean_length: float
-
-
-@dataclass
-class _Encoded:
-    examples: list[Example] = field(default_factory=list)
-    # The places of the conversations that could not be used as they stand.
-    incomplete: list[str] = field(default_factory=list)
-    too_long: list[str] = field(default_factory=list)
-    truncated: list[str] = field(default_factory=list)
-    longest_uncut: int = 0
+    summary: Summary
+    val_summary: Summary | None  # Of --val.
+    refusal: Refusal | None  # Why a new run should not begin on this data.
+    notices: list[Notice]
 
 
 def default_context(spec: ModelSpec) -> int:
@@ -55,99 +48,81 @@ def default_context(spec: ModelSpec) -> int:
 def load_chat_data(
     data: Sequence[str],
     val: Sequence[str],
-    reading: Reading,
     tokenizer: Tokenizer,
-    context: int,
+    encoding: Encoding,
     report: Reporter = silent,
 ) -> ChatData:
+    """`report` hears of the reading. What became of the rows is in the result, for the caller to tell."""
     renderer = Renderer(tokenizer)
-    given = _encode(data, reading, renderer, context, report)
-    held = _encode(val, reading, renderer, context, report).examples if val else _hold_out(given.examples)
-    held_digests = set(map(_digest, held))
-    train = [example for example in given.examples if _digest(example) not in held_digests]
+    given = _all_examples(data, renderer, encoding, report)
+    held = _all_examples(val, renderer, encoding, report) if val else _hold_out(given)
+    train = Selection(given.file, np.flatnonzero(~_among(given.column("digest"), held.column("digest"))))
     if not train:
         raise UserError("Every conversation is also in --val, which is never trained on. Give another --val.")
-    if val and len(train) < len(given.examples):
-        shared = len(given.examples) - len(train)
-        report(Notice(f"Conversations left out of training because they are also in --val: {shared:,}."))
+    manifest, val_manifest = given.file.manifest, held.file.manifest
+    notices = manifest.summary.notices() + (val_manifest.summary.notices() if val else [])
+    if val and len(train) < len(given):
+        shared = np.sum(given.column("part") == 0) - np.sum(train.column("part") == 0)
+        notices.append(
+            Notice(f"Conversations left out of training because they are also in --val: {shared:,}.")
+        )
     if not held:
-        report(Notice("Too few conversations to hold any out: validation uses the training ones. See --val."))
-    lengths = [len(example.tokens) for example in given.examples]
+        notices.append(
+            Notice("Too few conversations to hold any out: validation uses the training ones. See --val.")
+        )
+    digests = train.column("digest").tobytes() + b"/" + held.column("digest").tobytes()
     return ChatData(
         train=train,
         val=held or train[:MOST_VALIDATION],
-        examples=len(given.examples),
-        target_tokens=sum(example.targets for example in given.examples),
-        dropped=len(given.incomplete) + len(given.too_long),
-        truncated=len(given.truncated),
-        fingerprint=hashlib.sha256(b"".join([*map(_digest, train), b"/", *map(_digest, held)])).hexdigest(),
-        longest=max(lengths),
-        mean_length=sum(lengths) / len(lengths),
+        examples=len(given),
+        target_tokens=int(given.column("targets").sum(dtype=np.int64)),
+        fingerprint=hashlib.sha256(digests).hexdigest(),
+        longest=int(given.column("length").max()),
+        mean_length=int(given.column("length").sum(dtype=np.int64)) / len(given),
+        summary=manifest.summary,
+        val_summary=val_manifest.summary if val else None,
+        refusal=manifest.refusal or val_manifest.refusal,
+        notices=notices,
     )
 
 
-def _encode(
-    sources: Sequence[str], reading: Reading, renderer: Renderer, context: int, report: Reporter
-) -> _Encoded:
-    found, count = _Encoded(), 0
-    for count, conversation in enumerate(read_conversations(sources, reading, report), start=1):
-        if count % 5000 == 0:
-            report(Progress("Reading conversations", None, f"{count:,}"))
-        try:
-            speakers = {message.role for message in conversation.messages if message.content.strip()}
-            whole = renderer.example(conversation.messages) if speakers > {"assistant"} else None
-        except UserError as error:
-            raise UserError(f"{conversation.place}: {error}") from error
-        if whole is None or whole.trained is None or not whole.targets:
-            found.incomplete.append(conversation.place)
-            continue
-        # Nothing is learned from what follows the last target.
-        ends = np.flatnonzero(whole.trained) + 1
-        found.longest_uncut = max(found.longest_uncut, int(ends[-1]))
-        if ends[0] > context:
-            found.too_long.append(conversation.place)
-            continue
-        if ends[-1] > context:
-            found.truncated.append(conversation.place)
-        end = ends[ends <= context][-1]
-        found.examples.append(Example(whole.tokens[:end].copy(), whole.trained[:end].copy()))
-    if count >= 5000:
-        report(Progress("Reading conversations", 1, f"{count:,}"))
-    _account_for(found, ", ".join(sources), context, report)
-    return found
+def _all_examples(
+    sources: Sequence[str], renderer: Renderer, encoding: Encoding, report: Reporter
+) -> Selection:
+    file = open_examples(sources, renderer, encoding, report)
+    if not file.manifest.examples:
+        raise _nothing_left(file.manifest, ", ".join(sources), encoding.context)
+    return Selection(file, np.arange(file.manifest.examples))
 
 
-def _account_for(found: _Encoded, label: str, context: int, report: Reporter) -> None:
-    remedy = f"The longest has {found.longest_uncut:,} tokens; raise --context or shorten them."
-    if not found.examples and found.too_long:
-        raise UserError(
-            f"Nothing is left of {label}: {len(found.too_long):,} conversations were dropped because no "
-            f"reply begins within the context of {context:,} tokens. {remedy}"
-        )
-    if not found.examples:
-        raise UserError(f"Found no prompt with a reply in {label}. Give rows that have both.")
-    for places, what, advice in (
-        (found.incomplete, "Dropped for having no prompt or no reply", ""),
-        (found.too_long, f"Dropped because no reply begins within {context:,} tokens", remedy),
-        (found.truncated, f"Truncated to {context:,} tokens", remedy),
-    ):
-        if places:
-            text = f"{what}: {len(places):,} of the conversations, first {places[0]}. {advice}"
-            report(Notice(text.strip(), warning=True))
+def _nothing_left(manifest: Manifest, label: str, context: int) -> UserError:
+    if manifest.refusal and manifest.refusal.flags:
+        return manifest.refusal.error()
+    if not manifest.summary.read:
+        return UserError(f"Found no prompt with a reply in {label}. Give rows that have both.")
+    lines = [f"Nothing is left of {label} to train on.", *map(str, manifest.summary.reasons)]
+    if manifest.longest_uncut > context:
+        lines.append(f"The longest has {manifest.longest_uncut:,} tokens, and --context is {context:,}.")
+    return UserError("\n".join(lines))
 
 
-def _digest(example: Example) -> bytes:
-    mask = b"" if example.trained is None else example.trained.tobytes()
-    return hashlib.sha256(example.tokens.astype("<i4").tobytes() + mask).digest()
+def _among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin`, without the several copies of `digests` that it makes."""
+    ordered = np.sort(others)
+    return np.searchsorted(ordered, digests, "left") < np.searchsorted(ordered, digests, "right")
 
 
-def _hold_out(examples: Sequence[Example]) -> list[Example]:
+def _hold_out(given: Selection) -> Selection:
     """Chosen by content, so that row order does not matter and a repeat is never on both sides."""
-    distinct = {_digest(example): example for example in examples}
-    if len(distinct) < FEWEST_TO_SPLIT:
-        return []
-    count = min(MOST_VALIDATION, round(VALIDATION_SHARE * len(distinct)))
-    return [distinct[digest] for digest in sorted(distinct)[:count]]
+    firsts = np.unique(given.column("digest"), return_index=True)[1]
+    if len(firsts) < FEWEST_TO_SPLIT:
+        return given[:0]
+    parts = given.column("part")
+    numbers: list[int] = []
+    for first in firsts[: min(MOST_VALIDATION, round(VALIDATION_SHARE * len(firsts)))]:
+        end = next((at for at in range(first + 1, len(parts)) if parts[at] == 0), len(parts))
+        numbers += range(first, end)
+    return Selection(given.file, np.array(numbers))
 
 
 class ChatBatches(BatchSource):
@@ -163,5 +138,5 @@ class ChatBatches(BatchSource):
         return [train[shuffled(at, len(train), derive(self.seed, "epoch", epoch))] for epoch, at in visits]
 
     def validation(self, tokens: int) -> list[Example]:
-        totals = itertools.accumulate(len(example.tokens) for example in self.data.val)
-        return list(self.data.val[: 1 + sum(total < tokens for total in totals)])
+        totals = np.cumsum(self.data.val.column("length"))
+        return list(self.data.val[: 1 + int(np.sum(totals < tokens))])

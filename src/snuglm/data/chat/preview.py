@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from snuglm.data.batches import Example
 from snuglm.data.chat.batches import ChatData
+from snuglm.data.chat.summary import Summary
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 SHOWN = 3
@@ -29,20 +30,24 @@ class Preview:
     longest: int
     mean_length: float
     samples: list[list[Span]]
+    summary: Summary
+    val_summary: Summary | None
 
 
 def preview(data: ChatData, tokenizer: Tokenizer, context: int, given_val: bool) -> Preview:
     return Preview(
         examples=data.examples,
         target_tokens=data.target_tokens,
-        dropped=data.dropped,
-        truncated=data.truncated,
+        dropped=data.summary.dropped,
+        truncated=data.summary.cut,
         fingerprint=data.fingerprint,
         held_out=len(data.val) if given_val else data.examples - len(data.train),
         context=context,
         longest=data.longest,
         mean_length=data.mean_length,
         samples=[_spans(example, tokenizer) for example in data.train[:SHOWN]],
+        summary=data.summary,
+        val_summary=data.val_summary,
     )
 
 

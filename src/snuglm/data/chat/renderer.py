@@ -1,15 +1,18 @@
 """The one renderer: a conversation as tokens, for training, for chat and for what is exported."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from snuglm.core.errors import UserError
 from snuglm.data.batches import Example
-from snuglm.data.chat.conversations import Message
-from snuglm.data.chat.template import fill_template
+from snuglm.data.chat.conversations import Message, Tools, Unlearnable
+from snuglm.data.chat.escaping import Escaped, Escaper, any_of
+from snuglm.data.chat.replies import CLOSE, OPEN, Ending, Reply, ReplyFinder
+from snuglm.data.chat.summary import Note
+from snuglm.data.chat.template import QUESTION, REPLY, Template
 from snuglm.data.tokenizer.tokenizer import RESERVED, Tokenizer
 
 CHATML = (
@@ -21,9 +24,7 @@ CHATML = (
 # For other people's base models: the same layout in tokens that they were trained on. Where they have
 # ChatML's at all, these are among many unused ones of one embedding, which LoRA cannot tell apart.
 PLAIN = CHATML.replace("<|im_start|>", "### ").replace("'<|im_end|>\\n'", "eos_token + '\\n'")
-# Unicode keeps these for a program's internal use. They stand in for a character while a template runs.
-STAND_INS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
-PROBE = (Message("user", "SnugQuestion"), Message("assistant", "SnugReply"))
+SPLIT = "a conversation, split into several examples because the template rewrites earlier turns"
 
 
 def chat_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
@@ -54,86 +55,126 @@ class Renderer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = chat_tokenizer(tokenizer)
-        spellings = sorted(self.tokenizer.special_ids, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)))
-        closing = self._special.search(self.text(PROBE).partition(PROBE[1].content)[2])
+        self._special = any_of(self.tokenizer.special_ids)
+        self._plain = Template(self.tokenizer.chat_template or "", self.tokenizer.roles)
+        for_tools = getattr(self.tokenizer, "chat_templates", {}).get("tool_use")
+        self._for_tools = Template(for_tools, self.tokenizer.roles) if for_tools else self._plain
+        self.sources = (self._plain.source, self._for_tools.source)
+        self._exchange = self.text([QUESTION, REPLY])
+        closing = self._special.search(self._exchange.partition(REPLY.content)[2])
         if closing is None:
             raise UserError(
                 "The model's chat template does not close a reply with a special token, so it could never "
                 "stop. Add {{ eos_token }} after the reply in its chat_template.jinja."
             )
         self.end_marker = closing[0]
+        self._ending = Ending(closing[0], closing.string[closing.end() :], self._special)
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self.tokenizer, "\n".join(self.sources), self._exchange)
 
     def text(self, messages: Sequence[Message], prompt: bool = False) -> str:
-        return fill_template(self.tokenizer.chat_template or "", self.tokenizer.roles, messages, prompt)
+        return self._plain.text(messages, prompt=prompt)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], tools: Tools = (), notes: list[Note] | None = None
+    ) -> list[int]:
         """The tokens after which the assistant's next reply follows."""
-        disguised, originals = self._disguise(messages)
-        return self._encode(self.text(disguised, prompt=True), originals)[0]
+        template, escaped = self._prepare(messages, tools, [] if notes is None else notes)
+        text = escaped.mended(template.text(escaped.messages, escaped.tools, prompt=True))
+        return self._escaper.encode(text, escaped)[0]
 
-    def example(self, messages: Sequence[Message]) -> Example:
-        """The tokens of a whole conversation, with the replies and their end markers as targets."""
-        disguised, originals = self._disguise(messages)
-        text = self.text(disguised)
-        ids, offsets = self._encode(text, originals)
-        starts, ends = np.array(offsets).T
-        trained = np.zeros(len(ids), bool)
-        for index, message in enumerate(disguised):
-            if message.role == "assistant" and message.trained and index and message.content.strip():
-                start, end = self._reply_span(text, disguised[:index], message.content)
-                # Some tokenizers trim a token's offsets to leave out its spaces, which can empty them.
-                trained |= ((starts >= start) | (ends > start)) & (starts < end)
-        trained[0] = False
-        return Example(np.array(ids, np.int32), trained)
+    def examples(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = (),
+        notes: list[Note] | None = None,
+        split: bool = True,
+    ) -> list[Example]:
+        """A conversation with its replies and their end markers as targets, up to the last of them.
 
-    def _reply_span(self, text: str, before: Sequence[Message], reply: str) -> tuple[int, int]:
-        """A reply runs from where the model would be asked for it, through the next end marker."""
-        asked = self.text(before, prompt=True)
-        start = len(asked)
-        if not text.startswith(asked):
-            pairs = enumerate(zip(asked, text, strict=False))
-            start = next((at for at, (expected, found) in pairs if expected != found), len(text))
-        end = text.find(self.end_marker, start)
-        # Templates may trim a reply or leave out its reasoning, but its last word stays.
-        if end < 0 or reply.split()[-1].rpartition(">")[2] not in text[start:end]:
-            raise UserError(
-                "The model's chat template moves or rewrites this reply, so its tokens cannot be told from "
-                "the prompt's. Make user and assistant take turns, or use another chat_template.jinja."
-            )
-        return start, end + len(self.end_marker)
+        It is one example, unless the template writes an earlier reply in another way than the model must.
+        What happens to the conversation on the way is added to `notes`.
+        """
+        notes = [] if notes is None else notes
+        if messages and messages[0].role == "text":
+            return [self._plain_text(messages[0], notes)]
+        template, escaped = self._prepare(messages, tools, notes)
+        finder = ReplyFinder(template, escaped, self._ending, notes)
+        joined: list[Reply] = []
+        for reply in reversed(finder.replies() if split else finder.replies_in_one_text()):
+            host = next((later for later in joined if later.text.startswith(reply.text)), None)
+            if host is None:
+                joined.insert(0, reply)
+            else:
+                host.targets.extend(reply.targets)
+        if len(joined) > 1:
+            notes.append(Note("changed", SPLIT))
+        return [_example(*self._escaper.encode(each.text, escaped), each.targets) for each in joined]
 
-    def _disguise(self, messages: Sequence[Message]) -> tuple[Sequence[Message], dict[int, str]]:
-        """Swap the first character of each spelled special token for a stand-in; also give the way back."""
-        everything = "\n".join(message.content for message in messages)
-        firsts = {spelled[0] for spelled in self._special.findall(everything)}
-        if not firsts:
-            return messages, {}
-        unused = [char for char in STAND_INS if char not in everything]
-        if len(unused) < len(firsts):
-            raise UserError("This text holds the noncharacters U+FDD0 to U+FDEF. Remove them.")
-        swaps = dict(zip(sorted(firsts), unused, strict=False))
+    def _prepare(
+        self, messages: Sequence[Message], tools: Tools, notes: list[Note]
+    ) -> tuple[Template, Escaped]:
+        """The template for a conversation, and what it can take of it."""
+        template = self._for_tools if tools else self._plain
+        if any(message.calls for message in messages):
+            if template.call_style is None:
+                advice = "Tool calls need a model whose template has them, such as Qwen's or Llama 3.1's."
+                raise Unlearnable("a tool call, which the model's chat template cannot write", advice)
+            notes.append(Note("used", "tool calls"))
+        if tools and template.takes_tools:
+            notes.append(Note("used", "tool definitions"))
+        elif tools:
+            notes.append(Note("left out", "the definitions in 'tools', for which the template has no place"))
+        if any(each.name and each.role != "tool" for each in messages) and not template.takes_names:
+            notes.append(Note("left out", "the key 'name' of a turn"))
+        escaped = self._escaper.escape(messages, tools)
+        if escaped.originals:
+            notes.append(Note("used", "text that spells a special token, kept as text"))
+        if any(message.reasoning for message in messages):
+            escaped = replace(escaped, messages=_with_reasoning(template, escaped.messages, notes))
+        return template, escaped
 
-        def hide(spelled: re.Match[str]) -> str:
-            return swaps[spelled[0][0]] + spelled[0][1:]
+    def _plain_text(self, message: Message, notes: list[Note]) -> Example:
+        """Between the tokens that part documents in pretraining."""
+        notes.append(Note("used", "plain text, trained without the chat template"))
+        if self._special.search(message.content):
+            notes.append(Note("used", "text that spells a special token, kept as text"))
+        ids, offsets = self.tokenizer.encode_with_offsets(message.content)
+        length = len(message.content)
+        edges = [0, *(edge for gap in message.untrained for edge in gap), length + 1]
+        return _example(
+            [self.tokenizer.start_id, *ids, self.tokenizer.eos_id],
+            [(0, 0), *offsets, (length, length + 1)],
+            [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end],
+        )
 
-        disguised = [replace(each, content=self._special.sub(hide, each.content)) for each in messages]
-        return disguised, {ord(stand_in): first for first, stand_in in swaps.items()}
 
-    def _encode(self, text: str, originals: dict[int, str]) -> tuple[list[int], list[tuple[int, int]]]:
-        if not originals:
-            encoded = self.tokenizer.backend.encode(text, add_special_tokens=False)
-            return encoded.ids, encoded.offsets
-        ids: list[int] = []
-        offsets: list[tuple[int, int]] = []
-        start = 0
-        for marker in [*self._special.finditer(text), None]:
-            between = text[start : marker and marker.start()].translate(originals)
-            more, spans = self.tokenizer.encode_with_offsets(between)
-            ids += more
-            offsets += [(start + first, start + last) for first, last in spans]
-            if marker:
-                ids.append(self.tokenizer.special_ids[marker[0]])
-                offsets.append(marker.span())
-                start = marker.end()
-        return ids, offsets
+def _with_reasoning(template: Template, messages: Sequence[Message], notes: list[Note]) -> Sequence[Message]:
+    """A template with no key for reasoning may know it by its tags within the reply."""
+    if template.takes_reasoning:
+        notes.append(Note("used", "reasoning"))
+        return messages
+    if OPEN not in template.source and CLOSE not in template.source:
+        advice = "The model's template has no place for it. To train it, write it into the reply."
+        notes.append(Note("left out", "reasoning (reasoning_content, thinking)", advice))
+        return [replace(message, reasoning="") for message in messages]
+    notes.append(Note("used", "reasoning"))
+    return [_inline(message) if message.reasoning else message for message in messages]
+
+
+def _inline(message: Message) -> Message:
+    thought = f"{OPEN}\n{message.reasoning.strip()}\n{CLOSE}\n\n"
+    untrained = tuple((start + len(thought), end + len(thought)) for start, end in message.untrained)
+    return replace(message, content=thought + message.content, reasoning="", untrained=untrained)
+
+
+def _example(ids: list[int], offsets: list[tuple[int, int]], targets: list[tuple[int, int]]) -> Example:
+    starts, ends = map(np.array, zip(*offsets, strict=True))
+    trained = np.zeros(len(ids), bool)
+    for start, end in targets:
+        # Some tokenizers trim a token's offsets to leave out its spaces, which can empty them.
+        trained |= ((starts >= start) | (ends > start)) & (starts < end)
+    trained[0] = False
+    return Example(np.array(ids, np.int32), trained)

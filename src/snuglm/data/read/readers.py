@@ -41,29 +41,34 @@ def read_documents(
 
 
 def read_records(
-    sources: Sequence[str], reading: Reading = _DEFAULTS, report: Reporter = silent
+    sources: Sequence[str],
+    reading: Reading = _DEFAULTS,
+    report: Reporter = silent,
+    *,
+    log: ReadLog | None = None,
+    keep_faults: bool = False,
 ) -> Iterator[Record]:
     """Every row or object of the sources. A table's cells are strings; JSON and Parquet keep their types."""
     check_encoding(reading.encoding)
-    log = ReadLog(report)
-    unpacker = Unpacker(functools.partial(_records_in, reading), reading, log, strict=True)
+    log = log or ReadLog(report)
+    unpacker = Unpacker(functools.partial(_records_in, reading, keep_faults), reading, log, strict=True)
     yield from unpacker.read(find_files(sources, reading, log))
     log.finish(list_skipped=True)
 
 
-def _records_in(reading: Reading, file: SourceFile, content: Content) -> Iterator[Record]:
+def _records_in(reading: Reading, keep_faults: bool, file: SourceFile, content: Content) -> Iterator[Record]:
     if isinstance(content, TextFile):
-        records = sniff_records(content, file.name, reading, insist=file.among == "named")
+        records = sniff_records(content, file.name, reading, file.among == "named", keep_faults)
         if records is None and content.head.strip():
             raise Unwanted("it holds no records; give JSONL, JSON, CSV with a header, xlsx or Parquet")
         content = records or iter(())
     for record in content:
-        yield dataclasses.replace(record, fields=_normalized(record.fields))
+        yield dataclasses.replace(record, fields=normalized(record.fields), file=file.name)
 
 
-def _normalized(value: Any) -> Any:
+def normalized(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _normalized(item) for key, item in value.items()}
+        return {key: normalized(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_normalized(item) for item in value]
+        return [normalized(item) for item in value]
     return normalize_text(value) if isinstance(value, str) else value

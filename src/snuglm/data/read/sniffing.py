@@ -19,8 +19,20 @@ def has_dataset_suffix(name: str) -> bool:
 
 
 def sniff_records(
-    text: TextFile, name: str, reading: Reading, insist: bool = False
+    text: TextFile, name: str, reading: Reading, insist: bool = False, keep_faults: bool = False
 ) -> Iterator[Record] | None:
+    """With `keep_faults`, a line that cannot be parsed is a record with a `fault`, and no error."""
+    records = _sniff(text, name, reading, insist)
+    return records if records is None or keep_faults else map(_sound, records)
+
+
+def _sound(record: Record) -> Record:
+    if record.fault:
+        raise record.fault
+    return record
+
+
+def _sniff(text: TextFile, name: str, reading: Reading, insist: bool) -> Iterator[Record] | None:
     """The content counts before the extension. With `insist`, whatever opens like JSON is read as JSON."""
     suffix = suffix_of(name)
     if suffix in CODE_SUFFIXES or not text.head.strip():

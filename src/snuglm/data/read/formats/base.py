@@ -3,8 +3,8 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from snuglm.core.errors import SnugError, UserError, first_line
 
@@ -23,6 +23,10 @@ class Record:
     fields: dict[str, Any]
     place: str
     sheet: str = ""
+    names: tuple[str, ...] = field(default=(), compare=False)  # The keys as the file spells them.
+    container: Literal["json", "table", "arrow"] = "json"
+    file: str = ""
+    fault: "Malformed | None" = None  # Of a line that could not be parsed, in a file that goes on after it.
 
 
 class Unwanted(UserError):
@@ -42,6 +46,7 @@ class Malformed(UserError):
 
     def __init__(self, fault: str, remedy: str) -> None:
         super().__init__(f"{fault}. {remedy}, or read the file as plain text with --no-records.")
+        self.advice = f"{fault}. {remedy}."
 
 
 class Excludable(UserError):

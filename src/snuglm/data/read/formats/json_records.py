@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from snuglm.config.reading import Reading
+from snuglm.data.read.files import JSON_LINES_SUFFIXES, suffix_of
 from snuglm.data.read.formats.base import (
     JSON_DEPTH,
     RECORD_CHARS,
@@ -43,12 +44,37 @@ def looks_like_json(head: str, whole: bool) -> bool:
 
 def json_records(chunks: Iterator[str], name: str, reading: Reading) -> Iterator[Record]:
     stream = JsonStream(chunks, name)
-    if stream.peek() == "{":
-        yield from _first_object(stream, reading)
+    by_lines, first = suffix_of(name) in JSON_LINES_SUFFIXES, True
     while opening := stream.peek():
-        place = stream.place
-        yield from _array(stream, place) if opening == "[" else _records(stream.value(), place)
+        place, line, given = stream.place, stream.line, False
+        try:
+            for record in _next_value(stream, reading, first):
+                given = True
+                yield record
+        except Malformed as error:
+            # Within an array or a wrapper there is no telling where the next record begins.
+            if given or not (by_lines or (opening == "{" and not first)):
+                raise
+            yield from _broken_lines(stream, place, line, error)
+        first = False
         stream.take(",")
+
+
+def _next_value(stream: JsonStream, reading: Reading, first: bool) -> Iterator[Record]:
+    opening, place = stream.peek(), stream.place
+    if opening == "[":
+        return _array(stream, place)
+    return _first_object(stream, reading) if first and opening == "{" else _records(stream.value(), place)
+
+
+def _broken_lines(stream: JsonStream, place: str, line: int, error: Malformed) -> Iterator[Record]:
+    """A fault for each line from `line` up to the next that opens a record."""
+    yield Record({}, place, fault=error)
+    if stream.line == line:
+        stream.skip_line()
+    while stream.peek() not in ("", "{", "["):
+        yield Record({}, stream.place, fault=error)
+        stream.skip_line()
 
 
 def _array(stream: JsonStream, place: str) -> Iterator[Record]:
@@ -123,7 +149,8 @@ def _is_record(value: dict[str, Any], lists: dict[str, list[Any]], reading: Read
     """Whether an object's lists are details of it, such as its authors, and not what the file is for."""
     own = {normalize_key(key) for key, item in value.items() if isinstance(item, str | int | float)}
     talks = any(isinstance(item, list) and any(map(_is_turn, item)) for item in value.values())
-    if talks or (own & PROMPT_NAMES and own & REPLY_NAMES) or len(str(lists)) < len(str(value)) / 2:
+    answered = own & REPLY_NAMES or lists.keys() & {"instances", "answers", "answers.text", "completions"}
+    if talks or (own & PROMPT_NAMES and answered) or len(str(lists)) < len(str(value)) / 2:
         return True
     return bool(own & (TEXT_NAMES | asked_names(reading.text_field))) and not _WRAPPERS & lists.keys()
 
@@ -165,7 +192,8 @@ def _numbered(items: Iterable[Any], name: str) -> Iterator[Record]:
 
 def _records(value: Any, place: str) -> Iterator[Record]:
     if isinstance(value, dict):
-        yield Record(dict(zip(_cached_names(tuple(value)), value.values(), strict=True)), place)
+        names = tuple(value)
+        yield Record(dict(zip(_cached_names(names), value.values(), strict=True)), place, names=names)
     elif isinstance(value, str):
         yield Record({"text": value}, place)
     elif isinstance(value, list) and any(map(_is_turn, value)):

@@ -76,6 +76,12 @@ class JsonStream:
         self._advance(end)
         return value
 
+    def skip_line(self) -> None:
+        while (end := self._text.find("\n", self._at)) < 0 and not self._ended:
+            self._at = len(self._text) - len(END)
+            self._read_more()
+        self._advance(end if end >= 0 else len(self._text) - len(END))
+
     def array_items(self) -> Iterator[tuple[Any, str]]:
         """The items of the array that comes next, each with its place."""
         for number in self._members("[", "]"):
@@ -102,19 +108,19 @@ class JsonStream:
             if not self.take(",") and self.peek() != closing:
                 raise self._invalid(f"expecting a comma or {closing}")
 
-    def _invalid(self, cause: str) -> Malformed:
-        if self._at >= len(self._text) - len(END):
+    def _invalid(self, cause: str, at: int | None = None, lines: int = 0) -> Malformed:
+        at = self._at if at is None else at
+        if at >= len(self._text) - len(END):
             cause = "the file ends early"
-        return Malformed(f"{self.place} is not valid JSON: {cause}", "Correct it")
+        return Malformed(f"{self.name} line {self.line + lines} is not valid JSON: {cause}", "Correct it")
 
     def _explained(self, error: ValueError) -> Malformed:
         if not isinstance(error, json.JSONDecodeError):
             return self._invalid("a number has thousands of digits")
         # A line that lacks its end is noticed only on the next one, so name the last that had any text.
         before = self._text[self._at : error.pos]
-        self.line += (before.rstrip() if self._text[error.pos] in ("{", END) else before).count("\n")
-        self._at = error.pos
-        return self._invalid(error.msg[0].lower() + error.msg[1:].removesuffix(" at"))
+        lines = (before.rstrip() if self._text[error.pos] in ("{", END) else before).count("\n")
+        return self._invalid(error.msg[0].lower() + error.msg[1:].removesuffix(" at"), error.pos, lines)
 
     def _advance(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)

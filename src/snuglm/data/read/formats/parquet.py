@@ -38,12 +38,12 @@ def _records(batches: Iterator[Any], file: OpenFile) -> Iterator[Record]:
     for batch in batches:
         batch.validate(full=True)
         file.outermost.count_expanded(file.depth + 1, batch.nbytes)
-        names = unique_names(batch.schema.names)
+        spelled, names = tuple(batch.schema.names), unique_names(batch.schema.names)
         for row in zip(*map(_values, batch.columns), strict=True):
             place = f"{file.name} row {next(numbers)}"
             if batch.nbytes > RECORD_CHARS and sum(len(v) for v in row if isinstance(v, str)) > RECORD_CHARS:
                 raise too_long(place)
-            yield Record(dict(zip(names, row, strict=True)), place)
+            yield Record(dict(zip(names, row, strict=True)), place, names=spelled, container="arrow")
 
 
 def _values(column: Any) -> list[Any]:

@@ -51,12 +51,13 @@ def find_header(rows: Sequence[Sequence[str]], known: Set[str]) -> Header:
 def table_records(
     rows: Iterable[tuple[str, Sequence[str]]], header: Header, *, ragged: bool, sheet: str = ""
 ) -> Iterator[Record]:
-    """`rows` are (place, cells), none empty. Unless `ragged`, a cell beyond the header is an error."""
+    """`rows` are (place, cells), none empty. Unless `ragged`, a cell beyond the header is a fault."""
     names, width = header.names, len(header.names)
     heading: list[str] = []
+    spelled: tuple[str, ...] = ()
     for at, (place, cells) in enumerate(rows):
         if at <= header.row:
-            heading = list(map(normalize_key, cells))
+            heading, spelled = list(map(normalize_key, cells)), tuple(cells)
             width = max(len(names), len(cells)) if at == header.row else width
             continue
         if heading and len(cells) == len(heading) and list(map(normalize_key, cells)) == heading:
@@ -65,12 +66,14 @@ def table_records(
             continue  # A table copied from a chat comes within a code fence.
         if len(cells) > width and filled_width(cells) > width and not ragged:
             fault = f"{place} has {filled_width(cells)} cells, and the table has {width} columns"
-            raise Malformed(fault, "Put quotes around a cell that holds the separator")
+            remedy = "Put quotes around a cell that holds the separator"
+            yield Record({}, place, sheet, container="table", fault=Malformed(fault, remedy))
+            continue
         fields = dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
         for number, cell in enumerate(cells[len(names) :], start=len(names) + 1):
             if cell.strip():
                 fields[str(number)] = cell
-        yield Record(fields, place, sheet)
+        yield Record(fields, place, sheet, spelled, "table")
 
 
 def _names_a_column(row: Sequence[str], below: Sequence[Sequence[str]], known: Set[str]) -> bool:

@@ -1,0 +1,56 @@
+"""What to tell the user about a row of no known shape."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from snuglm.data.chat.cells import ALL_BLANKS, is_blank, parsed
+from snuglm.data.chat.conversations import UnknownShape
+from snuglm.data.chat.shapes import METADATA, PROMPT_KEYS, REPLY_KEYS, SYSTEM_KEYS, Columns
+
+MOST_COLUMNS_SHOWN = 30
+
+
+def unknown_shape(values: Mapping[str, Any], spelled: Mapping[str, str], columns: Columns) -> UnknownShape:
+    leaves = dict(_leaves({spelled.get(key, key): value for key, value in values.items()}, ""))
+    shown = ", ".join(repr(name[:60]) for name in list(leaves)[:MOST_COLUMNS_SHOWN]) or "none"
+    if "input_ids" in values:
+        return UnknownShape(f"Its columns are {shown}. Give the text that these ids were made from.", {})
+    named = [name for name in (columns.fields.prompt_field, columns.fields.reply_field) if name]
+    if named:
+        needs = f"It needs a prompt and a reply, and was to have {' and '.join(map(repr, named))}."
+    else:
+        needs = "A row needs messages, a prompt and a reply, or text; other columns must be named."
+    if "text" in values:
+        needs += " To train on the column of text alone, give --text-field text."
+    return UnknownShape(f"Its columns are {shown}. {needs}", _flags(leaves))
+
+
+def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(inner := parsed(value), dict) and inner:
+            yield from _leaves(inner, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _flags(leaves: Mapping[str, Any]) -> dict[str, str]:
+    """Known names keep their side. Otherwise the two longest texts are prompt and reply, in their order."""
+    filled = [name for name, value in leaves.items() if not is_blank(value, ALL_BLANKS)]
+    names = [
+        name for name in filled if name.lower() not in SYSTEM_KEYS and not isinstance(leaves[name], bytes)
+    ]
+    words = [name for name in names if any(map(str.isalpha, str(leaves[name])))]
+    names = [name for name in names if not METADATA.fullmatch(name.lower())]
+    if len(names) < 2 <= len(words):
+        names = words
+    prompt, reply = (
+        next((name for name in names if name.lower().rpartition(".")[2] in keys), None)
+        for keys in (PROMPT_KEYS, REPLY_KEYS)
+    )
+    others = [name for name in names if name not in (prompt, reply)]
+    wanted = [prompt, reply].count(None)
+    longest = sorted(others, key=lambda name: (name not in words, -len(str(leaves[name]))))[:wanted]
+    guesses = [name for name in others if name in longest]
+    if len(guesses) == wanted:
+        return {"prompt_field": prompt or guesses[0], "reply_field": reply or guesses[-1]}
+    return {"text_field": guesses[0]} if wanted == 2 and guesses else {}

@@ -1,0 +1,149 @@
+"""Conversations from people's files. A row that gives none is counted, with the reason."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snuglm.config.fields import Fields
+from snuglm.config.reading import Reading
+from snuglm.core.errors import UserError
+from snuglm.data.chat.cells import (
+    ALL_BLANKS,
+    PANDAS_BLANKS,
+    TABLE_BLANKS,
+    is_blank,
+    parsed,
+    truth,
+    without_nulls,
+)
+from snuglm.data.chat.conversations import BadRow, Conversation, Message
+from snuglm.data.chat.guessing import unknown_shape
+from snuglm.data.chat.row import Row
+from snuglm.data.chat.shapes import LABEL_KEYS, REPLY_KEYS, Columns, conversation_of
+from snuglm.data.chat.summary import Note, Tally
+from snuglm.data.chat.turns import text_of
+from snuglm.data.read.formats.base import Record, normalize_key
+from snuglm.data.read.log import ReadLog
+from snuglm.data.read.readers import read_records
+
+SAMPLE_ROWS = 200
+INCOMPLETE = "no prompt or no reply"
+
+
+@dataclass(frozen=True)
+class Found:
+    """The caller counts it in the tally, once it knows what becomes of it."""
+
+    conversation: Conversation
+    file: str
+    place: str
+    notes: list[Note]
+
+
+def read_conversations(
+    sources: Sequence[str], reading: Reading, fields: Fields, tally: Tally, log: ReadLog | None = None
+) -> Iterator[Found]:
+    """Preference pairs and rows labelled bad are among them: what to make of those is the method's choice."""
+    records = read_records(sources, _knowing(reading, fields), log=log, keep_faults=True)
+    for (file, _), group in itertools.groupby(records, operator.attrgetter("file", "sheet")):
+        sample = list(itertools.islice(group, SAMPLE_ROWS))
+        blanks = TABLE_BLANKS if sample[0].container == "table" else PANDAS_BLANKS
+        columns = Columns(fields, reading.text_field, blanks, _label_keys(sample))
+        for record in itertools.chain(sample, group):
+            for values in _rows_in(record, fields):
+                row = Row(values, [])
+                try:
+                    conversation = _conversation(row, record, columns)
+                except BadRow as fault:
+                    tally.drop_bad(file, record.place, fault)
+                    continue
+                if row.is_trained():
+                    yield Found(conversation, file, record.place, row.notes + _unused(row, record))
+                else:
+                    tally.drop(file, record.place, "marked as not to be trained")
+
+
+def check_conversations(sources: Sequence[str], reading: Reading) -> None:
+    """Raise what training would, as far as that can be told without a tokenizer."""
+    tally = Tally()
+    for found in read_conversations(sources, reading, Fields(), tally):
+        tally.keep(found.file, found.place, ())
+    if refusal := tally.refusal():
+        raise refusal.error()
+    if not tally.summary().trained:
+        raise UserError(f"Found no conversation in {', '.join(sources)}. Give prompts with their replies.")
+
+
+def _knowing(reading: Reading, fields: Fields) -> Reading:
+    """Named columns tell a table's header from a title above it."""
+    named = ",".join(filter(None, (fields.prompt_field, fields.reply_field)))
+    names = [name for path in named.split(",") for name in (path, path.partition(".")[0])]
+    wanted = [name for name in (reading.text_field, *names) if name and not name.isdigit()]
+    return replace(reading, text_field=",".join(wanted) or None)
+
+
+def _label_keys(sample: Sequence[Record]) -> list[str]:
+    """Among labels such as 0, 1 and 2, the 0 is a class and no verdict."""
+    return [
+        key
+        for key in LABEL_KEYS
+        if any(isinstance(record.fields.get(key), bool) for record in sample)
+        or all(
+            is_blank(record.fields.get(key), ALL_BLANKS) or truth(record.fields[key]) is not None
+            for record in sample
+        )
+    ]
+
+
+def _rows_in(record: Record, fields: Fields) -> list[Mapping[str, Any]]:
+    """One row, unless it is a task with several instances."""
+    values = record.fields
+    if record.container == "arrow":
+        values = {key: without_nulls(value) for key, value in values.items()}
+    if fields.prompt_field or fields.reply_field:
+        return [values]
+    # OpenAI's preference rows keep the messages and tools one level down.
+    if "preferred_output" in values or "preferred_completion" in values:
+        return [_merged(values, "input", parsed(values.get("input")))]
+    instances = parsed(values.get("instances"))
+    if isinstance(instances, list) and values.keys().isdisjoint(REPLY_KEYS):
+        return [_merged(values, "instances", instance) for instance in instances or [{"output": None}]]
+    return [values]
+
+
+def _merged(values: Mapping[str, Any], key: str, inner: Any) -> Mapping[str, Any]:
+    if not isinstance(inner, dict):
+        return values
+    outer = {name: value for name, value in values.items() if name != key}
+    return outer | {normalize_key(name): value for name, value in inner.items()}
+
+
+def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
+    if record.fault:
+        raise BadRow("a line that cannot be parsed", record.fault.advice)
+    conversation = conversation_of(row, columns)
+    if conversation is None:
+        raise unknown_shape(row.values, _spellings(record), columns)
+    speakers = {message.role for message in conversation.messages if not message.is_blank}
+    if not (speakers > {"assistant"} or speakers == {"text"}):
+        raise BadRow(INCOMPLETE)
+    if not columns.fields.system:
+        return conversation
+    if conversation.messages[0].role in ("system", "text"):
+        row.notes.append(Note("left out", "--system, where a row has its own or is plain text"))
+        return conversation
+    system = Message("system", text_of(columns.fields.system, "--system"))
+    rejected = conversation.rejected and (system, *conversation.rejected)
+    return replace(conversation, messages=(system, *conversation.messages), rejected=rejected)
+
+
+def _spellings(record: Record) -> dict[str, str]:
+    return {normalize_key(name): name.replace("\ufeff", "").strip() for name in record.names if name.strip()}
+
+
+def _unused(row: Row, record: Record) -> list[Note]:
+    unused = row.unused()
+    spelled = _spellings(record) if unused else {}
+    return [Note("left out", f"the column {spelled.get(key, key)!r}") for key in unused]
