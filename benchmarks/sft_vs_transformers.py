@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from snuglm.config.reading import Reading
 from snuglm.data.chat.batches import ChatBatches, default_context, load_chat_data
+from snuglm.data.chat.encoding import Encoding
 from snuglm.runtime.host import resident_sizes
 from snuglm.weights.locate import open_model
 
@@ -25,7 +25,7 @@ RATE, SEED = 1e-3, 0
 
 def batches_of(options: argparse.Namespace) -> list[list]:
     stored = open_model(options.model)
-    data = load_chat_data([options.data], [], Reading(), stored.tokenizer, default_context(stored.spec))
+    data = load_chat_data([options.data], [], stored.tokenizer, Encoding(default_context(stored.spec)))
     source = ChatBatches(data, options.batch_size, SEED)
     return [source.batch(step) for step in range(1, options.steps + 1)]
 

@@ -58,7 +58,7 @@ def test_no_call_in_the_source_counts_on_linux():
         renames = name in ("os.replace", "os.rename", "shutil.move") or name.endswith(".rename")
         if renames and not place.startswith("config/files.py"):
             faults.append(f"{place} must use config.files.rename")
-        if name in ("shlex.quote", "shlex.join") and not place.startswith("cli/console.py"):
+        if name in ("shlex.quote", "shlex.join") and not place.startswith("config/command_line.py"):
             faults.append(f"{place} must use cli.console.quoted")
     assert faults == []
 

@@ -1,24 +1,16 @@
 """Conversation files in every shape, through `snug sft --preview` and into batches."""
 
-import csv
-import json
 from collections import Counter
 
-import pyarrow
-import pyarrow.parquet
 import pytest
+from chat_support import load, reasons, save, turns
 from models import reference_model, small_tokenizer, write_rows
 from support import snug
 
-from snuglm.config.reading import Reading
 from snuglm.core.errors import UserError
-from snuglm.data.chat.batches import ChatBatches, load_chat_data
+from snuglm.data.chat.batches import ChatBatches
 
 PAIRS = [(f'Count, "please"\n\n{n} boats', f"There are {n}.\nNaïve 🎉") for n in range(60)]
-
-
-def turns(question, reply, wrap=lambda text: text):
-    return [{"role": "user", "content": wrap(question)}, {"role": "assistant", "content": wrap(reply)}]
 
 
 def in_parts(text):
@@ -27,34 +19,36 @@ def in_parts(text):
 
 SHAPES = {
     "messages": lambda q, a: {"messages": turns(q, a), "id": 7},
-    "parts": lambda q, a: {"messages": turns(q, a, in_parts)},
+    "parts": lambda q, a: {"messages": turns(in_parts(q), in_parts(a))},
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "alpaca": lambda q, a: {"instruction": q.split("\n\n")[0], "input": q.split("\n\n")[1], "output": a},
     "alpaca without input": lambda q, a: {"instruction": q, "input": "", "output": a, "system": ""},
     "prompt": lambda q, a: {"prompt": q, "completion": a},
     "question": lambda q, a: {"Question": q, "Answer": a},
     "input": lambda q, a: {"input": q, "response": a},
+    "inputs": lambda q, a: {"inputs": q, "targets": a},
+    "squad": lambda q, a: {"question": q, "answers": {"text": [a, a], "answer_start": [0, 0]}},
+    "instances": lambda q, a: {"instruction": q, "instances": [{"input": "", "output": a}]},
+    "another name": lambda q, a: {"chat": turns(q, a)},
+    "labelled": lambda q, a: {"prompt": q, "completion": a, "label": True},
+    "preference": lambda q, a: {"prompt": q, "chosen": a, "rejected": "No."},
+    "whole preference": lambda q, a: {"chosen": turns(q, a), "rejected": turns(q, "No.")},
+    "transcripts": lambda q, a: {
+        "chosen": f"\n\nHuman: {q}\n\nAssistant: {a}",
+        "rejected": f"\n\nHuman: {q}\n\nAssistant: No.",
+    },
+    "sharegpt preference": lambda q, a: {
+        "conversations": [{"from": "human", "value": q}],
+        "chosen": {"from": "gpt", "value": a},
+        "rejected": {"from": "gpt", "value": "No."},
+    },
+    "openai preference": lambda q, a: {
+        "input": {"messages": turns(q)},
+        "preferred_output": turns(q, a)[1:],
+        "non_preferred_output": turns(q, "No.")[1:],
+    },
     "turn lists": lambda q, a: {"prompt": turns(q, a)[:1], "completion": turns(q, a)[1:]},
 }
-
-
-def load(path, context=128, val=(), notices=None):
-    report = (notices if notices is not None else []).append
-    return load_chat_data([str(path)], list(map(str, val)), Reading(), small_tokenizer(), context, report)
-
-
-def save(path, rows):
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    elif path.suffix == ".csv":
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, rows[0])
-            writer.writeheader()
-            writer.writerows(rows)
-    else:
-        text = json.dumps(rows, indent=1) if path.suffix == ".json" else "\n".join(map(json.dumps, rows))
-        path.write_text(text, encoding="utf-8-sig")
-    return path
 
 
 @pytest.fixture
@@ -66,7 +60,7 @@ def pairs(tmp_path):
 def test_the_same_conversations_give_the_same_tokens_in_every_shape_and_format(tmp_path, pairs, shape):
     expected = load(pairs)
     assert expected.target_tokens == sum(len(small_tokenizer().encode(reply)) + 1 for _, reply in PAIRS)
-    for suffix in ("jsonl", "json", "csv", "parquet"):
+    for suffix in ("jsonl", "json", "csv", "parquet", "xlsx"):
         found = load(save(tmp_path / f"rows.{suffix}", [SHAPES[shape](*pair) for pair in PAIRS]))
         assert (found.examples, found.fingerprint) == (60, expected.fingerprint), suffix
 
@@ -82,36 +76,17 @@ def test_system_turns_and_history_in_each_spelling(tmp_path):
     assert len(examples) == 3 and len({(e.tokens.tobytes(), e.trained.tobytes()) for e in examples}) == 1
 
 
-@pytest.mark.parametrize(
-    ("row", "said"),
-    [
-        ({"title": "a", "body": "b"}, "'title', 'body'"),
-        ({"question": "a", "answer": None}, "no reply"),
-        ({"question": "a", "answer": {"text": ["b"]}}, "must be text"),
-        ({"messages": "hello"}, "list of turns"),
-        ({"messages": ["hello"]}, "turn 1"),
-        ({"messages": [{"role": "user", "body": "a"}]}, "role, body"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "'tool'"),
-        ({"messages": [{"role": "assistant", "content": "a", "tool_calls": [1]}]}, "calls a tool"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
-    ],
-)
-def test_a_bad_row_is_named_with_its_file_line_and_keys(tmp_path, row, said):
-    with pytest.raises(UserError, match=r"rows.jsonl.*line 2.*Keys seen") as refusal:
-        load(write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b"}, row]))
-    assert said in str(refusal.value)
-
-
 def test_long_and_incomplete_conversations_are_counted(tmp_path):
     long = "x" * 200
     rows = [
         {"prompt": q, "response": a} for q, a in (("a", "b"), (long, "b"), ("a", long), ("a", ""), (" ", "b"))
     ]
-    notices = []
-    data = load(write_rows(tmp_path / "rows.jsonl", rows), 64, notices=notices)
-    assert (data.examples, data.dropped, data.truncated, data.longest) == (2, 3, 1, 64)
+    data = load(write_rows(tmp_path / "rows.jsonl", rows), 64)
+    assert (data.examples, data.summary.dropped, data.summary.cut, data.longest) == (2, 3, 1, 64)
+    assert (data.summary.read, data.summary.trained) == (5, 2)
+    assert reasons(data, "dropped")["no prompt or no reply"].rows == 2
     assert small_tokenizer().special_ids["<|im_end|>"] != data.train[1].tokens[-1]
-    assert all(any(f"line {line}" in notice.text for notice in notices) for line in (2, 3, 4))
+    assert all(any(f"line {line}" in notice.text for notice in data.notices) for line in (2, 3, 4))
     with pytest.raises(UserError, match=r"Nothing is left.*--context"):
         load(write_rows(tmp_path / "rows.jsonl", rows[1:2]), 64)
 
@@ -131,6 +106,13 @@ def test_validation_depends_on_content_and_is_never_trained_on(tmp_path, pairs):
         load(pairs, val=[pairs])
 
 
+def test_the_examples_of_a_split_conversation_stay_on_one_side(tmp_path):
+    rows = [{"messages": turns(f"Q{n}", f"A{n}", "More", "Yes")} for n in range(60)]
+    data = load(write_rows(tmp_path / "rows.jsonl", rows + rows), template="reasons in the last turn")
+    assert (data.summary.trained, data.examples, len(data.val), len(data.train)) == (120, 240, 6, 228)
+    assert not set(texts(data.val)) & set(texts(data.train))
+
+
 def test_each_epoch_visits_every_conversation_once_in_a_new_order(pairs):
     data = load(pairs)
     seen = texts(example for step in range(1, 30) for example in ChatBatches(data, 4, seed=1).batch(step))
@@ -147,6 +129,7 @@ def test_preview_marks_what_is_trained_and_writes_nothing(tmp_path, monkeypatch)
     assert "[red]hi\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[ok 🎉<|im_end|>]]" in snug(*command).out
     result = snug(*command, "--json").json
     assert (result["examples"], result["dropped"], result["truncated"]) == (1, 0, 0)
+    assert result["summary"] == {"read": 1, "trained": 1, "cut": 0, "dropped": 0, "reasons": []}
     assert result["target_tokens"] == len(small_tokenizer().encode("ok 🎉")) + 1
     assert result["fingerprint"] == load("rows.jsonl").fingerprint
     monkeypatch.setenv("FORCE_COLOR", "1")

@@ -35,10 +35,8 @@ REASONING = """{% for message in messages %}<|im_start|>{{ message.role }}
 
 
 def targets(renderer, messages):
-    example = renderer.example(messages)
-    return renderer.tokenizer.backend.decode(
-        example.tokens[example.trained].tolist(), skip_special_tokens=False
-    )
+    ids = [token for each in renderer.examples(messages) for token in each.tokens[each.trained].tolist()]
+    return renderer.tokenizer.backend.decode(ids, skip_special_tokens=False)
 
 
 def with_start_token():
@@ -60,7 +58,7 @@ def without_chatml():
         (without_chatml, "{}<|endoftext|>{}<|endoftext|>"),
         (lambda: Tokenizer.load(smol_folder()), "{}<|im_end|>{}<|im_end|>"),
         (lambda: small_tokenizer().with_chat_template(TRIMMING), "{}<|im_end|>{}<|im_end|>"),
-        (lambda: small_tokenizer().with_chat_template(REASONING), "{}<|im_end|><think></think>{}<|im_end|>"),
+        (lambda: small_tokenizer().with_chat_template(REASONING), "<think></think>{}<|im_end|>" * 2),
     ],
 )
 def test_ids_equal_those_of_transformers_and_only_replies_are_targets(tmp_path, make, trained):
@@ -69,7 +67,8 @@ def test_ids_equal_those_of_transformers_and_only_replies_are_targets(tmp_path, 
     apply = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template
     for turns in (TURNS, TURNS[1:]):
         plain = [{"role": turn.role, "content": turn.content} for turn in turns]
-        assert renderer.example(turns).tokens.tolist() == apply(plain)["input_ids"]
+        ids, whole = renderer.examples(turns)[-1].tokens.tolist(), apply(plain)["input_ids"]
+        assert whole in (ids, ids + renderer.tokenizer.encode("\n"))
         assert renderer.prompt(turns[:-1]) == apply(plain[:-1], add_generation_prompt=True)["input_ids"]
         assert targets(renderer, turns) == trained.format(TURNS[2].content, TURNS[4].content)
     assert stop_ids(renderer.tokenizer)[0] == renderer.tokenizer.special_ids[trained.rpartition("{}")[2]]
@@ -88,11 +87,11 @@ tricky = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=6).map
 @given(tricky, tricky)
 def test_whatever_a_turn_spells_stays_text(question, reply):
     tokenizer, reply = small_tokenizer(), f"A{reply}"
-    example = Renderer(tokenizer).example([Message("user", question), Message("assistant", reply)])
+    (example,) = Renderer(tokenizer).examples([Message("user", question), Message("assistant", reply)])
     start, end = (tokenizer.special_ids[text] for text in ("<|im_start|>", "<|im_end|>"))
     asked, answered = tokenizer.encode(f"user\n{question}"), tokenizer.encode(f"assistant\n{reply}")
     newline = tokenizer.encode("\n")
-    assert example.tokens.tolist() == [start, *asked, end, *newline, start, *answered, end, *newline]
+    assert example.tokens.tolist() == [start, *asked, end, *newline, start, *answered, end]
     assert example.tokens[example.trained].tolist() == [*tokenizer.encode(reply), end]
 
 
@@ -114,5 +113,5 @@ def test_a_reply_of_weight_zero_is_only_context():
 def test_an_unusable_template_is_refused_but_does_not_block_other_uses(template, said):
     tokenizer = small_tokenizer().with_chat_template(template)
     with pytest.raises(UserError, match=said):
-        Renderer(tokenizer).example(TURNS)
+        Renderer(tokenizer).examples(TURNS)
     assert tokenizer.eos_id in stop_ids(tokenizer) and chat_tokenizer(tokenizer) is tokenizer

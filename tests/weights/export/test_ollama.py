@@ -13,8 +13,8 @@ from llama_cpp import TOOLS
 from models import reference_model, small_tokenizer
 from support import snug
 
-from snuglm.data.chat.conversations import turns_of
 from snuglm.data.chat.renderer import CHATML, Renderer
+from snuglm.data.chat.turns import turns_of
 
 OLLAMA = shutil.which(
     "ollama", path=f"{os.environ.get('PATH', '')}{os.pathsep}{TOOLS.parents[1] / 'ollama/bin'}"

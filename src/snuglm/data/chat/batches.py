@@ -100,10 +100,10 @@ def _nothing_left(manifest: Manifest, label: str, context: int) -> UserError:
         return manifest.refusal.error()
     if not manifest.summary.read:
         return UserError(f"Found no prompt with a reply in {label}. Give rows that have both.")
-    lines = [f"Nothing is left of {label} to train on.", *map(str, manifest.summary.reasons)]
+    cause = f"Nothing is left of {label} to train on."
     if manifest.longest_uncut > context:
-        lines.append(f"The longest has {manifest.longest_uncut:,} tokens, and --context is {context:,}.")
-    return UserError("\n".join(lines))
+        cause += f" The longest row has {manifest.longest_uncut:,} tokens, and --context is {context:,}."
+    return UserError("\n".join([cause, *map(str, manifest.summary.reasons)]))
 
 
 def _among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ _TRUTHS = {
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "-1", "bad", "undesirable", "rejected"), False),
 }
 _PYTHON_TOKEN = re.compile(
-    r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*"|, *dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL
+    r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL
 )
 _LITERALS = {"nan": "None", "null": "None", "true": "True", "false": "False"}
 

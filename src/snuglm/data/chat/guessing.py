@@ -4,8 +4,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from snuglm.data.chat.cells import ALL_BLANKS, is_blank, parsed
+from snuglm.data.chat.columns import (
+    CHOSEN_KEYS,
+    METADATA,
+    PROMPT_KEYS,
+    REJECTED_KEYS,
+    REPLY_KEYS,
+    SYSTEM_KEYS,
+    Columns,
+)
 from snuglm.data.chat.conversations import UnknownShape
-from snuglm.data.chat.shapes import METADATA, PROMPT_KEYS, REPLY_KEYS, SYSTEM_KEYS, Columns
 
 MOST_COLUMNS_SHOWN = 30
 
@@ -37,7 +45,9 @@ def _flags(leaves: Mapping[str, Any]) -> dict[str, str]:
     """Known names keep their side. Otherwise the two longest texts are prompt and reply, in their order."""
     filled = [name for name, value in leaves.items() if not is_blank(value, ALL_BLANKS)]
     names = [
-        name for name in filled if name.lower() not in SYSTEM_KEYS and not isinstance(leaves[name], bytes)
+        name
+        for name in filled
+        if name.lower() not in SYSTEM_KEYS + REJECTED_KEYS and not isinstance(leaves[name], bytes)
     ]
     words = [name for name in names if any(map(str.isalpha, str(leaves[name])))]
     names = [name for name in names if not METADATA.fullmatch(name.lower())]
@@ -45,7 +55,7 @@ def _flags(leaves: Mapping[str, Any]) -> dict[str, str]:
         names = words
     prompt, reply = (
         next((name for name in names if name.lower().rpartition(".")[2] in keys), None)
-        for keys in (PROMPT_KEYS, REPLY_KEYS)
+        for keys in (PROMPT_KEYS, REPLY_KEYS + CHOSEN_KEYS)
     )
     others = [name for name in names if name not in (prompt, reply)]
     wanted = [prompt, reply].count(None)

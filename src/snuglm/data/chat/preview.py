@@ -45,13 +45,13 @@ def preview(data: ChatData, tokenizer: Tokenizer, context: int, given_val: bool)
         context=context,
         longest=data.longest,
         mean_length=data.mean_length,
-        samples=[_spans(example, tokenizer) for example in data.train[:SHOWN]],
+        samples=[spans_of(example, tokenizer) for example in data.train[:SHOWN]],
         summary=data.summary,
         val_summary=data.val_summary,
     )
 
 
-def _spans(example: Example, tokenizer: Tokenizer) -> list[Span]:
+def spans_of(example: Example, tokenizer: Tokenizer) -> list[Span]:
     assert example.trained is not None
     spelled = {token: text.encode() for text, token in tokenizer.special_ids.items()}
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

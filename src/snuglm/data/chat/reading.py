@@ -18,10 +18,11 @@ from snuglm.data.chat.cells import (
     truth,
     without_nulls,
 )
+from snuglm.data.chat.columns import LABEL_KEYS, REPLY_KEYS, Columns
 from snuglm.data.chat.conversations import BadRow, Conversation, Message
 from snuglm.data.chat.guessing import unknown_shape
 from snuglm.data.chat.row import Row
-from snuglm.data.chat.shapes import LABEL_KEYS, REPLY_KEYS, Columns, conversation_of
+from snuglm.data.chat.shapes import conversation_of
 from snuglm.data.chat.summary import Note, Tally
 from snuglm.data.chat.turns import text_of
 from snuglm.data.read.formats.base import Record, normalize_key

@@ -16,6 +16,8 @@ from snuglm.data.chat.template import Template
 
 OPEN, CLOSE = "<think>", "</think>"
 BEFORE, INSIDE = "SnugBefore", "SnugInside"
+# A text shorter than this can be found in a rendering by chance.
+TELLING_LENGTH = 32
 ROLE_NAMES = {"system": "the system message", "user": "a question", "tool": "a tool's result"}
 
 
@@ -24,6 +26,7 @@ class Reply:
     """`text` ends with the reply's end marker. `targets` are ranges of it."""
 
     text: str
+    start: int
     targets: list[tuple[int, int]]
 
 
@@ -50,7 +53,7 @@ class ReplyFinder:
         for index, message in enumerate(self.escaped.messages):
             if index and message.role == "assistant" and message.trained and not message.is_blank:
                 found.append(self._reply(index))
-                self._check_context(self.escaped.messages[checked:index], found[-1].text)
+                self._check_context(checked, index, found[-1])
                 checked = index + 1
         if checked and not all(message.is_blank for message in self.escaped.messages[checked:]):
             self.notes.append(Note("left out", "the turns after the last reply"))
@@ -67,7 +70,7 @@ class ReplyFinder:
                     len(asked) if text.startswith(asked) else self._start_by_cue(text, index, len(messages))
                 )
                 end = self._end(text, start, message)
-                found.append(Reply(text[:end], [(start, end)]))
+                found.append(Reply(text[:end], start, [(start, end)]))
         return found
 
     def _text(self, messages: Sequence[Message], prompt: bool = False) -> str:
@@ -82,7 +85,7 @@ class ReplyFinder:
         if reply.content.strip() not in text[start:]:
             text, start = self._with_reasoning(text, start, asked, reply.content)
         self._check_reply(reply, text[start:])
-        return Reply(text, _targets(reply, text, start))
+        return Reply(text, start, _targets(reply, text, start))
 
     def _start_by_cue(self, text: str, index: int, count: int) -> int:
         """For a prompt that is no prefix of the text: the template has moved something before the reply, or
@@ -144,7 +147,7 @@ class ReplyFinder:
         if thought.lstrip().startswith(OPEN) and _holds(written, answer):
             if not _has_reasoning(reply.content, written):
                 self.notes.append(Note("left out", "reasoning that the template does not write"))
-        elif _has_a_trace(written, reply.content):
+        elif _has_its_end(written, reply.content):
             self.notes.append(Note("changed", "a reply, which the template rewrites"))
         elif reply.calls:
             self.notes.append(
@@ -153,21 +156,28 @@ class ReplyFinder:
         else:
             raise _cannot_tell()
 
-    def _check_context(self, messages: Sequence[Message], text: str) -> None:
-        for message in messages:
-            if message.is_blank:
+    def _check_context(self, first: int, index: int, reply: Reply) -> None:
+        """Of the messages from `first` up to the reply at `index`."""
+        messages, before = self.escaped.messages[: index + 1], reply.text[: reply.start]
+        for at in range(first, index):
+            role, content = messages[at].role, messages[at].content
+            if messages[at].is_blank:
                 self.notes.append(Note("used", "a blank turn, kept as context"))
-            elif message.role == "assistant" or _holds(text, message.content):
                 continue
-            elif _has_a_trace(text, message.content):
-                self.notes.append(Note("changed", f"{ROLE_NAMES[message.role]}, which the template rewrites"))
-            elif message.role == "system":
+            is_there = role == "assistant" or _holds(before, content)
+            if is_there and (role in ("user", "assistant") or len(content) >= TELLING_LENGTH):
+                continue
+            marked = [*messages[:at], replace(messages[at], content=INSIDE), *messages[at + 1 :]]
+            if INSIDE in self._text(marked):
+                if not is_there:
+                    self.notes.append(Note("changed", f"{ROLE_NAMES[role]}, which the template rewrites"))
+            elif role == "system":
                 advice = "To train with it, write it into the question."
                 self.notes.append(
                     Note("left out", "the system message, which the template leaves out", advice)
                 )
             else:
-                raise BadRow(f"{ROLE_NAMES[message.role]} that the template leaves out")
+                raise BadRow(f"{ROLE_NAMES[role]} that the template leaves out")
 
 
 def _targets(reply: Message, text: str, start: int) -> list[tuple[int, int]]:
@@ -196,14 +206,9 @@ def _has_reasoning(content: str, written: str) -> bool:
     return thought in written.rpartition(CLOSE)[0]
 
 
-def _has_a_trace(text: str, content: str) -> bool:
-    """Whether most of the words are there, or those after any reasoning."""
-    words = content.rpartition(CLOSE)[2].split()
-    present = set(text.split())
-    return (
-        2 * sum(word in present or (len(word) > 3 and word in text) for word in words) > len(words)
-        or not words
-    )
+def _has_its_end(written: str, content: str) -> bool:
+    """A template may rewrite a reply, but if the last word is missing, the end marker is not the reply's."""
+    return content.split()[-1].rpartition(">")[2].casefold() in written.casefold()
 
 
 def _cannot_tell() -> BadRow:

@@ -176,7 +176,7 @@ def _add_part(content: _Content, part: Row, label: str) -> None:
         content.text += text_of(part.take(key), label)
         if not part.is_trained():
             content.untrained.append((start, len(content.text)))
-    elif part.filled(MEDIA_KEYS) or any(word in kind for word in (*MEDIA_KEYS, "file", "document")):
+    elif part.filled(MEDIA_KEYS) or {*MEDIA_KEYS, "file", "document"} & {*kind.split("_")}:
         raise Unlearnable(MEDIA, f"{label} has a part of type {kind!r}.")
     else:
         raise BadRow(MALFORMED, f"{label} has a part of type {kind!r} with {', '.join(part.values)}.")
