@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+import transformers
+from chat_support import tokenizer_with
 from models import reference_model, small_tokenizer
 from support import SNUG, snug
 
@@ -12,6 +14,7 @@ from snuglm.config.model_jobs import ChatJob
 from snuglm.config.sampling import Sampling
 from snuglm.core.errors import UserError
 from snuglm.data.chat.renderer import chat_tokenizer
+from snuglm.infer import chat as chat_module
 from snuglm.infer.chat import start_chat
 from snuglm.infer.model import load
 
@@ -95,3 +98,22 @@ def test_ctrl_c_ends_only_the_reply(tmp_path):
             assert process.stderr.readline().strip() == b"[cut off]"
         rest, _ = process.communicate(timeout=30)
     assert process.returncode == 0 and len(rest) < 8000
+
+
+def test_tools_and_their_results_reach_the_model_as_in_training(tmp_path, monkeypatch):
+    reference_model(tmp_path, tokenizer=tokenizer_with("tools"), max_position_embeddings=512)
+    tools = [{"type": "function", "function": {"name": "tides"}}]
+    call = {"type": "function", "function": {"name": "tides", "arguments": {"port": "Brest"}}}
+    messages = [
+        {"role": "user", "content": "When?", "mood": "glad"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Noon"},
+    ]
+    prompts, notices, request = [], [], chat_module.Request
+    monkeypatch.setattr(
+        chat_module, "Request", lambda *given: prompts.append(list(given[0])) or request(*given)
+    )
+    load(tmp_path, report=notices.append).chat(messages, tools=tools, max_tokens=1)
+    apply = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template
+    assert prompts == [apply(messages, tools=tools, add_generation_prompt=True)["input_ids"]]
+    assert "'mood'" in notices[0].text

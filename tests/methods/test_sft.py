@@ -1,9 +1,15 @@
+import functools
 import json
+import shlex
 import shutil
 
 import pytest
+from chat_support import tokenizer_with, turns
+from models import reference_model, write_rows
 from runs import assert_identical, command, metrics, tensors
 from support import snug
+
+from snuglm.methods import sft
 
 PAIRS = {"hi": "ok", "Who paints?": "The miller", "What is warm?": "warm bread"}
 
@@ -65,3 +71,38 @@ def test_a_full_tune_goes_on_from_a_hub_without_its_base(tune, base, tmp_path):
     shutil.rmtree(tmp_path / "copy")
     assert tune("second", *flags).json["status"] == "done" and tune("whole", "--steps", 4).code == 0
     assert_identical(tmp_path / "second", tmp_path / "whole")
+
+
+def test_a_run_that_began_with_whole_conversations_goes_on_with_them(tmp_path, monkeypatch):
+    reference_model(tmp_path / "model", tokenizer=tokenizer_with("reasons in the last turn"))
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"messages": turns(q, a, "More", a)} for q, a in PAIRS.items()]
+    )
+
+    def tune(out, *flags):
+        return snug(
+            "sft", "--init", tmp_path / "model", "--data", rows, "--out", tmp_path / out, "--steps", 4, *flags
+        )
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(sft, "Encoding", functools.partial(sft.Encoding, split=False))
+        assert tune("whole").code == tune("parts", "--until-step", 2).code == 0
+    resumed = tune("parts")
+    assert resumed.code == 0 and "split" not in resumed.err and "split" in tune("new").err
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("from_hub", [False, True])
+def test_a_run_whose_rows_are_now_read_otherwise_says_why_and_how_to_go_on(tune, tmp_path, from_hub):
+    flags = ["--steps", 4, "--lora-rank", 2, "--hub", tmp_path / "hub"]
+    assert tune("my run", *flags, "--until-step", 2).code == 0
+    # The same examples as before, for a reader that takes no notice of labels.
+    rows = [{"prompt": q, "response": a, "label": q != "hi"} for q, a in PAIRS.items()]
+    write_rows(tmp_path / "chat.jsonl", rows)
+    if from_hub:
+        shutil.rmtree(tmp_path / "my run")
+    refused = tune("my run", *flags, "--resume")
+    assert refused.code == 2 and "labelled as a bad example" in refused.err and "line 1" in refused.err
+    result = snug(*shlex.split(refused.err.splitlines()[-1])[1:], "--json").json
+    assert (result["status"], result["summary"]["dropped"]) == ("done", 1)
+    assert result["path"] == str(tmp_path / "my run-2")

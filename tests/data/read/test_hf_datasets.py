@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from chat_support import load, save, turns
 from reading_support import ROWS, TEXTS, as_jsonl, as_parquet, refusal, texts
 
 from snuglm.core.errors import SnugError
@@ -95,3 +96,12 @@ def test_a_failed_download_stops_the_work_and_skips_nothing(hub):
     hub.broken = True
     with pytest.raises(SnugError, match=r"Could not download .*test\.jsonl"):
         texts(ROOT)
+
+
+def test_conversations_are_downloaded_once(hub, monkeypatch, tmp_path):
+    rows = [{"messages": turns(text, "Yes.")} for text in TEXTS]
+    monkeypatch.setitem(FILES, "data/chats.parquet", as_parquet(rows))
+    expected = load(save(tmp_path / "rows.jsonl", rows)).fingerprint
+    assert load(f"{ROOT}/data/chats*").fingerprint == expected
+    hub.broken = True
+    assert load(f"{ROOT}/data/chats*").fingerprint == expected
