@@ -10,8 +10,8 @@ from snuglm.config.model_jobs import ExportJob
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.errors import UserError
-from snuglm.core.events import Reporter, silent
-from snuglm.data.chat.conversations import read_conversations
+from snuglm.core.events import Reporter
+from snuglm.data.chat.reading import check_conversations
 from snuglm.data.text.prepare import sources_available
 from snuglm.methods.pretrain import Pretraining, TrainJob
 from snuglm.methods.sft import Sft, SftJob
@@ -80,10 +80,7 @@ def _check_inputs(job: AutoJob, run: RunFolder, report: Reporter) -> None:
     if "-" in job.chat:
         raise UserError("--chat cannot read standard input. Save the conversations to a file.")
     if job.chat and not run.chat.exists:
-        count = sum(1 for _ in read_conversations(job.chat, job.chat_reading, silent))
-        if count == 0:
-            sources = ", ".join(job.chat)
-            raise UserError(f"Found no conversation in {sources}. Give prompts with their replies.")
+        check_conversations(job.chat, job.chat_reading)
     if job.publish:
         check_publish(job.publish, report)
 
