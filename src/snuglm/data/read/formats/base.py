@@ -3,9 +3,9 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from snuglm.core.errors import SnugError, UserError, first_line, require
 
@@ -24,6 +24,10 @@ class Record:
     fields: dict[str, Any]
     place: str
     sheet: str = ""
+    names: tuple[str, ...] = field(default=(), compare=False)  # The keys as the file spells them.
+    container: Literal["json", "table", "arrow"] = "json"
+    file: str = ""
+    fault: "Malformed | None" = None  # Of a line that could not be parsed, in a file that goes on after it.
 
 
 class Unwanted(UserError):
@@ -47,6 +51,7 @@ class Malformed(UserError):
 
     def __init__(self, fault: str, remedy: str) -> None:
         super().__init__(f"{fault}. {remedy}, or read the file as plain text with --no-records.")
+        self.advice = f"{fault}. {remedy}."
 
 
 class Excludable(UserError):
