@@ -7,13 +7,6 @@ from support import prose, snug
 from snuglm.data.tokenizer import conversion, converter
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SNUG_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture
 def converts_here(monkeypatch):
     """Convert tokenizers in this process, which saves importing transformers each time. Lists the calls."""
