@@ -80,7 +80,8 @@ def _check_inputs(job: AutoJob, run: RunFolder, report: Reporter) -> None:
     if "-" in job.chat:
         raise UserError("--chat cannot read standard input. Save the conversations to a file.")
     if job.chat and not run.chat.exists:
-        check_conversations(job.chat, job.chat_reading)
+        # A tokenizer trained here gets ChatML, which has no tools.
+        check_conversations(job.chat, job.chat_reading, bool(job.init or job.preparing.tokenizer))
     if job.publish:
         check_publish(job.publish, report)
 

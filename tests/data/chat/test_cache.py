@@ -8,10 +8,10 @@ import pytest
 from chat_support import load
 from models import write_rows
 
+from snuglm.core.cache import cache_folder
 from snuglm.core.errors import UserError
 from snuglm.core.events import Progress
 from snuglm.data.chat import encoding
-from snuglm.data.chat.cache import cache_folder
 from snuglm.data.chat.renderer import Renderer
 
 
@@ -37,7 +37,7 @@ def everything(data):
 
 
 def entries():
-    return list(cache_folder().glob("*.examples"))
+    return list(cache_folder("conversations").glob("*.examples"))
 
 
 def test_a_rerun_gives_the_same_without_rendering(rows, rendered):
@@ -94,7 +94,7 @@ def test_an_interrupted_or_overtaken_reading_leaves_no_entry(rows, rendered, mon
         load(rows, report=interrupt)
     with pytest.raises(UserError, match="changed while it was read"):
         load(rows, report=lambda event: rows.write_text(rows.read_text().replace("q", "Q")))
-    assert {path.suffix for path in cache_folder().iterdir()} <= {".lock"}
+    assert {path.suffix for path in cache_folder("conversations").iterdir()} <= {".lock"}
     events = []
     load(rows, report=events.append)
     assert [event.fraction == 1 for event in events if isinstance(event, Progress)] == [False, False, True]

@@ -239,6 +239,13 @@ def test_a_spelled_marker_changes_no_other_token_of_a_sentencepiece_tokenizer():
     assert list(map(backend.id_to_token, example.tokens.tolist())) == expected
 
 
+def test_a_template_named_for_tools_is_used_for_rows_that_have_them():
+    tokenizer = tokenizer_with("plain").with_chat_template(TEMPLATES["plain"])
+    tokenizer.chat_templates = {"default": TEMPLATES["plain"], "tool_use": TEMPLATES["tools"]}
+    examples = [Renderer(tokenizer).examples(turns_of(turns("a", "b")), tools)[0] for tools in ((), TIDES)]
+    assert [shown(example).partition(":")[0] for example in examples] == ["user", "tools"]
+
+
 def test_definitions_that_the_template_has_no_place_for_are_named():
     assert "left out: the definitions in 'tools'" in rendered("plain", turns("a", "b"), TIDES)[1]
     examples, notes = rendered(framed("{{ m.content }}", TOOLS), turns("a", "b"), TIDES)

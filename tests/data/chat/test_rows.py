@@ -186,6 +186,13 @@ def test_a_label_among_classes_is_no_verdict(read):
     assert examples == [A_B] * 3 and "the column 'label'" in reasons(data, "left out")
 
 
+def test_roles_and_labels_as_people_type_them(read):
+    typed = [{"Role": "User:", "Content": "a"}, {"role": " ＧＰＴ ", "content": "b"}]
+    rows = ({"messages": json.dumps(typed), "Label": label} for label in ("TRUE", "false.", "No", "unsure"))
+    examples, data = read(*rows, suffix="csv")
+    assert examples == [A_B] * 2 and reasons(data, "left out")["the column 'Label'"].first.endswith("line 5")
+
+
 def test_steps_are_trained_only_if_all_are_right(read):
     rows = ({"prompt": "a", "completions": ["b", "c"], "labels": [True, last]} for last in (True, False))
     assert read(*rows)[0] == ["user:a|assistant:[[b\nc|]]"]
@@ -343,6 +350,12 @@ def test_one_field_alone_and_a_misspelled_one(read):
     assert read({"question": "b", "input": "a"}, reply_field="question")[0] == [A_B]
     assert read({"x": "a", "y": "b"}, text_field="x,y")[0] == [A_B]
     assert "'typo'" in next(iter(reasons(read(GOOD, prompt_field="prompt,typo")[1], "left out")))
+
+
+def test_rows_without_the_named_columns_keep_their_shape_unless_all_are(read):
+    examples, data = read(GOOD, {"x": "a", "y": "b"}, prompt_field="x", reply_field="y")
+    assert (examples, data.refusal) == ([A_B] * 2, None)
+    assert "'prompt', 'response'" in read(GOOD, prompt_field="typo")[1].refusal.message
 
 
 def test_a_title_above_a_header_of_named_columns(tmp_path):

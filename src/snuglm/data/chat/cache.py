@@ -13,6 +13,7 @@ from typing import IO
 
 from filelock import FileLock
 
+from snuglm.core.cache import cache_folder
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Event, Notice, Reporter
 from snuglm.core.files import Damaged, remove, sha256_of, sha256_of_json, to_plain, written_aside
@@ -23,12 +24,7 @@ from snuglm.data.read.files import SourceFile
 from snuglm.data.read.log import ReadLog
 from snuglm.data.read.sources import find_files
 
-KEPT_DAYS = 30
-
-
-def cache_folder() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("SNUG_CACHE") or Path(shared, "snuglm"), "conversations")
+KIND, KEPT_DAYS = "conversations", 30
 
 
 def open_examples(
@@ -41,7 +37,7 @@ def open_examples(
     with contextlib.ExitStack() as held:
         if key is None or not _lock(held, key, report):
             return _unkept(write)
-        path = cache_folder() / f"{key}.examples"
+        path = cache_folder(KIND) / f"{key}.examples"
         if found := _reuse(path, report):
             return found
         _remove_unused(path.parent)
@@ -54,7 +50,7 @@ def open_examples(
 
 def _lock(held: contextlib.ExitStack, key: str, report: Reporter) -> bool:
     """Of several processes that want the same entry, one makes it while the others wait."""
-    folder = cache_folder()
+    folder = cache_folder(KIND)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # The tokens are the user's text.
         held.enter_context(FileLock(folder / f"{key}.lock"))

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from typing import Any
 
 from snuglm.data.read.readers import normalized
@@ -30,9 +31,14 @@ def is_blank(value: Any, spellings: frozenset[str] = frozenset()) -> bool:
     return value is None or value != value or (isinstance(value, list | dict) and not value)
 
 
+def as_word(value: Any) -> str:
+    """A role or a verdict without the differences that people do not mean, as in `User:`."""
+    return unicodedata.normalize("NFKC", str(value)).strip().rstrip(".:").lower()
+
+
 def truth(value: Any) -> bool | None:
     """None for a value that says neither yes nor no."""
-    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    return _TRUTHS.get(as_word(value)) if isinstance(value, str | int | float) else None
 
 
 def parsed(value: Any) -> Any:

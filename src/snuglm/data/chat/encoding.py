@@ -10,9 +10,9 @@ from snuglm.config.reading import Reading
 from snuglm.core.events import Progress, Reporter
 from snuglm.data.batches import Example
 from snuglm.data.chat.conversations import BadRow, Unlearnable
-from snuglm.data.chat.reading import INCOMPLETE, Found, read_conversations
+from snuglm.data.chat.reading import Found, read_conversations
 from snuglm.data.chat.renderer import Renderer
-from snuglm.data.chat.summary import Note, Tally
+from snuglm.data.chat.summary import INCOMPLETE, LABELLED_BAD, Note, Tally
 from snuglm.data.read.log import ReadLog
 
 TASK = "Preparing conversations"
@@ -54,7 +54,7 @@ class Encoder:
     def _examples(self, found: Found) -> list[Example]:
         conversation, notes, context = found.conversation, found.notes, self.encoding.context
         if conversation.label is False:
-            self.tally.drop(found.file, found.place, "labelled as a bad example (its label is false)")
+            self.tally.drop(found.file, found.place, LABELLED_BAD, "Its label is false.")
             return []
         if conversation.rejected is not None:
             notes.append(

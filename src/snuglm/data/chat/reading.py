@@ -13,6 +13,7 @@ from snuglm.data.chat.cells import (
     ALL_BLANKS,
     PANDAS_BLANKS,
     TABLE_BLANKS,
+    as_word,
     is_blank,
     parsed,
     truth,
@@ -23,14 +24,14 @@ from snuglm.data.chat.conversations import BadRow, Conversation, Message
 from snuglm.data.chat.guessing import unknown_shape
 from snuglm.data.chat.row import Row
 from snuglm.data.chat.shapes import conversation_of
-from snuglm.data.chat.summary import Note, Tally
+from snuglm.data.chat.sides import names_in
+from snuglm.data.chat.summary import INCOMPLETE, LABELLED_BAD, OWN_SHAPE, UNWRITABLE_CALL, Note, Tally
 from snuglm.data.chat.turns import text_of
 from snuglm.data.read.formats.base import Record, normalize_key
 from snuglm.data.read.log import ReadLog
 from snuglm.data.read.readers import read_records
 
 SAMPLE_ROWS = 200
-INCOMPLETE = "no prompt or no reply"
 
 
 @dataclass(frozen=True)
@@ -66,36 +67,44 @@ def read_conversations(
                     tally.drop(file, record.place, "marked as not to be trained")
 
 
-def check_conversations(sources: Sequence[str], reading: Reading) -> None:
+def check_conversations(sources: Sequence[str], reading: Reading, may_call_tools: bool) -> None:
     """Raise what training would, as far as that can be told without a tokenizer."""
     tally = Tally()
     for found in read_conversations(sources, reading, Fields(), tally):
-        tally.keep(found.file, found.place, ())
+        if found.conversation.label is False:
+            tally.drop(found.file, found.place, LABELLED_BAD)
+        elif not may_call_tools and any(message.calls for message in found.conversation.messages):
+            tally.drop(found.file, found.place, UNWRITABLE_CALL)
+        else:
+            tally.keep(found.file, found.place, ())
     if refusal := tally.refusal():
         raise refusal.error()
-    if not tally.summary().trained:
-        raise UserError(f"Found no conversation in {', '.join(sources)}. Give prompts with their replies.")
+    if not (summary := tally.summary()).trained:
+        cause = f"Found no conversation in {', '.join(sources)}. Give prompts with their replies."
+        raise UserError("\n".join([cause, *map(str, summary.reasons)]))
 
 
 def _knowing(reading: Reading, fields: Fields) -> Reading:
     """Named columns tell a table's header from a title above it."""
-    named = ",".join(filter(None, (fields.prompt_field, fields.reply_field)))
-    names = [name for path in named.split(",") for name in (path, path.partition(".")[0])]
-    wanted = [name for name in (reading.text_field, *names) if name and not name.isdigit()]
+    wanted = [name for name in (reading.text_field, *_named_columns(fields)) if name and not name.isdigit()]
     return replace(reading, text_field=",".join(wanted) or None)
 
 
+def _named_columns(fields: Fields) -> list[str]:
+    """Every column that the names could stand for."""
+    given = [name for name in (fields.prompt_field, fields.reply_field) if name]
+    paths = [*map(normalize_key, given), *(path for name in given for path in names_in(name))]
+    return paths + [path.partition(".")[0] for path in paths]
+
+
 def _label_keys(sample: Sequence[Record]) -> list[str]:
-    """Among labels such as 0, 1 and 2, the 0 is a class and no verdict."""
-    return [
-        key
-        for key in LABEL_KEYS
-        if any(isinstance(record.fields.get(key), bool) for record in sample)
-        or all(
-            is_blank(record.fields.get(key), ALL_BLANKS) or truth(record.fields[key]) is not None
-            for record in sample
-        )
-    ]
+    """Among labels such as 0, 1 and 2, or yes, no and maybe, none is a verdict."""
+    keys = []
+    for key in LABEL_KEYS:
+        labels = [record.fields[key] for record in sample if not is_blank(record.fields.get(key), ALL_BLANKS)]
+        if None not in map(truth, labels) or {"true", "false"} & set(map(as_word, labels)):
+            keys.append(key)
+    return keys
 
 
 def _rows_in(record: Record, fields: Fields) -> list[Mapping[str, Any]]:
@@ -126,7 +135,14 @@ def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
         raise BadRow("a line that cannot be parsed", record.fault.advice)
     conversation = conversation_of(row, columns)
     if conversation is None:
-        raise unknown_shape(row.values, _spellings(record), columns)
+        fault = unknown_shape(row.values, _spellings(record), columns)
+        # The names may be meant for another of the files.
+        names = _named_columns(columns.fields)
+        if names and row.values.keys().isdisjoint(names):
+            conversation = conversation_of(row, replace(columns, fields=Fields()))
+        if conversation is None:
+            raise fault
+        row.notes.append(Note("used", OWN_SHAPE, fault.detail))
     speakers = {message.role for message in conversation.messages if not message.is_blank}
     if not (speakers > {"assistant"} or speakers == {"text"}):
         raise BadRow(INCOMPLETE)

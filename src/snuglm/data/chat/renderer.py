@@ -11,7 +11,7 @@ from snuglm.data.batches import Example
 from snuglm.data.chat.conversations import Message, Tools, Unlearnable
 from snuglm.data.chat.escaping import Escaped, Escaper, any_of
 from snuglm.data.chat.replies import CLOSE, OPEN, Ending, Reply, ReplyFinder
-from snuglm.data.chat.summary import Note
+from snuglm.data.chat.summary import UNWRITABLE_CALL, Note
 from snuglm.data.chat.template import QUESTION, REPLY, Template
 from snuglm.data.tokenizer.tokenizer import RESERVED, Tokenizer
 
@@ -121,7 +121,7 @@ class Renderer:
         if any(message.calls for message in messages):
             if template.call_style is None:
                 advice = "Tool calls need a model whose template has them, such as Qwen's or Llama 3.1's."
-                raise Unlearnable("a tool call, which the model's chat template cannot write", advice)
+                raise Unlearnable(UNWRITABLE_CALL, advice)
             notes.append(Note("used", "tool calls"))
         if tools and template.takes_tools:
             notes.append(Note("used", "tool definitions"))

@@ -20,6 +20,10 @@ HEADINGS: dict[Outcome, str] = {
 }
 # Keys can be data, such as ids, and would then give a reason for every row.
 MOST_REASONS = 100
+INCOMPLETE = "no prompt or no reply"
+OWN_SHAPE = "none of the named columns, so the row is read by its own shape"
+LABELLED_BAD = "labelled as a bad example"
+UNWRITABLE_CALL = "a tool call, which the model's chat template cannot write"
 
 
 class Note(NamedTuple):
@@ -117,16 +121,20 @@ class Tally:
         return Summary(self._read.total(), self._read.total() - dropped, cut, dropped, reasons)
 
     def refusal(self) -> Refusal | None:
-        """Of the first file in which more than half of the rows are bad."""
+        """Of the first file in which more than half of the rows are bad, or of names that match nothing."""
         for file, faults in self._bad.items():
             bad, read = sum(fault.rows for fault in faults.values()), self._read[file]
             if 2 * bad <= read:
                 continue
             ranked = sorted(faults.values(), key=lambda fault: -fault.rows)
             lines = [f"{bad:,} of the {read:,} rows of {file} cannot be used.", *map(str, ranked)]
-            if flags := self._flags.get((file, ranked[0].reason)):
-                return Refusal("\n".join(lines), flags)
             if bad < self._read.total():
                 lines.append("Mend them, or train on the other rows with `snug sft --skip-bad-rows`.")
-            return Refusal("\n".join(lines))
+            return Refusal("\n".join(lines), self._flags.get((file, ranked[0].reason), {}))
+        lacking = self._reasons.get(("used", OWN_SHAPE))
+        if lacking and lacking.rows == self.summary().trained:
+            cause = f"No row has the columns that were named. See {lacking.first}: {lacking.detail}"
+            return Refusal(
+                f"{cause} Correct the names, or drop the flags: the rows can be read without them."
+            )
         return None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from snuglm.data.chat.cells import is_blank, parsed, truth
+from snuglm.data.chat.cells import as_word, is_blank, parsed, truth
 from snuglm.data.chat.conversations import BadRow, Message, ToolCall, Unlearnable
 from snuglm.data.chat.row import Row
 from snuglm.data.chat.summary import Note
@@ -86,7 +86,7 @@ def _turn(value: Any, label: str, notes: list[Note]) -> list[Message]:
     if speaker is None or (key is None and calls is None and turn.unused()):
         keys = ", ".join(turn.values) or "nothing"
         raise BadRow(MALFORMED, f"{label} needs role and content, or from and value, but has {keys}.")
-    role = ROLES.get(str(speaker).strip().lower())
+    role = ROLES.get(as_word(speaker))
     if role is None:
         advice = "Use system, user (human), assistant (gpt) or tool."
         raise BadRow("an unknown role", f"{label} has the role {speaker!r}. {advice}")
