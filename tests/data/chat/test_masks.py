@@ -239,6 +239,20 @@ def test_a_spelled_marker_changes_no_other_token_of_a_sentencepiece_tokenizer():
     assert list(map(backend.id_to_token, example.tokens.tolist())) == expected
 
 
+def test_a_question_that_the_prompt_lacks_is_never_a_target():
+    in_pairs = (
+        "{% for pair in messages | batch(2) if pair[1:] %}Q {{ pair[0].content }} A {{ pair[1].content }}"
+    )
+    with pytest.raises(BadRow, match="moves or rewrites"):
+        rendered(in_pairs + END + "{% endfor %}", turns("Which boat?", "The green one."))
+
+
+def test_definitions_that_only_an_open_question_gets_are_named():
+    template = framed("{{ tools | tojson if loop.last and m.role == 'user' }}{{ m.content }}")
+    examples, notes = rendered(template, turns("a", "b"), TIDES)
+    assert examples == ["user:a|assistant:[[b|]]"] and "left out: the definitions" in notes
+
+
 def test_a_template_named_for_tools_is_used_for_rows_that_have_them():
     tokenizer = tokenizer_with("plain").with_chat_template(TEMPLATES["plain"])
     tokenizer.chat_templates = {"default": TEMPLATES["plain"], "tool_use": TEMPLATES["tools"]}

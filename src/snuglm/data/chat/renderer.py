@@ -10,7 +10,7 @@ from snuglm.core.errors import UserError
 from snuglm.data.batches import Example
 from snuglm.data.chat.conversations import Message, Tools, Unlearnable
 from snuglm.data.chat.escaping import Escaped, Escaper, any_of
-from snuglm.data.chat.replies import CLOSE, OPEN, Ending, Reply, ReplyFinder
+from snuglm.data.chat.replies import CLOSE, OPEN, TOOLS_LEFT_OUT, Ending, Reply, ReplyFinder, shows_tools
 from snuglm.data.chat.summary import UNWRITABLE_CALL, Note
 from snuglm.data.chat.template import QUESTION, REPLY, Template
 from snuglm.data.tokenizer.tokenizer import RESERVED, Tokenizer
@@ -81,8 +81,11 @@ class Renderer:
         self, messages: Sequence[Message], tools: Tools = (), notes: list[Note] | None = None
     ) -> list[int]:
         """The tokens after which the assistant's next reply follows."""
-        template, escaped = self._prepare(messages, tools, [] if notes is None else notes)
+        notes = [] if notes is None else notes
+        template, escaped = self._prepare(messages, tools, notes)
         text = escaped.mended(template.text(escaped.messages, escaped.tools, prompt=True))
+        if tools and not shows_tools(template, text, escaped.tools):
+            notes.append(TOOLS_LEFT_OUT)
         return self._escaper.encode(text, escaped)[0]
 
     def examples(
@@ -123,10 +126,6 @@ class Renderer:
                 advice = "Tool calls need a model whose template has them, such as Qwen's or Llama 3.1's."
                 raise Unlearnable(UNWRITABLE_CALL, advice)
             notes.append(Note("used", "tool calls"))
-        if tools and template.takes_tools:
-            notes.append(Note("used", "tool definitions"))
-        elif tools:
-            notes.append(Note("left out", "the definitions in 'tools', for which the template has no place"))
         if any(each.name and each.role != "tool" for each in messages) and not template.takes_names:
             notes.append(Note("left out", "the key 'name' of a turn"))
         escaped = self._escaper.escape(messages, tools)

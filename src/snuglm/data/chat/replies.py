@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from snuglm.data.chat.conversations import BadRow, Message
+from snuglm.data.chat.conversations import BadRow, Message, Tools
 from snuglm.data.chat.escaping import Escaped, strings_in
 from snuglm.data.chat.summary import Note
 from snuglm.data.chat.template import Template
@@ -18,6 +18,7 @@ OPEN, CLOSE = "<think>", "</think>"
 BEFORE, INSIDE = "SnugBefore", "SnugInside"
 # A text shorter than this can be found in a rendering by chance.
 TELLING_LENGTH = 32
+TOOLS_LEFT_OUT = Note("left out", "the definitions in 'tools', which the template does not write")
 ROLE_NAMES = {"system": "the system message", "user": "a question", "tool": "a tool's result"}
 
 
@@ -55,6 +56,9 @@ class ReplyFinder:
                 found.append(self._reply(index))
                 self._check_context(checked, index, found[-1])
                 checked = index + 1
+        if found and self.escaped.tools:
+            are_shown = shows_tools(self.template, found[0].text[: found[0].start], self.escaped.tools)
+            self.notes.append(Note("used", "tool definitions") if are_shown else TOOLS_LEFT_OUT)
         if checked and not all(message.is_blank for message in self.escaped.messages[checked:]):
             self.notes.append(Note("left out", "the turns after the last reply"))
         return found
@@ -168,7 +172,10 @@ class ReplyFinder:
             if is_there and (role in ("user", "assistant") or len(content) >= TELLING_LENGTH):
                 continue
             marked = [*messages[:at], replace(messages[at], content=INSIDE), *messages[at + 1 :]]
-            if INSIDE in self._text(marked):
+            place = self._text(marked).find(INSIDE)
+            if reply.start <= place < len(reply.text):  # The prompt lacks it, so it would be a target.
+                raise _cannot_tell()
+            if 0 <= place < reply.start:
                 if not is_there:
                     self.notes.append(Note("changed", f"{ROLE_NAMES[role]}, which the template rewrites"))
             elif role == "system":
@@ -178,6 +185,11 @@ class ReplyFinder:
                 )
             else:
                 raise BadRow(f"{ROLE_NAMES[role]} that the template leaves out")
+
+
+def shows_tools(template: Template, text: str, tools: Tools) -> bool:
+    """A short name can be in the text by chance, so the template is tried too."""
+    return template.takes_tools and all(_holds(text, tool["function"]["name"]) for tool in tools)
 
 
 def _targets(reply: Message, text: str, start: int) -> list[tuple[int, int]]:
