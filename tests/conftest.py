@@ -21,6 +21,14 @@ def converts_here(monkeypatch):
     return calls
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests neither read nor fill the cache of whoever runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def prose_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prose")
