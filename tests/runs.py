@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 from snuglm.cli import main as cli
 
+# For runs that are compared within rounding, since a CPU that has bf16 would take it.
+FP32 = ["--precision", "fp32", "--muon-precision", "fp32"]
 SMALL = ["--layers", 2, "--width", 32, "--context", 32, "--batch-size", 6]
 
 # Children are forked from a server that has imported torch, which saves seconds on each.

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 from engines import overflow_on_the_last_process
-from runs import assert_close, command, in_processes, run_commands, tensors
+from runs import FP32, assert_close, command, in_processes, run_commands, tensors
 from support import snug
 
 # Seven sequences and widths of 40 and 104 divide evenly neither by two nor by three.
-UNEVEN = ["--batch-size", 7, "--width", 40, "--mlp", 104, "--micro-batch", 3]
+UNEVEN = ["--batch-size", 7, "--width", 40, "--mlp", 104, "--micro-batch", 3, *FP32]
 
 
 def test_two_processes_equal_one(prose_data, tmp_path):
@@ -79,7 +79,7 @@ def test_two_torchrun_agents_act_as_two_machines(prose_data, tmp_path):
     for node in range(2):
         (tmp_path / f"machine{node}").mkdir()
         line = [*torchrun, f"--master-port={port}", f"--node-rank={node}", "-m", "snuglm"]
-        line += map(str, command(prose_data, "run", "--shard", steps=3))
+        line += map(str, command(prose_data, "run", "--shard", *FP32, steps=3))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         agents.append(subprocess.Popen(line, cwd=tmp_path / f"machine{node}", **pipes))
     try:
@@ -90,5 +90,5 @@ def test_two_torchrun_agents_act_as_two_machines(prose_data, tmp_path):
     assert [agent.returncode for agent in agents] == [0, 0], err + other_err
     assert json.loads(out)["execution"]["nproc"] == 2 and "FSDP2" in err
     assert other_out == "" and "Training" not in other_err and not list((tmp_path / "machine1").iterdir())
-    assert snug(*command(prose_data, tmp_path / "alone", steps=3)).code == 0
+    assert snug(*command(prose_data, tmp_path / "alone", *FP32, steps=3)).code == 0
     assert_close(tmp_path / "machine0/run", tmp_path / "alone")

@@ -12,6 +12,7 @@ import pytest
 from hub_servers import BUCKET, huggingface_server, s3_server, use_here
 from models import in_transformers
 from runs import (
+    FP32,
     SMALL,
     assert_close,
     assert_identical,
@@ -168,7 +169,7 @@ def started():
 def test_a_killed_worker_is_started_again_with_half_the_micro_batch(
     prose_folder, prose_data, tmp_path, started
 ):
-    flags = ["--batch-size", 8, "--micro-batch", 8, "--save-every", 1, "--optimizer", "adamw"]
+    flags = ["--batch-size", 8, "--micro-batch", 8, "--save-every", 1, "--optimizer", "adamw", *FP32]
     parent = started(auto(prose_folder, tmp_path / "run", *flags, steps=40), tmp_path / "run")
     (worker,) = parent.children()
     worker.kill()
@@ -187,7 +188,7 @@ def test_a_real_allocation_failure_is_recovered_and_remembered(prose_folder, pro
         resource.setrlimit(resource.RLIMIT_DATA, (900 * 2**20,) * 2)
 
     # About a gigabyte of activations, at little arithmetic.
-    flags = ["--width", 8, "--mlp", 8192, "--batch-size", 128, "--optimizer", "adamw"]
+    flags = ["--width", 8, "--mlp", 8192, "--batch-size", 128, "--optimizer", "adamw", *FP32]
     line = [*SNUG, *map(str, auto(prose_folder, tmp_path / "run", *flags, "--micro-batch", 128, steps=2))]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from models import in_transformers
-from runs import SMALL, assert_identical, checkpoints, command, metrics, tensors
+from runs import FP32, SMALL, assert_identical, checkpoints, command, metrics, tensors
 from support import prose, snug, snug_process
 
 import snuglm
@@ -169,7 +169,7 @@ def test_the_best_checkpoint_stands_for_a_run_that_overfits(tmp_path):
     (tmp_path / "text.txt").write_text(prose(1, 25))
     (tmp_path / "held.txt").write_text(prose(2, 25))
     snuglm.prepare(tmp_path / "text.txt", out=tmp_path / "data", val=tmp_path / "held.txt", vocab_size=280)
-    flags = ["--eval-every", 10, "--dropout", 0, "--weight-decay", 0]
+    flags = ["--eval-every", 10, "--dropout", 0, "--weight-decay", 0, *FP32]
     outcome = snug(*command(tmp_path / "data", tmp_path / "run", *flags, steps=120))
     scores = [row["val_loss"] for row in metrics(tmp_path / "run") if "val_loss" in row]
     assert outcome.json["val_loss"] == min(scores) < scores[-1] and "More time will not help" in outcome.err
