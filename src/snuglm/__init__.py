@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from snuglm.api import auto, evaluate, export, load, prepare, sft, train
+    from snuglm.api import auto, evaluate, export, load, prepare, sft, train, tune
     from snuglm.core.errors import SnugError, UserError
     from snuglm.runtime.meter import StepMeter
     from snuglm.store.checkpoint_store import CheckpointStore
@@ -24,6 +24,7 @@ __all__ = [
     "prepare",
     "sft",
     "train",
+    "tune",
 ]
 
 _HOMES = {

@@ -15,6 +15,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.methods.pretrain import TrainJob
 from snuglm.methods.sft import SftJob
+from snuglm.methods.tune import TuneJob
 from snuglm.pipeline.jobs import run_job
 from snuglm.progress import ConsoleReporter
 from snuglm.runtime.host import prepare_environment
@@ -22,10 +23,10 @@ from snuglm.training.result import TrainResult
 
 if TYPE_CHECKING:
     from snuglm.data.text.prepare import PrepareResult
-    from snuglm.evals.text import Score
     from snuglm.infer.model import Model
     from snuglm.pipeline.auto import AutoResult
     from snuglm.pipeline.export import Exported
+    from snuglm.pipeline.tune import TuneResult
 
 Place = str | PathLike[str]
 Places = Place | Sequence[Place]
@@ -68,8 +69,16 @@ def sft(init: Place, data: Places, *, report: Reporter | None = None, **flags: A
     return _run("sft", job, report)
 
 
-def evaluate(model: Place, text: Places, *, report: Reporter | None = None, **flags: Any) -> "Score":
-    """Loss, perplexity and bits per byte of a model on files or folders of text."""
+def tune(model: Place, sources: Places, *, report: Reporter | None = None, **flags: Any) -> "TuneResult":
+    """Tune a model, judge the result and export it. The same call again continues the run."""
+    job = build(TuneJob, flags | {"init": model, "data": sources})
+    if job.preview:
+        raise UserError("A preview is shown by the command line: `snug tune --preview`.")
+    return _run("tune", job, report)
+
+
+def evaluate(model: Place, text: Places = (), *, report: Reporter | None = None, **flags: Any) -> Any:
+    """Loss, perplexity and bits per byte of a model on text; or with `data=`, the scores of its replies."""
     return _run("eval", build(EvalJob, flags | {"model": model, "text": text}), report)
 
 

@@ -20,9 +20,10 @@ from typing import Any
 from snuglm.core.errors import SnugError, Stopped, UserError, first_line
 
 COMMANDS = {
+    "tune": "Teach an open model your rows or your text, and show whether it got better.",
     "auto": "Go from text to an exported model: prepare, train, evaluate, export.",
     "prepare": "Turn files and folders into a tokenizer and token shards.",
-    "eval": "Score a model on text.",
+    "eval": "Score a model's replies to rows, or its loss on text.",
     "generate": "Continue a prompt.",
     "chat": "Talk to a tuned model.",
     "export": "Write a Hugging Face folder, a GGUF file or a PEFT adapter.",
@@ -92,8 +93,8 @@ def run(arguments: list[str]) -> int:
 def all_commands() -> dict[str, str]:
     from snuglm.methods import METHODS
 
-    first = {name: COMMANDS[name] for name in ("auto", "prepare")}
-    return first | {method.command: method.summary for method in METHODS} | COMMANDS
+    first = {name: COMMANDS[name] for name in ("tune", "auto", "prepare")}
+    return first | {each.command: each.summary for each in METHODS if not each.stage_of_tune} | COMMANDS
 
 
 def _command(name: str) -> tuple[str, Any]:
@@ -104,7 +105,7 @@ def _command(name: str) -> tuple[str, Any]:
     from snuglm.methods import by_command
 
     method = by_command().get(name)
-    if method is None:
+    if method is None or method.stage_of_tune:
         raise UserError(f"Unknown command {name!r}. Choose from: {', '.join(all_commands())}.")
     return method.summary, SimpleNamespace(
         Settings=method.Settings, show=functools.partial(show, chats=method.chats)
@@ -115,7 +116,8 @@ def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: snug COMMAND [options]\n\nTrain a language model on the machine you actually have.\n")
         print("\n".join(f"  {name:10}{summary}" for name, summary in all_commands().items()))
-        print("\nStart with `snug auto FOLDER --minutes 5`. `snug COMMAND --help` lists a command's options.")
+        print("\nStart with `snug tune MODEL ROWS.csv`, or from scratch with `snug auto FOLDER --minutes 5`.")
+        print("`snug COMMAND --help` lists a command's options.")
         return 0
     name, *rest = arguments
     if name == "--version":

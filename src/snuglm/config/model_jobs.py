@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from snuglm.config.execution import DeviceName, OffloadName
+from snuglm.config.fields import Fields
 from snuglm.config.reading import Reading
 from snuglm.config.sampling import Sampling
-from snuglm.config.settings import REQUIRED, setting
+from snuglm.config.scoring import Scoring
+from snuglm.config.settings import REQUIRED, flag, given_values, setting
 from snuglm.core.errors import UserError
 
 
@@ -37,12 +39,28 @@ class Loading:
 @dataclass(frozen=True)
 class EvalJob:
     model: str = _model()
-    text: tuple[str, ...] = setting(REQUIRED, "Files or folders of text to score.", metavar="SOURCE")
+    text: tuple[str, ...] = setting((), "Files or folders of text to score.", metavar="SOURCE...")
+    data: tuple[str, ...] = setting(
+        (), "Rows to reply to, in any shape that `tune` reads.", metavar="FILE..."
+    )
+    against: str | None = setting(None, "Compare with this model on --data.", metavar="MODEL")
+    limit: int | None = setting(None, "Score only the first rows of --data.", minimum=1)
+    out: Path | None = setting(None, "Write every row with its reply and scores.", metavar="FILE.jsonl")
+    overwrite: bool = setting(False, "Write --out although it is some other file.")
     context: int | None = setting(
         None, "Tokens per window. Default: the model's context, halved until it fits in memory.", minimum=1
     )
+    scoring: Scoring = Scoring()
+    fields: Fields = Fields()
     loading: Loading = Loading()
     reading: Reading = Reading()
+
+    def __post_init__(self) -> None:
+        if bool(self.text) == bool(self.data):
+            raise UserError("One of --data (rows to reply to) and --text (text to predict) is required.")
+        for_data = {"against", "limit", "out", *vars(self.scoring), *vars(self.fields)}
+        if self.text and (unused := for_data & given_values(self).keys()):
+            raise UserError(f"{flag(min(unused))} is for --data, not --text. Drop it.")
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,178 @@
-"""The numbers that `eval` gives for a text."""
+"""A `Metric` gives a number for a reply and its row; higher is better."""
 
+import functools
+import itertools
+import json
 import math
-import sys
-from collections.abc import Callable
+import numbers
+import re
+import runpy
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from snuglm.core.errors import UserError, first_line
+
+NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
+# Scripts that are written without spaces count by the character.
+WORD = re.compile(r"[^\W\u0e00-\u0eff\u2e80-\u9fff]+|\S")
+REASONING = re.compile(r"\A.*</think>", re.DOTALL)
+SHORT_CHARACTERS, NEARLY_ALL = 60, 0.9
 
 
-@dataclass
-class Totals:
-    nats: float = 0.0
-    tokens: int = 0
-    bytes: int = 0
-    documents: int = 0
+@dataclass(frozen=True)
+class Reference:
+    """What a reply is judged by."""
+
+    expected: str
+    row: dict[str, Any]
+    place: str
+
+
+def exact(reply: str, expected: str) -> float:
+    return float(reply.strip() == expected.strip())
+
+
+def contains(reply: str, expected: str) -> float:
+    return float(expected.strip() in reply)
+
+
+def number(reply: str, expected: str) -> float:
+    wanted = _last_number(expected)
+    return float(wanted is not None and _last_number(reply) == wanted)
+
+
+def same_json(reply: str, expected: str) -> float:
+    wanted = _canonical(expected)
+    return float(wanted is not None and _canonical(reply) == wanted)
+
+
+def overlap(reply: str, expected: str) -> float:
+    """The F1 score of the words and the pairs of neighbouring words."""
+    ours, theirs = _grams(reply), _grams(expected)
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+BUILT_IN: dict[str, tuple[Callable[[str, str], float], str]] = {
+    "exact": (exact, "replies equal to the expected one"),
+    "contains": (contains, "replies that contain the expected one"),
+    "number": (number, "replies whose last number is right"),
+    "json": (same_json, "replies equal to the expected one as JSON"),
+    "overlap": (overlap, "wording shared with the expected reply"),
+}
 
 
 @dataclass(frozen=True)
 class Metric:
-    label: str
-    shown: str  # A format string for the value.
-    of: Callable[[Totals], float]
+    name: str
+    score: Callable[[str, Reference], float]
+    meaning: str
+    built_in: bool
 
 
-def _perplexity(totals: Totals) -> float:
-    return math.exp(min(totals.nats / totals.tokens, math.log(sys.float_info.max)))
+def metrics_named(names: Sequence[str]) -> list[Metric]:
+    found: dict[str, Metric] = {}
+    for given in dict.fromkeys(names):
+        metric = _built_in(given.lower()) if given.lower() in BUILT_IN else _from_file(given)
+        if metric.name in found:
+            raise UserError(f"Two metrics are called {metric.name}. Rename one.")
+        found[metric.name] = metric
+    return list(found.values())
 
 
-# By their keys in `metrics`.
-METRICS = {
-    "bpb": Metric(
-        "Bits per byte",
-        "{:.4f}  (comparable between tokenizers; lower is better)",
-        lambda totals: totals.nats / math.log(2) / totals.bytes,
-    ),
-    "loss": Metric("Loss", "{:.4f} per token", lambda totals: totals.nats / totals.tokens),
-    "perplexity": Metric("Perplexity", "{:,.2f}", _perplexity),
-}
+def suitable_metric(replies: Sequence[str]) -> Metric:
+    """The strictest that a good model could meet."""
+    texts = [reply.strip() for reply in replies]
+
+    def nearly_all(holds: Callable[[str], object]) -> bool:
+        return sum(bool(holds(text)) for text in texts) >= NEARLY_ALL * len(texts)
+
+    if nearly_all(lambda text: text.startswith(("{", "[")) and _canonical(text)):
+        return _built_in("json")
+    if nearly_all(NUMBER.fullmatch):
+        return _built_in("number")
+    if nearly_all(lambda text: len(text) <= SHORT_CHARACTERS) or 3 * len(set(texts)) <= len(texts):
+        return _built_in("exact")
+    # A worked answer ends in its result, which is a word by itself: not a date, a version or an id.
+    if nearly_all(lambda text: re.search(r"(?:[\s=:$]|boxed\{)-?\d[\d,]*(?:\.\d+)?[}$*%.]*\Z", text)):
+        return _built_in("number")
+    return _built_in("overlap")
+
+
+def _built_in(name: str) -> Metric:
+    compare, meaning = BUILT_IN[name]
+
+    def score(reply: str, reference: Reference) -> float:
+        return compare(_answer(reply), _answer(reference.expected))
+
+    return Metric(name, score, meaning, built_in=True)
+
+
+def _from_file(given: str) -> Metric:
+    path, _, name = given.rpartition(":")
+    if not (path.endswith(".py") and name.isidentifier()):
+        raise UserError(f"{given!r} is no metric. Choose from {', '.join(BUILT_IN)}, or give FILE.py:NAME.")
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UserError(f"The metric {given} names {file}, which does not exist.")
+    try:
+        function = runpy.run_path(str(file)).get(name)
+    except Exception as error:
+        raise UserError(f"{file} failed: {type(error).__name__}: {first_line(error)}. Mend it.") from error
+    if not callable(function):
+        raise UserError(
+            f"{file} has no function {name}. Write `def {name}(reply, row):`, returning a number."
+        )
+
+    def score(reply: str, reference: Reference) -> float:
+        try:
+            value = function(reply, dict(reference.row))
+            if not isinstance(value, numbers.Real) and hasattr(value, "item"):  # numpy's and torch's.
+                value = value.item()
+        except Exception as error:
+            cause = f"raised {type(error).__name__}: {first_line(error)}"
+            raise UserError(f"The metric {given} {cause}, for {reference.place}. Mend it.") from error
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise UserError(
+                f"The metric {given} gave {value!r} for {reference.place}. Return a finite number."
+            )
+        return float(value)
+
+    return Metric(name, score, f"the mean of {given}", built_in=False)
+
+
+# The verdict compares each reply with many rows.
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+@_remembered
+def _answer(text: str) -> str:
+    return REASONING.sub("", text)
+
+
+@_remembered
+def _last_number(text: str) -> Decimal | None:
+    found = NUMBER.findall(text.replace("\u2212", "-"))
+    return Decimal(found[-1].replace(",", "")) if found else None
+
+
+@_remembered
+def _canonical(text: str) -> str | None:
+    """As text, since in Python True equals 1. None if it is not JSON."""
+
+    def whole_if_it_can(digits: str) -> float:
+        return int(value) if (value := float(digits)).is_integer() else value
+
+    try:
+        return json.dumps(json.loads(text, parse_float=whole_if_it_can), sort_keys=True)
+    except (ValueError, RecursionError):
+        return None
+
+
+@_remembered
+def _grams(text: str) -> Counter[object]:
+    words = WORD.findall(text.casefold())
+    return Counter([*words, *itertools.pairwise(words)])

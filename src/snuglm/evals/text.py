@@ -18,11 +18,10 @@ from snuglm.data.read.splitting import Document
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.microbatch import PassLimits, split_batch
 from snuglm.engine.objectives import Objective
-from snuglm.evals.metrics import METRICS, Totals
+from snuglm.evals.text_metrics import TEXT_METRICS, Totals
 from snuglm.infer import memory
 from snuglm.infer.loading import LoadedModel, load_stored
 from snuglm.runtime.group import Group
-from snuglm.runtime.policy import micro_batch_tokens
 from snuglm.weights.locate import open_model
 
 MOST_BATCH_TOKENS = 8192
@@ -48,7 +47,7 @@ def evaluate(job: EvalJob, report: Reporter = silent) -> Score:
     if context > stored.spec.context:
         report(Notice(f"--context {context} is beyond the {stored.spec.context} it was trained with.", True))
     loaded, log, totals = load_stored(stored, job.loading, report, decoding=False), ReadLog(report), Totals()
-    batch_tokens = _batch_tokens(loaded, context)
+    batch_tokens = batch_tokens_for(loaded, context)
     if not job.context:
         context = _longest_window(loaded, context, batch_tokens)
         if context < stored.spec.context:
@@ -61,7 +60,7 @@ def evaluate(job: EvalJob, report: Reporter = silent) -> Score:
     windows = _windows(_joined(documents), stored.tokenizer, context, totals)
     for batch in _batches(windows, context, batch_tokens):
         _require_room(loaded, batch, batch_tokens)
-        totals.nats += _summed_loss(loaded, batch, context)
+        totals.nats += summed_loss(loaded, [Example(np.array(window)) for window in batch], context)
         totals.tokens += sum(len(window) - 1 for window in batch)
         report(Progress("Scoring", None, f"{totals.tokens:,} tokens, loss {totals.nats / totals.tokens:.3f}"))
     log.finish()
@@ -75,12 +74,12 @@ def evaluate(job: EvalJob, report: Reporter = silent) -> Score:
         )
     if not math.isfinite(totals.nats):
         raise SnugError("The model's loss is not finite. Try --dtype fp32, or check its weights.")
-    found = {name: metric.of(totals) for name, metric in METRICS.items()}
+    found = {name: metric.of(totals) for name, metric in TEXT_METRICS.items()}
     sizes = (totals.tokens, totals.bytes, totals.documents, context)
     return Score(found["loss"], found["perplexity"], found["bpb"], *sizes, metrics=found)
 
 
-def _batch_tokens(loaded: LoadedModel, context: int) -> int:
+def batch_tokens_for(loaded: LoadedModel, context: int) -> int:
     """Batching only gains speed, so it leaves most of the memory to long windows."""
     return memory.halved_to_fit(
         min(MOST_BATCH_TOKENS, micro_batch_tokens(loaded.hardware)),
@@ -155,9 +154,8 @@ def _batches(windows: Iterable[list[int]], context: int, tokens: int) -> Iterato
 
 
 @torch.inference_mode()
-def _summed_loss(loaded: LoadedModel, windows: list[list[int]], context: int) -> float:
-    examples, network = [Example(np.array(window)) for window in windows], loaded.network
-    rows = math.ceil(sum(example.targets for example in examples) / context)
+def summed_loss(loaded: LoadedModel, examples: list[Example], context: int) -> float:
+    network, rows = loaded.network, math.ceil(sum(len(example.tokens) - 1 for example in examples) / context)
     parts = split_batch(
         examples, PassLimits(rows, context, network.kernels.few_shapes, network.packs), Group(), loaded.device
     )

@@ -3,11 +3,14 @@
 from snuglm.core.errors import UserError
 from snuglm.methods.pretrain import Pretraining
 from snuglm.methods.sft import Sft
+from snuglm.methods.tune import TuneSft, TuneText
 from snuglm.training.method import Method
 
 METHODS: list[type[Method]] = [
     Pretraining,
     Sft,
+    TuneSft,
+    TuneText,
 ]
 
 

@@ -1,6 +1,5 @@
 """Supervised fine-tuning: the replies of conversations are the targets."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from snuglm.data.chat.preview import Preview, preview
 from snuglm.data.chat.renderer import SPLIT, chat_tokenizer
 from snuglm.data.chat.summary import UnknownColumns
 from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.plan.sizing import BaseTraits
 from snuglm.store.record import RunRecord
 from snuglm.training.job import ResolvedJob
 from snuglm.training.method import Method, NewRun, changed_flags
@@ -100,19 +100,22 @@ class Sft(Method):
             data = self._load(replace(encoding, split=False))
         return data if data.fingerprint == record.data_fingerprint else None
 
+    def _context(self, spec: ModelSpec) -> int:
+        return self.job.context or default_context(spec)
+
     def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
         return Encoding(context, self.job.reading, self.job.fields, spec.vocab_size)
 
     def _load(self, encoding: Encoding, tokenizer: Tokenizer | None = None) -> ChatData:
         if encoding not in self._loaded:
             try:
-                data = load_chat_data(
-                    self.job.data, self.job.val, tokenizer or self.tokenizer(), encoding, self.report
-                )
+                self._loaded[encoding] = self._read(encoding, tokenizer or self.tokenizer())
             except UnknownColumns as error:
                 raise self._with_command(error) from None
-            self._loaded[encoding] = data
         return self._loaded[encoding]
+
+    def _read(self, encoding: Encoding, tokenizer: Tokenizer) -> ChatData:
+        return load_chat_data(self.job.data, self.job.val, tokenizer, encoding, self.report)
 
     def _accept(self, data: ChatData) -> ChatData:
         if data.refusal and not self.job.skip_bad_rows:
@@ -128,9 +131,10 @@ class Sft(Method):
 
     def _with_command(self, error: UnknownColumns) -> UserError:
         flags = dict.fromkeys(("prompt_field", "reply_field", "text_field")) | error.flags
-        return UserError(f"{error.cause}\nIf these are the right columns, run:\n  {self._command(flags)}")
+        return UserError(f"{error.cause}\nIf these are the right columns, run:\n  {self.command_line(flags)}")
 
-    def _command(self, changes: Mapping[str, Any]) -> str:
+    def command_line(self, changes: Mapping[str, Any]) -> str:
+        """This command with other values, to paste. None drops a flag."""
         settings = {"init": self.job.init, "data": self.job.data, **given_values(self.job), **changes}
         return f"snug {self.command} {as_flags(settings)}"
 
@@ -160,24 +164,26 @@ class Sft(Method):
         if not job.preview:
             return None
         base = open_model(job.init, self.report, to_tune=True)
-        context = job.context or default_context(base.spec)
+        context = self._context(base.spec)
         data = self._accept(self._load(self._encoding(context, base.spec), base.tokenizer))
         return preview(data, base.tokenizer, context, given_val=bool(job.val))
 
     def plan(self, planner: "Planner") -> NewRun:
         assert self.base is not None
         job, most_seconds = self.job, self.resolved.most_seconds
-        context = job.context or default_context(self.base.spec)
+        context = self._context(self.base.spec)
         data = self.data(context)
         traits = self.base_traits(replace(self.base.spec, context=max(self.base.spec.context, context)))
         # The plan is for a batch of the longest conversations; an ordinary one is shorter.
         share = data.mean_length / data.longest
 
         asked = job.adapter.lora_tokens
-        tokens = named_tokens(self.base, asked) if asked else untrained_tokens(self.base)
+        tokens = (
+            named_tokens(self.base, asked) if asked else untrained_tokens(self.base) if self.chats else ()
+        )
 
         def planned(planner: "Planner") -> "Plan":
-            plan = planner.tuning(traits, len(data.train), data.longest, job.epochs, job.adapter, tokens)
+            plan = self._tuning(planner, traits, data, tokens)
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)
@@ -189,6 +195,13 @@ class Sft(Method):
             names = " ".join(str(self.tokenizer().backend.id_to_token(token)) for token in tokens)
             plan.reasons["lora_tokens"] = f"{names}: the template uses them, and the model never learned them"
         return NewRun(plan, context, self.tokenizer(), data.fingerprint, epochs=job.epochs)
+
+    def _tuning(
+        self, planner: "Planner", traits: BaseTraits, data: ChatData, tokens: tuple[int, ...]
+    ) -> "Plan":
+        return planner.tuning(
+            traits, len(data.train), data.longest, self.job.epochs, self.job.adapter, tokens
+        )
 
     def own_differences(self, record: RunRecord) -> list[str]:
         asked = {name: getattr(self.job, name) for name in ("context", "epochs") if getattr(self.job, name)}
@@ -214,9 +227,7 @@ class Sft(Method):
     def _other_data(self, record: RunRecord) -> UserError:
         data = self._load(self._encoding(record.recipe.context, record.spec))
         reasons = [f"  {notice.text}" for notice in data.notices]
-        folder = self.run.folder.resolve()
-        names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-        out = next(name for name in names if not name.exists())
+        out = self.run.unused_sibling()
         changes = {"init": self.run.folder, "out": out, "hub": None, "resume": None, "until_step": None}
         lines = [
             f"{self.run.folder} holds a different run: the data is not the conversations it was tuned on.",
@@ -224,6 +235,6 @@ class Sft(Method):
             "If not, the snuglm that began it misread some rows, or trained other tokens than their replies.",
             *(["They are now read like this:", *reasons] if reasons else []),
             "To go on from its weights with the data as it is now, run:",
-            f"  {self._command(changes | {'skip_bad_rows': bool(data.refusal) or None})}",
+            f"  {self.command_line(changes | {'skip_bad_rows': bool(data.refusal) or None})}",
         ]
         return UserError("\n".join(lines))

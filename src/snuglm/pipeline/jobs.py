@@ -9,7 +9,7 @@ from snuglm.core.events import Reporter
 # Each is a function of (settings, report), loaded when it is needed. The methods' commands are in `METHODS`.
 JOBS = {
     "prepare": "snuglm.pipeline.prepare:prepare_data",
-    "eval": "snuglm.evals.text:evaluate",
+    "eval": "snuglm.evals.data:evaluate",
     "generate": "snuglm.infer.generate:generate",
     "export": "snuglm.pipeline.export:export",
     "grow": "snuglm.pipeline.grow:grow",
@@ -33,4 +33,8 @@ def run_job(command: str, job: Any, report: Reporter) -> Any:
         from snuglm.pipeline.auto import auto
 
         return auto(job, resolved, report)
+    if command == "tune":
+        from snuglm.pipeline.tune import tune
+
+        return tune(job, resolved, report)
     return train(job, resolved, report)

@@ -119,19 +119,22 @@ class Planner:
         epochs: float | None,
         adapter: AdapterFlags,
         tokens: tuple[int, ...] = (),
+        full: bool | None = None,
     ) -> Plan:
         """The recipe's context is the longest conversation, which is what must fit.
 
-        `tokens` are learned beside an adapter, if there is one.
+        `tokens` are learned beside an adapter, if there is one. `full` is whether every weight is trained;
+        left open, it is if that fits.
         """
-        self._check(base.spec, has_adapter=True)
+        self._check(base.spec, has_adapter=not full)
         batch_size = self.recipe.batch_size or batching.conversations_per_step(examples)
         steps = None if self.recipe.minutes else batching.tuning_steps(examples, batch_size, epochs)
         fitter = self._fitter(base.spec, self._nominal, 0)
         plain = replace(Recipe(batch_size, longest, steps, optimizer="adamw"), **self._given())
+        wanted = full is False or self.flags.offload not in (None, "none")
         drafts = [
             replace(plain, **values, lora_token_ids=tokens if values else ())
-            for values in adapter.choices(wanted=self.flags.offload not in (None, "none"))
+            for values in ([{}] if full else adapter.choices(wanted))
         ]
         fitting = (each for each in drafts if self._fitted(fitter, each, self._changeable()).fits)
         draft = next(fitting, drafts[-1])

@@ -1,10 +1,13 @@
 """A run folder: run.json, the tokenizer, metrics.jsonl and the checkpoints."""
 
 import contextlib
+import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,10 +19,10 @@ from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.checkpoint_folder import CheckpointFolder
 from snuglm.store.record import Position, RunRecord
 
-VERSION, SAMPLES_VERSION = 2, 1
+VERSION, SAMPLES_VERSION, OUTCOME_VERSION = 2, 1, 1
 RECORD = "run.json"
 # What a run folder may hold before run.json is written.
-OWN_NAMES = {"data", "tokenizer", "checkpoints", "metrics.jsonl", "grown", "chat", "lost+found"}
+OWN_NAMES = {"data", "tokenizer", "checkpoints", "metrics.jsonl", "grown", "chat", "scores", "lost+found"}
 
 
 class RunFolder:
@@ -28,6 +31,7 @@ class RunFolder:
         self.checkpoints = CheckpointFolder(folder / "checkpoints", report)
         self.tokenizer = folder / "tokenizer"
         self.metrics = folder / "metrics.jsonl"
+        self.scores = folder / "scores"
 
     @property
     def exists(self) -> bool:
@@ -77,6 +81,21 @@ class RunFolder:
 
     def write_samples(self, samples: list[dict[str, str]]) -> None:
         write_versioned(self.folder / "samples.json", "samples", SAMPLES_VERSION, {"samples": samples})
+
+    def outcome(self) -> dict[str, Any] | None:
+        """What `tune` found, for the report."""
+        path = self.scores / "outcome.json"
+        return read_versioned(path, "outcome", OUTCOME_VERSION) if path.exists() else None
+
+    def write_outcome(self, outcome: object) -> None:
+        write_versioned(self.scores / "outcome.json", "outcome", OUTCOME_VERSION, outcome)
+
+    def unused_sibling(self) -> Path:
+        """A name for the next run."""
+        folder = self.folder.resolve() if self.folder.name in ("", "..") else self.folder
+        stem = re.sub(r"-\d\Z", "", folder.name)
+        names = (folder.with_name(f"{stem}-{number}") for number in itertools.count(2))
+        return next(name for name in names if not name.exists())
 
     def check_unclaimed(self) -> None:
         """Refuse to start a run among somebody's other files."""

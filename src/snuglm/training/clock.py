@@ -23,8 +23,10 @@ class RunClock:
         flags: RunFlags,
         resolved: ResolvedJob,
         checkpoint_bytes: int,
+        fewest_steps_to_validate: int,
     ) -> None:
         self.record, self.flags, self.resolved = record, flags, resolved
+        self.validates = record.planned_steps >= fewest_steps_to_validate
         self.earlier_seconds, self.checkpoint_bytes = position.elapsed_seconds, checkpoint_bytes
         # Monotonic from here on: a laptop's sleep must not use up the budget.
         self._origin = time.monotonic() - (time.time() - resolved.started)
@@ -73,7 +75,7 @@ class RunClock:
         if self.flags.eval_every is not None:
             return bool(self.flags.eval_every) and step % self.flags.eval_every == 0
         crossed = int(after * VALIDATIONS + 1e-9) > int(before * VALIDATIONS + 1e-9)
-        return crossed and self.record.planned_steps >= 10 * VALIDATIONS
+        return crossed and self.validates
 
     def save_due(self, step: int) -> bool:
         interval = max(SHORTEST_SAVE_INTERVAL, self.save_seconds / SAVING_SHARE)

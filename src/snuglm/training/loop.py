@@ -154,7 +154,7 @@ class Loop:
         text = (
             f"Validation was best at step {position.best_step:,} (loss {best:.3f}; {last:.3f} at the end), "
             "so that checkpoint is the run's model. "
-            "More time will not help with this text; more text will."
+            "More time will not help with this data; more data will."
         )
         self.report(Notice(text))
 

@@ -53,8 +53,10 @@ class Method(ABC):
     chats: ClassVar[bool]  # Whether its model answers messages, or only continues text.
     Settings: ClassVar[type[TrainingJob]]
     recorded_flags: ClassVar[tuple[str, ...]] = ()  # Its own settings that a run must keep to the end.
+    stage_of_tune: ClassVar[bool] = False  # If so, it is no command by itself.
     uncompiled_because: ClassVar[str | None] = None
     fewest_validation_batches: ClassVar[int] = 0
+    fewest_steps_to_validate: ClassVar[int] = 100  # A shorter run is validated only at its end.
 
     def __init__(self, job: Any, resolved: ResolvedJob, report: Reporter) -> None:
         self.job: TrainingJob = job
@@ -87,6 +89,10 @@ class Method(ABC):
     def first_weights(self, record: RunRecord) -> "WeightSource | None":
         """Of a run with no base. None leaves them random."""
         return None
+
+    def before_training(self, record: RunRecord) -> float:
+        """The leader's work once the run is planned. Gives the seconds of a budget to keep for the end."""
+        return 0.0
 
     def early_result(self) -> object:
         """A result that stands in for training, such as a preview."""

@@ -46,7 +46,13 @@ def run_training(
             held.callback(mirror.hub.close)
         state = _shared_state(method, Machine(hardware, group.size, group.local_size), group, mirror, held)
         record, position = state.record, state.position
-        clock = RunClock(record, position, job.run, resolved, sum(stored_bytes(record.spec, record.recipe)))
+        if not position.done:
+            ending = group.decide(lambda: method.before_training(record))
+            resolved = replace(resolved, reserved_seconds=resolved.reserved_seconds + ending)
+        checkpoint_bytes = sum(stored_bytes(record.spec, record.recipe))
+        clock = RunClock(
+            record, position, job.run, resolved, checkpoint_bytes, method.fewest_steps_to_validate
+        )
         if mirror and position.step:
             mirror.push(record, position, now=True)
         if position.done or position.step >= (job.run.until_step or math.inf):

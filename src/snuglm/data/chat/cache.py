@@ -101,8 +101,8 @@ def _write(
         report(event)
 
     encoder, writer = Encoder(renderer, encoding, remember), ExampleWriter(file)
-    for examples in encoder.conversations(sources):
-        writer.add(examples)
+    for found, examples in encoder.rows(sources):
+        writer.add(examples, found.number)
     tally = encoder.tally
     writer.finish(Manifest(writer.examples, encoder.longest_uncut, tally.summary(), tally.refusal(), notices))
 

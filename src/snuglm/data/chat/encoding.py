@@ -1,6 +1,6 @@
 """The rows of some files as examples that fit the context."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from snuglm.config.reading import Reading
 from snuglm.core.events import Progress, Reporter
 from snuglm.data.batches import Example
 from snuglm.data.chat.conversations import BadRow, Unlearnable
+from snuglm.data.chat.passages import TextKind, passages
 from snuglm.data.chat.reading import Found, read_conversations
 from snuglm.data.chat.renderer import Renderer
 from snuglm.data.chat.summary import INCOMPLETE, LABELLED_BAD, Note, Tally
@@ -28,6 +29,7 @@ class Encoding:
     fields: Fields = Fields()
     embedding_rows: int | None = None  # A tokenizer may have tokens beyond them.
     split: bool = True  # False only to continue a run that began with every conversation in one piece.
+    text: TextKind | None = None  # If set, the sources are plain text, in passages that fill the context.
 
 
 class Encoder:
@@ -35,8 +37,21 @@ class Encoder:
         self.renderer, self.encoding, self.report = renderer, encoding, report
         self.tally, self.longest_uncut = Tally(), 0
 
-    def conversations(self, sources: Sequence[str]) -> Iterator[list[Example]]:
-        """The examples of each conversation that gives any."""
+    def rows(
+        self, sources: Sequence[str], only: Container[int] | None = None
+    ) -> Iterator[tuple[Found, list[Example]]]:
+        """Each conversation or passage that gives any examples, or `only` those of some numbers."""
+        encoding = self.encoding
+        if encoding.text is None:
+            return self._conversations(sources, only)
+        found = passages(
+            sources, encoding.text, encoding.reading, self.renderer, encoding.context, self.tally, self.report
+        )
+        return ((each, [example]) for each, example in found if only is None or each.number in only)
+
+    def _conversations(
+        self, sources: Sequence[str], only: Container[int] | None
+    ) -> Iterator[tuple[Found, list[Example]]]:
         log, count = ReadLog(self.report), 0
         rows = read_conversations(sources, self.encoding.reading, self.encoding.fields, self.tally, log)
         for count, found in enumerate(rows, start=1):
@@ -44,8 +59,8 @@ class Encoder:
                 share = min(0.999, log.passed_bytes / log.stored_bytes) if log.stored_bytes else None
                 self.report(Progress(TASK, share, f"{count:,}"))
             try:
-                if examples := self._examples(found):
-                    yield examples
+                if (only is None or found.number in only) and (examples := self._examples(found)):
+                    yield found, examples
             except BadRow as fault:
                 self.tally.drop_bad(found.file, found.place, fault)
         if count >= ROWS_BETWEEN_REPORTS:

@@ -22,9 +22,9 @@ from snuglm.data.batches import Example
 from snuglm.data.chat.summary import Refusal, Summary
 
 KIND, VERSION = "examples", 1
-# The digest is of the whole conversation, and `part` counts its examples from 0.
-INDEX = np.dtype([("length", "<u4"), ("targets", "<u4"), ("part", "<u4"), ("digest", "S32")])
-_INDEX_ROW, _LENGTH = struct.Struct("<III32s"), struct.Struct("<Q")
+# The digest is of the whole conversation, `part` counts its examples from 0, and `row` is its `Found.number`.
+INDEX = np.dtype([("length", "<u4"), ("targets", "<u4"), ("part", "<u4"), ("row", "<u4"), ("digest", "S32")])
+_INDEX_ROW, _LENGTH = struct.Struct("<IIII32s"), struct.Struct("<Q")
 TOKEN_BYTES, HASH_BYTES, CHUNK_BYTES = 5, 32, 2**22
 
 
@@ -42,14 +42,14 @@ class ExampleWriter:
         self.file, self.examples = file, 0
         self._index, self._hash = bytearray(), hashlib.sha256()
 
-    def add(self, conversation: Iterable[Example]) -> None:
+    def add(self, conversation: Iterable[Example], row: int) -> None:
         pairs = [
             (each.tokens.astype("<i4").tobytes(), np.asarray(each.trained).tobytes()) for each in conversation
         ]
         stored = b"".join(part for pair in pairs for part in pair)
         digest = hashlib.sha256(stored).digest()
         for part, (_, mask) in enumerate(pairs):
-            self._index += _INDEX_ROW.pack(len(mask), mask.count(1), part, digest)
+            self._index += _INDEX_ROW.pack(len(mask), mask.count(1), part, row, digest)
         self.examples += len(pairs)
         self._write(stored)
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snuglm.config.fields import Fields
@@ -42,6 +42,15 @@ class Found:
     file: str
     place: str
     notes: list[Note]
+    number: int = 0  # Among those that the sources give, from 0.
+    record: Record | None = field(default=None, repr=False)
+
+    def as_written(self) -> dict[str, Any]:
+        """The row, with its keys as the file spells them."""
+        if self.record is None:
+            return {"text": self.conversation.messages[0].content}
+        spelled = _spellings(self.record)
+        return {spelled.get(key, key): value for key, value in self.record.fields.items()}
 
 
 def read_conversations(
@@ -49,6 +58,7 @@ def read_conversations(
 ) -> Iterator[Found]:
     """Preference pairs and rows labelled bad are among them: what to make of those is the method's choice."""
     records = read_records(sources, _knowing(reading, fields), log=log, keep_faults=True)
+    numbers = itertools.count()
     for (file, _), group in itertools.groupby(records, operator.attrgetter("file", "sheet")):
         sample = list(itertools.islice(group, SAMPLE_ROWS))
         blanks = TABLE_BLANKS if sample[0].container == "table" else PANDAS_BLANKS
@@ -62,7 +72,8 @@ def read_conversations(
                     tally.drop_bad(file, record.place, fault)
                     continue
                 if row.is_trained():
-                    yield Found(conversation, file, record.place, row.notes + _unused(row, record))
+                    notes = row.notes + _unused(row, record)
+                    yield Found(conversation, file, record.place, notes, next(numbers), record)
                 else:
                     tally.drop(file, record.place, "marked as not to be trained")
 

@@ -25,6 +25,7 @@ class History:
     rows: list[dict[str, float]]  # Finite numbers only.
     samples: list[dict[str, str]]
     chats: bool  # Whether a sample is a reply, and not a continuation.
+    outcome: dict[str, Any] | None = None  # Of `tune`.
 
     def values(self, key: str) -> list[float]:
         return [row[key] for row in self.rows if key in row]
@@ -98,8 +99,8 @@ def read_history(run: RunFolder, name: str, chats: bool) -> History:
         for row in read_metrics(run.metrics)
     ]
     try:
-        samples = run.samples()
+        samples, outcome = run.samples(), run.outcome()
     except Damaged as fault:
         run.report(Notice(f"{fault} The report has no samples.", warning=True))
-        samples = []
-    return History(name, run.record(), run.position(), rows, samples, chats)
+        samples, outcome = [], None
+    return History(name, run.record(), run.position(), rows, samples, chats, outcome)

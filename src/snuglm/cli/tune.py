@@ -1,0 +1,36 @@
+"""snug tune"""
+
+from typing import TYPE_CHECKING
+
+from snuglm.cli import preview
+from snuglm.cli.console import out, show_table
+from snuglm.cli.eval import show_verdict
+from snuglm.cli.train import figures
+from snuglm.data.chat.preview import Preview
+from snuglm.methods.tune import TuneJob
+
+if TYPE_CHECKING:
+    from snuglm.pipeline.tune import TuneResult
+
+Settings = TuneJob
+
+
+def show(result: "TuneResult | Preview") -> None:
+    if isinstance(result, Preview):
+        preview.show(result)
+        return
+    places = {"Model": result.export, "Report": result.report, "Published": result.published}
+    rows = [*figures(result), *((name, str(place)) for name, place in places.items() if place)]
+    if not (result.before and result.after and result.verdict and result.because):
+        show_table((), [*rows, ("Next", "run the same command again to continue")])
+        return
+    show_table((), [row for row in rows if row[0] != "Validation"])
+    after = result.after.shown()
+    scores = [(label, was, after[label]) for label, was in result.before.shown().items()]
+    unit = "passages" if result.method == "text" else "rows"
+    out().print()
+    show_table((f"On {result.after.examples:,} {unit}", "Before", "After"), scores)
+    show_verdict(result.verdict, result.because)
+    out().print(f"At ordinary text it is {result.ordinary_text}.\n", soft_wrap=True)
+    for advice in result.advice:
+        out().print(f"{advice.why}:\n  {advice.command}", soft_wrap=True)

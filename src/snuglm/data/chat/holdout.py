@@ -1,0 +1,122 @@
+"""The three parts of `tune`'s data: rows to train on, to choose the checkpoint, and to judge the result."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice
+from snuglm.data.batches import Example
+from snuglm.data.chat.batches import ChatData
+from snuglm.data.chat.example_file import ExampleFile, Selection
+from snuglm.data.chat.near_duplicates import duplicate_groups
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+
+# With fewer distinct rows, each is worth more as a lesson: no test could tell anything from the rest.
+FEWEST_TO_SPLIT = 30
+# Fewer rows than this would choose a checkpoint by chance.
+FEWEST_TO_CHOOSE = 10
+MOST_JUDGED = 200
+
+
+@dataclass(frozen=True)
+class SplitData(ChatData):
+    judged: dict[int, int]  # The rows of the verdict by their numbers in their files, each with its group.
+    judged_are_trained: bool  # Whether there were too few to hold any out.
+    val_is_held_out: bool
+
+
+def asked_in(example: Example, tokenizer: Tokenizer) -> str:
+    """All before the last reply; of plain text, all of it."""
+    assert example.trained is not None
+    start = int(np.flatnonzero(~example.trained)[-1]) + 1
+    return tokenizer.decode(example.tokens[: start if start > 1 else None].tolist())
+
+
+def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitData:
+    """By content, and with near-duplicates always on one side. Rows of --val are the ones judged."""
+    files = [data.train.file, data.val.file] if given_val else [data.train.file]
+    # A conversation may be several examples. Its last one has the most of it.
+    lasts = [np.flatnonzero(np.append(file.index["part"][1:] == 0, True)) for file in files]
+    own = len(lasts[0])
+
+    def text(at: int) -> str:
+        example = files[0].example(lasts[0][at]) if at < own else files[1].example(lasts[1][at - own])
+        return asked_in(example, tokenizer)
+
+    groups = duplicate_groups(sum(map(len, lasts)), text)
+    digests = np.concatenate([file.index["digest"][last] for file, last in zip(files, lasts, strict=True)])
+    by_content = groups[np.argsort(digests, kind="stable")]
+    order = by_content[np.sort(np.unique(by_content, return_index=True)[1])]
+    sizes = np.bincount(groups)
+
+    if given_val:
+        judged = np.unique(groups[own:])
+    elif len(order) >= FEWEST_TO_SPLIT:
+        judged = _first_groups(order, sizes, min(MOST_JUDGED, max(min(0.2 * own, 50), 0.1 * own)))
+    else:
+        judged = order[:0]
+    rest = order[~np.isin(order, judged)]
+    if not len(rest):
+        raise UserError(
+            "Every row is also in --val, or nearly so, and --val is never trained on. Give another."
+        )
+    choosing = _first_groups(rest, sizes, min(100, max(min(0.1 * own, 24), 0.03 * own)))
+    if len(choosing) < FEWEST_TO_CHOOSE:
+        choosing = rest[:0]
+
+    def examples_of(chosen: np.ndarray) -> Selection:
+        return _examples(files[0], np.isin(groups[:own], chosen))
+
+    train, val = examples_of(rest[~np.isin(rest, choosing)]), examples_of(choosing)
+    scored = np.arange(own, len(groups))
+    if not given_val:
+        scored = np.flatnonzero(np.isin(groups, judged))[: 5 * MOST_JUDGED] if len(judged) else np.sort(order)
+    rows = np.concatenate([file.index["row"][last] for file, last in zip(files, lasts, strict=True)])
+    parts = [train.column("digest"), val.column("digest"), digests[scored]]
+    counts = [int(np.isin(groups[:own], each).sum()) for each in (judged, choosing)]
+    notices = [*data.summary.notices(), *(data.val_summary.notices() if data.val_summary else [])]
+    notices += _notices(own, len(order), counts, len(scored) if given_val else None)
+    changed = replace(
+        data,
+        train=train,
+        val=val or train[:FEWEST_TO_CHOOSE],
+        fingerprint=hashlib.sha256(b"/".join(part.tobytes() for part in parts)).hexdigest(),
+        notices=notices,
+    )
+    return SplitData(
+        **vars(changed),
+        judged=dict(zip(rows[scored].tolist(), groups[scored].tolist(), strict=True)),
+        judged_are_trained=not len(judged),
+        val_is_held_out=bool(val),
+    )
+
+
+def _first_groups(order: np.ndarray, sizes: np.ndarray, rows: float) -> np.ndarray:
+    """Of about so many rows. A group that would be most of them by itself stays in training."""
+    small = order[sizes[order] <= max(1, rows / 2)]
+    return small[np.cumsum(sizes[small]) - sizes[small] < round(rows)]
+
+
+def _examples(file: ExampleFile, conversations: np.ndarray) -> Selection:
+    return Selection(file, np.flatnonzero(conversations[np.cumsum(file.index["part"] == 0) - 1]))
+
+
+def _notices(rows: int, groups: int, counts: Sequence[int], in_val: int | None) -> list[Notice]:
+    judged, choosing = counts
+    parts = [f"{rows - judged - choosing:,} to train on"]
+    if choosing:
+        parts.append(f"{choosing:,} to choose the checkpoint")
+    if in_val or judged:
+        parts.append(f"{in_val or judged:,} to judge the result")
+    notices = [Notice(f"Rows: {', '.join(parts)}.")]
+    if in_val and judged:
+        notices.append(Notice(f"Left out of training, since --val has them or nearly: {judged:,} rows."))
+    elif not in_val and not judged:
+        text = f"With {groups:,} distinct rows, none is held out, so there will be no verdict. See --val."
+        notices.append(Notice(text, warning=True))
+    elif not in_val and groups < rows:
+        notices.append(Notice(f"{rows - groups:,} rows repeat another, or nearly, and stay on its side."))
+    return notices

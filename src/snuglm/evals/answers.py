@@ -1,0 +1,64 @@
+"""Putting questions to a model: its greedy replies, and its loss on the expected ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from snuglm.config.sampling import Sampling
+from snuglm.core.errors import SnugError
+from snuglm.core.events import Progress, Reporter
+from snuglm.data.batches import Example
+from snuglm.data.chat.renderer import chat_tokenizer, stop_ids
+from snuglm.evals.questions import Question
+from snuglm.evals.text import batch_tokens_for, summed_loss
+from snuglm.infer.completions import complete_all
+from snuglm.infer.loading import LoadedModel
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What does not depend on a metric. Plain text has no replies, and a loss for each passage."""
+
+    nats: list[float]  # Of each passage, or of all conversations together.
+    targets: int
+    replies: list[str | None]
+    stopped: list[bool]
+
+    @property
+    def loss(self) -> float:
+        return sum(self.nats) / self.targets
+
+
+def answer(
+    loaded: LoadedModel, questions: Sequence[Question], max_tokens: int, task: str, report: Reporter
+) -> Answers:
+    asked = {at: each.prompt for at, each in enumerate(questions) if each.prompt is not None}
+    examples = [example for question in questions for example in question.examples]
+    batches = _batches(loaded, examples) if asked else [question.examples for question in questions]
+    nats = []
+    for batch in batches:
+        report(Progress(f"{task}: loss", len(nats) / len(batches)))
+        nats.append(summed_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))
+    report(Progress(f"{task}: loss", 1))
+    if not math.isfinite(sum(nats)):
+        raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
+    replies: list[str | None] = [None] * len(questions)
+    stopped = [False] * len(questions)
+    if asked:
+        nats = [sum(nats)]
+        ends = {*loaded.stored.stop_ids, *stop_ids(chat_tokenizer(loaded.stored.tokenizer))}
+        greedy = Sampling(temperature=0, max_tokens=max_tokens, repetition_penalty=1.0)
+        completions = complete_all(loaded, list(asked.values()), greedy, ends, report, f"{task}: replies")
+        for at, completion in zip(asked, completions, strict=True):
+            replies[at], stopped[at] = completion.text, completion.stopped
+    return Answers(nats, sum(example.targets for example in examples), replies, stopped)
+
+
+def _batches(loaded: LoadedModel, examples: Sequence[Example]) -> list[list[Example]]:
+    room = batch_tokens_for(loaded, max(len(example.tokens) for example in examples))
+    batches: list[list[Example]] = [[]]
+    for example in sorted(examples, key=lambda example: len(example.tokens)):
+        if batches[-1] and (len(batches[-1]) + 1) * len(example.tokens) > room:
+            batches.append([])
+        batches[-1].append(example)
+    return batches

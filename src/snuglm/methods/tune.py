@@ -1,0 +1,180 @@
+"""The training stage of `tune`: sft with rows held out for a verdict, and defaults for a task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from snuglm.config.command_line import as_flags, quoted
+from snuglm.config.model_jobs import Loading
+from snuglm.config.recipe import Recipe
+from snuglm.config.scoring import Scoring
+from snuglm.config.settings import REQUIRED, flag, given_values, setting
+from snuglm.config.spec import ModelSpec
+from snuglm.core.errors import OutOfMemory, SnugError, UserError
+from snuglm.core.events import Notice, silent
+from snuglm.core.units import format_duration, format_size
+from snuglm.data.chat.batches import ChatData
+from snuglm.data.chat.encoding import Encoding
+from snuglm.data.chat.holdout import SplitData, split_data
+from snuglm.data.chat.passages import TextKind, text_kind
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.methods.sft import Sft, SftJob
+from snuglm.plan import tune_defaults
+from snuglm.plan.sizing import BaseTraits
+from snuglm.store.record import RunRecord
+from snuglm.training.method import NewRun
+from snuglm.weights.stored import StoredModel
+
+if TYPE_CHECKING:
+    from snuglm.evals.questions import Question
+    from snuglm.evals.trial import Trial
+    from snuglm.plan.fitting import Plan
+    from snuglm.plan.planner import Planner
+
+# Of a time budget, for exporting and for the report.
+ENDING_SECONDS = 6.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneJob(SftJob):
+    init: str = setting(
+        REQUIRED, "A Hugging Face id, a model's folder or a run.", metavar="MODEL", positional=True
+    )
+    data: tuple[str, ...] = setting(
+        REQUIRED,
+        "Conversations or text: files, folders, or hf://datasets/OWNER/NAME.",
+        metavar="SOURCE",
+        positional=True,
+    )
+    val: tuple[str, ...] = setting(
+        (), "Judge the result on these rows. Default: a share of the sources.", metavar="SOURCE"
+    )
+    method: Literal["sft", "text"] | None = setting(
+        None, "Learn the replies of conversations, or all of a text. Default: by the data."
+    )
+    full: bool = setting(False, "Train every weight, not an adapter.")
+    publish: str | None = setting(None, "Upload the finished export here.", metavar="LOCATION")
+    scoring: Scoring = Scoring()
+
+    def __post_init__(self) -> None:
+        if self.full and (given := given_values(self.adapter)):
+            raise UserError(
+                f"--full trains every weight, and {flag(min(given))} is for an adapter. Drop one."
+            )
+        if "-" in (*self.data, *self.val):
+            raise UserError(
+                "`tune` reads its rows more than once, so not from standard input. Save them to a file."
+            )
+        super().__post_init__()
+
+
+class TuneSft(Sft):
+    name, command, title = "tune-sft", "tune --method sft", "Tuning on conversations"
+    stage_of_tune = True
+    Settings = TuneJob
+    fewest_validation_batches, fewest_steps_to_validate = 16, 20
+    job: TuneJob
+
+    def split(self, record: RunRecord) -> SplitData:
+        """Of the run that is there. What became of the rows was told when it began."""
+        return cast(SplitData, self._data_of(record))
+
+    def _read(self, encoding: Encoding, tokenizer: Tokenizer) -> ChatData:
+        return split_data(super()._read(encoding, tokenizer), bool(self.job.val), tokenizer)
+
+    def command_line(self, changes: Mapping[str, Any]) -> str:
+        flags = given_values(self.job) | dict(changes)
+        named = " ".join(map(quoted, (flags.pop("init"), *flags.pop("data"))))
+        return f"snug tune {named} {as_flags(flags)}".rstrip()
+
+    def plan(self, planner: "Planner") -> NewRun:
+        new = super().plan(planner)
+        plan, data = new.plan, cast(SplitData, self.data(new.context))
+        seconds = plan.steps * plan.step_seconds * data.mean_length / data.longest
+        plan.reasons["memory"] = f"about {format_size(plan.memory.peak)} of {format_size(plan.limit)}"
+        plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
+        return replace(new, keep_best=data.val_is_held_out)
+
+    def _tuning(
+        self, planner: "Planner", traits: BaseTraits, data: ChatData, tokens: tuple[int, ...]
+    ) -> "Plan":
+        job, given, examples, reasons = self.job, planner.recipe, len(data.train), {}
+        recipe, epochs = given, job.epochs
+        if not given.batch_size:
+            recipe = replace(recipe, batch_size=tune_defaults.batch_size(examples))
+            reasons["batch_size"] = f"{recipe.batch_size}, to suit {examples:,} examples"
+        if not (epochs or given.steps or given.minutes):
+            epochs = tune_defaults.epochs(examples, recipe.batch_size or 1, not self.chats)
+            reasons["epochs"] = f"{epochs:g}, to suit {examples:,} examples"
+        if given.lr is None and given.muon_lr is None and given.optimizer in (None, "adamw") and not job.full:
+            recipe = replace(recipe, lr=tune_defaults.adapter_lr(traits.spec, not self.chats))
+        planner = replace(planner, recipe=recipe, measuring_seconds=1.0)
+        plan = planner.tuning(traits, examples, data.longest, epochs, job.adapter, tokens, job.full)
+        return replace(plan, reasons=reasons | plan.reasons)
+
+    def own_differences(self, record: RunRecord) -> list[str]:
+        if self.job.full and record.recipe.adapter:
+            return ["it trains an adapter, and --full trains every weight"]
+        return super().own_differences(record)
+
+    def before_training(self, record: RunRecord) -> float:
+        """Scores the model as it is. A metric that fails does so now, and not after the training."""
+        from snuglm.evals.scores import metrics_for, scored
+
+        if self.base_if_present is None:
+            return ENDING_SECONDS
+        try:
+            before = self.trial(record, self.base_if_present, "before")
+        except OutOfMemory as error:  # Lighter settings for training would not help.
+            raise SnugError(str(error)) from error
+        metrics = metrics_for(self.job.scoring.metric, self.questions)
+        self.report(Notice(f"Before tuning: {scored(self.questions, before.answers, metrics).summary}."))
+        return before.seconds + ENDING_SECONDS
+
+    @cached_property
+    def questions(self) -> "list[Question]":
+        """The rows that judge the result."""
+        from snuglm.evals.questions import read_questions
+
+        record = self.run.record()
+        encoding, judged = self._encoding(record.recipe.context, record.spec), self.split(record).judged
+        return read_questions(self.job.val or self.job.data, self.tokenizer(), encoding, silent, only=judged)
+
+    def trial(self, record: RunRecord, model: StoredModel, when: str) -> "Trial":
+        from snuglm.evals.questions import room_for_replies
+        from snuglm.evals.trial import trial
+
+        flags = self.job.execution
+        # A model that needed 4 bits to be tuned would take very long to answer in any more.
+        dtype: Any = "nf4" if record.recipe.frozen_dtype == "nf4" else "auto"
+        loading = Loading(flags.device, dtype, flags.offload, flags.memory_limit)
+        max_tokens = self.job.scoring.max_tokens or room_for_replies(self.questions)
+        path = self.run.scores / f"{when}.json"
+        return trial(model, self.questions, max_tokens, loading, path, when.capitalize(), self.report)
+
+
+class TuneText(TuneSft):
+    name, command, title = "tune-text", "tune --method text", "Tuning on text"
+    chats = False
+    uncompiled_because = "passages differ in length, and each length would compile anew"
+
+    @cached_property
+    def _kind(self) -> TextKind:
+        return text_kind(self.job.data, self.job.reading, self.job.fields) or "documents"
+
+    def _context(self, spec: ModelSpec) -> int:
+        return self.job.context or min(spec.context, tune_defaults.PASSAGE_TOKENS)
+
+    def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
+        return replace(super()._encoding(context, spec), text=self._kind)
+
+    def tokenizer(self) -> Tokenizer:
+        """It gains no chat template."""
+        if self.run.tokenizer.is_dir() and (self.run.checkpoints.steps() or self.base_if_present is None):
+            return Tokenizer.load(self.run.tokenizer)
+        assert self.base is not None
+        return self.base.tokenizer
+
+    def describe_batch(self, recipe: Recipe) -> str:
+        return f"{recipe.batch_size} passages"

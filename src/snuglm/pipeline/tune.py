@@ -1,0 +1,108 @@
+"""From a model and some rows to a tuned model, judged and exported. Each stage knows whether it is done."""
+
+import contextlib
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from snuglm.config.model_jobs import ExportJob
+from snuglm.core.errors import UserError
+from snuglm.core.events import Notice, Reporter
+from snuglm.data.chat.passages import text_kind
+from snuglm.data.chat.preview import Preview
+from snuglm.evals.metrics import metrics_named
+from snuglm.methods import method_named
+from snuglm.methods.tune import TuneJob, TuneSft, TuneText
+from snuglm.pipeline.launch import under_torchrun
+from snuglm.pipeline.report import write_report
+from snuglm.pipeline.train import train
+from snuglm.store.hub import check_publish, publish
+from snuglm.store.run import RunFolder
+from snuglm.training.job import ResolvedJob
+from snuglm.training.mirror import Mirror
+from snuglm.training.result import TrainResult
+
+if TYPE_CHECKING:
+    from snuglm.evals.scores import Scores
+    from snuglm.pipeline.tune_advice import Advice
+    from snuglm.pipeline.tune_outcome import OrdinaryText
+
+BY_FLAG: dict[str, type[TuneSft]] = {"sft": TuneSft, "text": TuneText}
+# A larger model is exported in the type of its base, where fp32 would double its files.
+MOST_PARAMETERS_IN_FP32 = 1e9
+
+
+@dataclass(frozen=True)
+class TuneResult(TrainResult):
+    """A paused run has no scores yet."""
+
+    method: str = "sft"
+    before: "Scores | None" = None
+    after: "Scores | None" = None
+    verdict: str | None = None
+    because: str | None = None
+    ordinary_text: "OrdinaryText | None" = None
+    advice: "list[Advice]" = field(default_factory=list)
+    export: Path | None = None
+    report: Path | None = None
+    published: str | None = None
+
+
+def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | Preview:
+    run = RunFolder(resolved.out, report)
+    name = _method_for(job, run)
+    resolved = replace(resolved, command=BY_FLAG[name].command, supervised=True)
+    if job.preview:
+        return train(job, resolved, report)
+    leads = not under_torchrun() or os.environ["RANK"] == "0"
+    if leads:
+        _check_inputs(job, name, run, report)
+    with run.locked(".tune-lock") if leads else contextlib.nullcontext():
+        result = TuneResult(**vars(train(job, resolved, report)), method=name)
+        if not leads or result.signal:
+            return result
+        if result.status == "done":
+            result = _finish(BY_FLAG[name](job, resolved, report), result)
+        return replace(result, report=write_report([run.folder], run.folder / "report.html", report).path)
+
+
+def _method_for(job: TuneJob, run: RunFolder) -> str:
+    if job.method:
+        return job.method
+    if run.exists and run.checkpoints.steps() and not job.preview:
+        begun = method_named(run.record().method)
+        if name := next((name for name, method in BY_FLAG.items() if method is begun), None):
+            return name
+    return "text" if text_kind(job.data, job.reading, job.fields) else "sft"
+
+
+def _check_inputs(job: TuneJob, name: str, run: RunFolder, report: Reporter) -> None:
+    """What would only fail after a download or after training is tried first."""
+    metrics_named(job.scoring.metric)
+    if name == "text" and (job.scoring.metric or job.fields.prompt_field or job.fields.reply_field):
+        raise UserError(
+            "Plain text has no prompts or replies, and is judged by its loss. Drop --metric and the flags "
+            "for columns, or give --method sft."
+        )
+    if job.run.hub:
+        with contextlib.closing(Mirror(job.run.hub, run, "run", report).hub) as hub:
+            hub.check_access()
+    else:
+        run.check_unclaimed()
+    if job.publish:
+        check_publish(job.publish, report)
+    if name == "text" and not job.method and not run.exists:
+        report(Notice("The data is plain text, so the model learns to continue it."))
+
+
+def _finish(method: TuneSft, result: TuneResult) -> TuneResult:
+    from snuglm.pipeline.export import export
+    from snuglm.pipeline.tune_outcome import judge_run
+
+    run, report, record = method.run, method.report, method.run.record()
+    outcome = judge_run(method)
+    dtype: Any = method.stored_dtype if record.spec.parameters > MOST_PARAMETERS_IN_FP32 else None
+    folder = export(ExportJob(str(run.folder), run.folder / "export", dtype=dtype), report).path
+    published = publish(folder, method.job.publish, report) if method.job.publish else None
+    return replace(result, **vars(outcome), export=folder, published=published)

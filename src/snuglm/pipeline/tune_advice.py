@@ -1,0 +1,100 @@
+"""What to try after a tuning run, as commands to paste."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from snuglm.config.command_line import quoted
+from snuglm.evals.verdict import Verdict
+from snuglm.methods.tune import TuneSft
+from snuglm.store.metrics import read_metrics
+from snuglm.store.record import RunRecord
+
+# Below each number of parameters, an open model of the next size.
+LARGER_MODELS = (
+    (300e6, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    (1.2e9, "HuggingFaceTB/SmolLM2-1.7B-Instruct"),
+    (3e9, "Qwen/Qwen3-4B-Instruct-2507"),
+    (7e9, "Qwen/Qwen3-8B"),
+)
+GOOD_ENOUGH, SHORT_RUN, STILL_FALLING, LEARNED_BY_HEART = 0.95, 100, 0.03, 0.5
+UNMOVED, FEW_ENDED = 0.01, 0.9
+
+
+@dataclass(frozen=True)
+class Advice:
+    why: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    forgot: bool  # Whether the model got worse at ordinary text.
+    score: float | None  # Of a metric whose best is 1.
+    stopped: float | None
+    loss_before: float
+    loss_after: float
+
+
+def advise(method: TuneSft, record: RunRecord, found: Findings) -> list[Advice]:
+    """First what would improve the result, then how to use it."""
+    advice = [_improvement(method, record, found)]
+    if found.forgot and found.verdict.word == "better":
+        why = "If it must do other work too, a lower rate spoils less"
+        advice.append(Advice(why, _again(method, lr=_scaled(record.recipe.lr, 1 / 3))))
+    run = quoted(method.run.folder)
+    advice.append(Advice("Try it", f"snug {'chat' if method.chats else 'generate'} {run}"))
+    if method.chats and method.job.fields.system:
+        advice[-1] = Advice("Try it", f"snug chat {run} --system={quoted(method.job.fields.system)}")
+    if found.verdict.word == "better":
+        advice.append(Advice("Serve it", f"snug serve {run}"))
+    return [each for each in advice if each]
+
+
+def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice | None:
+    recipe, verdict, position = record.recipe, found.verdict, method.run.position()
+    rows = list(read_metrics(method.run.metrics))
+    train = [row["loss"] for row in rows[-max(1, len(rows) // 10) :] if row.get("loss") is not None]
+    held_out = [row["val_loss"] for row in rows if row.get("val_loss") is not None]
+    more_rows = f"Add rows to {quoted(method.job.data[0])}"
+    if verdict.too_few:
+        return Advice(f"{more_rows}, 100 or more in all, and run", _again(method))
+    if verdict.word == "better" and (found.score or 0) >= GOOD_ENOUGH:
+        return None
+    if found.loss_after > (1 + UNMOVED) * found.loss_before:
+        return Advice("The loss rose, so try a lower rate", _again(method, lr=_scaled(recipe.lr, 1 / 3)))
+    if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
+        return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
+    is_falling = position.best_step in (None, position.step) and _fell(held_out)
+    if position.step < SHORT_RUN or is_falling or (found.stopped or FEW_ENDED) < FEW_ENDED:
+        steps = max(2 * position.step, 2 * SHORT_RUN if method.chats else 0)
+        return Advice("It was still learning, so take more steps", _again(method, steps=steps, **_NO_LENGTH))
+    if verdict.ignores_prompts:
+        why = "Check that each reply belongs to its prompt, and that the prompt holds what it takes to answer"
+        return Advice(why, method.command_line({"preview": True}))
+    larger = next((name for below, name in LARGER_MODELS if record.spec.parameters < below), None)
+    if larger is None or (train and sum(train) / len(train) < LEARNED_BY_HEART * found.loss_after):
+        like = "like those that it gets wrong" if method.chats else "of the same kind"
+        return Advice(
+            f"It knows the training rows far better than new ones. {more_rows} {like}", _again(method)
+        )
+    return Advice("More steps would not help, but a larger model may", _again(method, init=larger, lr=None))
+
+
+_NO_LENGTH = {"epochs": None, "minutes": None}
+
+
+def _fell(losses: list[float]) -> bool:
+    """Over the last third of the run."""
+    return len(losses) >= 3 and losses[-1] < (1 - STILL_FALLING) * losses[-1 - math.ceil(len(losses) / 3)]
+
+
+def _scaled(rate: float, factor: float) -> float:
+    return float(f"{rate * factor:.2g}")
+
+
+def _again(method: TuneSft, **changes: Any) -> str:
+    """In a new folder, and off the hub and the place of publishing, which hold this run."""
+    elsewhere = dict.fromkeys(("hub", "publish", "resume", "until_step"))
+    return method.command_line(elsewhere | changes | {"out": method.run.unused_sibling()})

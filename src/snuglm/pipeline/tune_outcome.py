@@ -1,0 +1,109 @@
+"""Judging a finished tuning run: the scores before and after, the verdict, and the replies side by side."""
+
+from dataclasses import dataclass
+
+from snuglm.evals.data import write_replies
+from snuglm.evals.metrics import Metric
+from snuglm.evals.ordinary import TOLERATED_RISE
+from snuglm.evals.scores import Scored, Scores, metrics_for, scored
+from snuglm.evals.verdict import Verdict, judge, judge_loss
+from snuglm.methods.tune import TuneSft
+from snuglm.pipeline.tune_advice import Advice, Findings, advise
+from snuglm.weights.locate import open_run_model
+
+MOST_SHOWN, MOST_CHARACTERS = 200, 2000
+
+
+@dataclass(frozen=True)
+class OrdinaryText:
+    before: float  # The loss.
+    after: float
+    worse: bool
+
+    def __str__(self) -> str:
+        return f"{'worse' if self.worse else 'much as it was'}: loss {self.before:.2f}, then {self.after:.2f}"
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    score: float
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    place: str
+    asked: str
+    expected: str
+    before: Reply
+    after: Reply
+
+
+@dataclass(frozen=True)
+class Outcome:
+    before: Scores
+    after: Scores
+    verdict: str
+    because: str
+    ordinary_text: OrdinaryText
+    advice: list[Advice]
+
+
+def judge_run(method: TuneSft) -> Outcome:
+    """Also writes RUN/scores/replies.jsonl, and what the report shows."""
+    run, record, questions = method.run, method.run.record(), method.questions
+    assert method.base is not None
+    first = method.trial(record, method.base, "before")
+    last = method.trial(record, open_run_model(run.folder, method.report), "after")
+    metrics, split = metrics_for(method.job.scoring.metric, questions), method.split(record)
+    before, after = scored(questions, first.answers, metrics), scored(questions, last.answers, metrics)
+    verdict = judge(before, after, metrics, [split.judged[question.number] for question in questions])
+    if split.judged_are_trained:
+        because = (
+            "There are too few rows to hold any out, and these scores are of rows that it was trained on."
+        )
+        verdict = Verdict("same", because, too_few=True)
+    passages = range(len(first.ordinary_nats))
+    forgot = judge_loss(first.ordinary_nats, last.ordinary_nats, passages, TOLERATED_RISE).word == "worse"
+    ordinary = OrdinaryText(first.ordinary_loss, last.ordinary_loss, forgot)
+    score = after.summary.metrics[metrics[0].name] if metrics and metrics[0].built_in else None
+    found = Findings(verdict, forgot, score, after.summary.stopped, first.answers.loss, last.answers.loss)
+    outcome = Outcome(
+        before.summary, after.summary, verdict.word, verdict.because, ordinary, advise(method, record, found)
+    )
+    if metrics:
+        write_replies(run.scores / "replies.jsonl", after, before, name="before")
+    shown = {
+        "figures": [
+            [label, was, after.summary.shown()[label]] for label, was in before.summary.shown().items()
+        ],
+        "ordinary": str(ordinary),
+        "metric": metrics[0].name if metrics else None,
+        "is_share": score is not None,
+        "rows": _side_by_side(before, after, metrics[0]) if metrics else [],
+    }
+    run.write_outcome(vars(outcome) | shown)
+    return outcome
+
+
+def _side_by_side(before: Scored, after: Scored, metric: Metric) -> list[SideBySide]:
+    """The failures first, and of those, first the ones that it once got right."""
+
+    def short(text: str) -> str:
+        return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}…"
+
+    def reply(of: Scored, at: int) -> Reply:
+        return Reply(short(of.replies[at]), of.by_row[metric.name][at], of.stopped[at])
+
+    rows = [
+        SideBySide(
+            each.reference.place,
+            short(each.asked),
+            short(each.reference.expected),
+            reply(before, at),
+            reply(after, at),
+        )
+        for at, each in enumerate(after.questions)
+    ]
+    return sorted(rows, key=lambda row: (row.after.score, -row.before.score))[:MOST_SHOWN]
