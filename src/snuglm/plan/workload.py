@@ -68,7 +68,7 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
     workload = job.workload
     planner = Planner(
         workload.recipe,
-        workload.execution,
+        dataclasses.replace(workload.execution, compile=False),  # Conversations differ in length.
         machine,
         measuring_seconds=MEASURING_SECONDS,
         stored_dtype=stored_dtype,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ResolvedJob:
-    """Made once, by `pipeline.train.resolve`, and passed down unchanged beside the job's settings."""
+    """Made by `pipeline.train.resolve`, adjusted for each stage, and passed down beside the job's settings."""
 
     command: str
     out: Path

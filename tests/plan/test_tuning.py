@@ -1,0 +1,79 @@
+"""What the planner chooses for tuning, from a model's config alone."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import snug
+
+from snuglm.config.adapter import AdapterFlags
+from snuglm.config.execution import ExecutionFlags
+from snuglm.config.recipe import RecipeFlags
+from snuglm.core.events import silent
+from snuglm.core.units import GIB
+from snuglm.plan.fitting import Machine
+from snuglm.plan.planner import Planner
+from snuglm.plan.sizing import BaseTraits
+from snuglm.runtime.cards import named
+from snuglm.weights.hf_config import read_spec
+
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_8B |= {"max_position_embeddings": 8192, "tie_word_embeddings": False, "dtype": "bfloat16"}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    return lambda *flags: snug("plan", "--init", tmp_path, "--context", 512, "--batch-size", 8, *flags)
+
+
+def test_a_config_is_enough_for_memory_disk_and_download(plan):
+    result = plan("--gpu", "RTX4090", "--json").json
+    assert result["fits"] and result["parameters"] == 8_030_261_248
+    assert result["download_bytes"] == 2 * result["parameters"]
+    assert sum(result["memory"].values()) == result["peak_memory_bytes"]
+    assert (result["execution"]["base_dtype"], result["execution"]["offload"]) == ("bf16", "none")
+    assert result["recipe"]["lora_rank"] == 16 and "does not fit" in result["reasons"]["lora_rank"]
+    assert not result["execution"]["compile"] and "compile" not in result["reasons"]
+    quantized = plan("--gpu", "RTX4090", "--base-dtype", "nf4", "--json").json
+    assert 3.5 * GIB < quantized["disk_bytes"] - result["disk_bytes"] < 4 * GIB
+
+
+def test_streaming_is_preferred_to_rounding_and_the_reason_is_given(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 16}))
+    result = plan("--gpu", "RTX4060", "--json").json
+    assert result["fits"] and result["execution"]["base_dtype"] == "bf16"
+    assert result["execution"]["offload"] != "none" and "changes nothing" in result["reasons"]["offload"]
+
+
+def test_four_bits_are_named_plainly_when_nothing_exact_fits(plan):
+    result = plan("--gpu", "RTX4080", "--offload", "none", "--json").json
+    assert result["fits"] and result["execution"]["base_dtype"] == "nf4"
+    assert "rounded to 4 bits" in result["reasons"]["base_dtype"]
+
+
+def test_flags_that_cannot_fit_get_flags_that_do(plan):
+    refused = plan(
+        "--gpu", "RTX4060", "--lora-rank", 16, "--base-dtype", "bf16", "--offload", "none", "--json"
+    )
+    advice = json.loads(refused.out)["advice"].partition("It would fit with ")[2].rstrip(".").split()
+    assert "--offload" in advice
+    assert plan("--gpu", "RTX4060", "--lora-rank", 16, "--base-dtype", "bf16", *advice, "--json").json["fits"]
+
+
+@pytest.mark.parametrize("flags", [("--layers", 2), ("--preset", "tiny")])
+def test_a_shape_beside_a_model_is_refused(plan, flags):
+    refused = plan("--gpu", "T4", *flags)
+    assert refused.code == 2 and flags[0] in refused.err
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.sampled_from(["T4", "RTX4060", "H100", "M2"]), st.floats(3, 5), st.sampled_from([128, 512]))
+def test_any_limit_of_a_few_gib_is_kept(card, gib, context):
+    spec, limit = read_spec(LLAMA_8B, "config.json", silent), int(gib * GIB)
+    flags = ExecutionFlags(memory_limit=limit, compile=False)
+    planner = Planner(RecipeFlags(batch_size=4), flags, Machine(named(card, 1)), stored_dtype="bf16")
+    found = planner.tuning(BaseTraits(spec, False, 0.02), 1000, context, None, AdapterFlags())
+    assert found.memory.peak <= limit and found.recipe.adapter
