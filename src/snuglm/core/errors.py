@@ -30,7 +30,8 @@ class Stopped(BaseException):
 
 def first_line(error: BaseException) -> str:
     """Libraries' messages can run to pages."""
-    return "".join(str(error).strip().splitlines()[:1])
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else ""
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

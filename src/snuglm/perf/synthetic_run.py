@@ -70,7 +70,7 @@ class SyntheticRun:
         recipe, execution = self.plan.recipe, self.plan.execution
         batch = f"batch {recipe.batch_size} x {recipe.context} tokens"
         return {
-            "device": describe(self.hardware, self.group.size),
+            "device": device_label(self.hardware, self.group.size),
             "model": self.plan.spec.describe(),
             "parameters": self.plan.spec.parameters,
             "execution": execution.by_flag(recipe) | {"batch_size": recipe.batch_size},
@@ -78,7 +78,7 @@ class SyntheticRun:
         }
 
 
-def describe(hardware: Hardware, processes: int = 1) -> str:
+def device_label(hardware: Hardware, processes: int = 1) -> str:
     threads = f", {counted(hardware.threads, 'thread')}" if hardware.is_cpu else ""
     return (f"{processes} x " if processes > 1 else "") + hardware.name + threads
 

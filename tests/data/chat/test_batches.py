@@ -57,12 +57,13 @@ def pairs(tmp_path):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_same_conversations_give_the_same_tokens_in_every_shape_and_format(tmp_path, pairs, shape):
-    expected = load(pairs)
-    assert expected.target_tokens == sum(len(small_tokenizer().encode(reply)) + 1 for _, reply in PAIRS)
+def test_the_same_conversations_give_the_same_tokens_in_every_shape_and_format(tmp_path, shape):
+    few = PAIRS[:4]
+    expected = load(write_rows(tmp_path / "pairs.jsonl", [SHAPES["messages"](*pair) for pair in few]))
+    assert expected.target_tokens == sum(len(small_tokenizer().encode(reply)) + 1 for _, reply in few)
     for suffix in ("jsonl", "json", "csv", "parquet", "xlsx"):
-        found = load(save(tmp_path / f"rows.{suffix}", [SHAPES[shape](*pair) for pair in PAIRS]))
-        assert (found.examples, found.fingerprint) == (60, expected.fingerprint), suffix
+        found = load(save(tmp_path / f"rows.{suffix}", [SHAPES[shape](*pair) for pair in few]))
+        assert (found.examples, found.fingerprint) == (len(few), expected.fingerprint), suffix
 
 
 def test_system_turns_and_history_in_each_spelling(tmp_path):

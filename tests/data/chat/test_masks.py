@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 import transformers
-from chat_support import CALLS, END, TEMPLATES, TOOLS, framed, shown, tokenizer_with, turns
+from chat_support import ASKING, CALLS, END, TEMPLATES, TOOLS, framed, shown, tokenizer_with, turns
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, models, pre_tokenizers
@@ -136,6 +136,40 @@ def test_reasoning_is_found_when_the_prompt_has_closed_it():
     ]
 
 
+def test_a_replys_own_tag_is_a_target_when_the_prompt_opens_in_another_way():
+    template = framed("{{ m.content }}", asking=ASKING.replace("\n", "\n(quick)"))
+    assert rendered(template, turns("a", "<think>c</think>b"))[0] == [
+        "user:a|assistant:[[<think>c</think>b|]]"
+    ]
+
+
+def test_reasoning_that_is_written_only_before_a_call():
+    template = TEMPLATES["tools"].replace("if m.thinking", "if m.thinking and m.tool_calls")
+    last = {"role": "assistant", "content": "b", "thinking": "d"}
+    messages = [*turns("a"), calling({}, thinking="c"), {"role": "tool", "content": "High"}, last]
+    (example,), notes = rendered(template, messages)
+    assert "[[<think>c</think><call>" in example and "left out: reasoning" in notes
+
+
+def test_marked_words_are_not_mistaken_for_the_end_marker_a_call_or_the_reasoning():
+    def parts(first, second):
+        return [{"type": "text", "text": first, "train": False}, {"type": "text", "text": second}]
+
+    assert rendered("plain", turns("a", parts("m", "_")))[0] == ["user:a|assistant:m[[_|]]"]
+    reply = calling({"x": "12"}, content=parts("1", "2"), thinking="12")
+    assert rendered("tools", [*turns("a"), reply])[0] == [
+        'user:a|assistant:[[<think>12</think>]]1[[2<call>tides {"x": "12"}</call>|]]'
+    ]
+
+
+def test_marked_reasoning_stays_context_when_it_is_written_into_the_reply():
+    thought = [{"type": "text", "text": "12", "train": False}, {"type": "text", "text": "34"}]
+    messages = [*turns("a"), {"role": "assistant", "content": "b", "reasoning_content": thought}]
+    assert rendered(framed("{# <think> #}{{ m.content }}"), messages)[0] == [
+        "user:a|assistant:[[<think>\n]]12[[34\n</think>\n\nb|]]"
+    ]
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "said"),
     [
@@ -150,6 +184,7 @@ def test_reasoning_is_found_when_the_prompt_has_closed_it():
             "left out: the key 'name'",
         ),
         ("plain", turns("a", "b", "c"), "left out: the turns after"),
+        ("plain", turns("a", "b", "c", "d")[1:], "used: a reply before any prompt"),
         (framed("{{ m.content.replace('\n\n', '\n') }}"), turns("a", "one\n\ntwo"), "changed: a reply"),
         (framed("{{ m.content.replace('\n\n', '\n') }}"), turns("one\n\ntwo", "b"), "changed: a question"),
     ],

@@ -83,11 +83,16 @@ PIECES = ["<|im_end|>", "<|im_start|>assistant\n", "<|endoftext|>", "<|", "{{ 1 
 tricky = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=6).map("".join)
 
 
-@settings(max_examples=60, deadline=None)
+@pytest.fixture(scope="module")
+def chatml():
+    return Renderer(small_tokenizer())
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(tricky, tricky)
-def test_whatever_a_turn_spells_stays_text(question, reply):
+def test_whatever_a_turn_spells_stays_text(chatml, question, reply):
     tokenizer, reply = small_tokenizer(), f"A{reply}"
-    (example,) = Renderer(tokenizer).examples([Message("user", question), Message("assistant", reply)])
+    (example,) = chatml.examples([Message("user", question), Message("assistant", reply)])
     start, end = (tokenizer.special_ids[text] for text in ("<|im_start|>", "<|im_end|>"))
     asked, answered = tokenizer.encode(f"user\n{question}"), tokenizer.encode(f"assistant\n{reply}")
     newline = tokenizer.encode("\n")

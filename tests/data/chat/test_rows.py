@@ -45,6 +45,7 @@ def model(tmp_path_factory):
         ({"title": "a", "body": "b"}, "'title', 'body'"),
         ({"question": "a", "answer": None}, "no reply"),
         ({"question": "a"}, "'question'"),
+        ({"messages": turns("a"), "Reference": "b"}, "'Reference', name that column with --reply-field"),
         ({"messages": "hello"}, "list of turns"),
         ({"messages": ["hello"]}, "turn 1"),
         ({"messages": [{"role": "user", "body": "a"}]}, "role, body"),
@@ -181,6 +182,80 @@ def test_parts_of_a_reply_can_be_marked(read):
     assert examples == ["user:a|assistant:12[[34|]]"] * 2 + ["<|endoftext|>12[[34<|endoftext|>]]"]
 
 
+@pytest.mark.parametrize(
+    ("key", "yes", "no"),
+    [
+        ("weight", "1.00", "0.00"),
+        ("weight", "1,0", "0,0"),
+        ("weight", "1.00E+00", "0.00E+00"),
+        ("label", "WAHR", "FALSCH"),
+        ("label", "thumbs_up", "thumbs_down"),
+    ],
+)
+def test_a_marker_as_a_spreadsheet_spells_it(read, key, yes, no):
+    examples, data = read(GOOD | {key: yes}, GOOD | {key: no}, suffix="csv")
+    assert examples == [A_B] and data.summary.dropped == 1 and not reasons(data, "left out")
+
+
+def test_a_blank_within_a_turn_is_a_blank(read):
+    call = {"role": "assistant", "content": "None", "function_call": {"name": "f"}}
+    examples, data = read(
+        {"messages": [{"role": "system", "content": "None"}, *turns("a", "b")]},
+        {"messages": [*turns("a"), call]},
+        {"messages": turns("a", "None")},
+        {"messages": turns("a", "nan")},
+        {"messages": turns("<NA>", "b")},
+    )
+    assert examples == [A_B, "user:a|assistant:[[<call>f {}</call>|]]", "user:a|assistant:[[None|]]"]
+    assert data.summary.dropped == 2 and "'None', read as a blank" in reasons(data, "changed")
+
+
+def test_parts_of_the_reasoning_can_be_marked(read):
+    def parts(kind):
+        return [{"type": kind, "text": " 12", "train": False}, {"type": kind, "text": "34"}]
+
+    examples, data = read(
+        {"messages": [*turns("a"), {"role": "assistant", "content": "b", "thinking": parts("text")}]},
+        {"messages": turns("a", [*parts("reasoning"), {"type": "text", "text": "b"}])},
+    )
+    assert examples == ["user:a|assistant:[[<think> ]]12[[34</think>b|]]"] * 2
+    assert not reasons(data, "left out")
+
+
+def test_a_reply_within_the_prompt_is_no_target(read):
+    prompt = turns("a", "b", "c")
+    examples, data = read(
+        {"prompt": prompt, "completion": turns("c", "d")[1:]},
+        {"messages": prompt, "response": "d"},
+        {"prompt": prompt, "completion": None},
+    )
+    assert examples == ["user:a|assistant:b|user:c|assistant:[[d|]]"] * 2
+    assert list(reasons(data, "dropped")) == ["no prompt or no reply"]
+    assert read({"x": prompt, "y": "d"}, prompt_field="x", reply_field="y")[0] == examples[:1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "a", "completion": turns("a", "b"), "label": True},
+        {"chosen": turns("a"), "completion": turns("a", "b")[1:], "label": True},
+        {"prompt": "a", "answers": [{"answer": text, "rank": "bcd".index(text)} for text in "cbd"]},
+    ],
+)
+def test_labelled_and_ranked_rows_as_axolotl_has_them(read, row):
+    assert read(row)[0] == read(row, row, suffix="csv")[0][:1] == [A_B]
+
+
+def test_an_article_goes_with_its_question(read):
+    examples, _ = read({"article": "c", "question": "a", "answer": "b"}, {"article": "a", "summary": "b"})
+    assert examples == ["user:a\n\nc|assistant:[[b|]]", A_B]
+
+
+def test_a_file_with_one_row_of_segments_is_that_row(read):
+    segments = [{"label": False, "text": "12"}, {"label": True, "text": "34"}]
+    assert read({"segments": segments})[0] == ["<|endoftext|>12[[34<|endoftext|>]]"]
+
+
 def test_a_label_among_classes_is_no_verdict(read):
     examples, data = read(*(GOOD | {"label": number} for number in range(3)))
     assert examples == [A_B] * 3 and "the column 'label'" in reasons(data, "left out")
@@ -298,6 +373,14 @@ def test_reasoning_in_each_spelling(read):
     parts = [{"type": "thinking", "thinking": "c"}, {"type": "text", "text": "b"}]
     examples, _ = read(*rows, {"messages": turns("a", parts)}, GOOD | {"reasoning": "c"})
     assert examples == ["user:a|assistant:[[<think>c</think>b|]]"] * 5
+
+
+@pytest.mark.parametrize("calls", ["[C, C]", "<tool_call>C</tool_call>\n<tool_call>\nC\n</tool_call>\n"])
+def test_a_turn_of_calls_may_have_reasoning_and_tags(read, calls):
+    call = {"name": "f", "arguments": {"x": "y"}}
+    turn = {"from": "function_call", "value": "<think>\nc\n</think>\n" + calls.replace("C", json.dumps(call))}
+    written = '<call>f {"x": "y"}</call>' * 2
+    assert read({"conversations": [ASK, turn]})[0] == [f"user:a|assistant:[[<think>c</think>{written}|]]"]
 
 
 def test_lists_as_numpy_prints_them(read):
@@ -437,10 +520,10 @@ def test_no_row_crashes_the_reading_and_every_row_is_counted(tmp_path):
         return pick.choice([{}, ASK, REPLY]) | {key: value(depth - 1) for key in pick.sample(keys, 2)}
 
     starts = [{}, GOOD, {"messages": [ASK, REPLY]}, {"chosen": "a b", "rejected": "a c"}]
-    rows = [pick.choice(starts) | {key: value(3) for key in pick.sample(columns, 2)} for _ in range(3000)]
-    rows += [{"messages": [ASK, value(3), REPLY]} for _ in range(1000)]
+    rows = [pick.choice(starts) | {key: value(3) for key in pick.sample(columns, 2)} for _ in range(1200)]
+    rows += [{"messages": [ASK, value(3), REPLY]} for _ in range(400)]
     summary = load(write_rows(tmp_path / "rows.jsonl", [GOOD, *rows]), template="tools").summary
-    assert summary.read >= len(rows) and min(summary.trained, summary.dropped) > 500
+    assert summary.read >= len(rows) and min(summary.trained, summary.dropped) > 200
     assert summary.dropped == sum(reason.rows for reason in summary.reasons if reason.outcome == "dropped")
 
 

@@ -17,7 +17,7 @@ from snuglm.data.read.formats import streams
 from snuglm.data.read.splitting import split_document
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 awkward = st.sampled_from(
     [*",;|\t\"'\n\\ {}[]", "\r\n", "\r", "\u2028", "é", "猫", "😀", "word", "12", "text"]

@@ -1,5 +1,6 @@
 """From files to shards: the ids, the split, reruns and kills."""
 
+import functools
 import gzip
 import json
 import os
@@ -264,7 +265,10 @@ def test_a_kill_leaves_all_or_nothing_and_the_rerun_finishes(notes, tmp_path, po
         )
         assert killed.returncode == -signal.SIGKILL
     else:
-        with subprocess.Popen([*SNUG, "prepare", "-", *flags], stdin=subprocess.PIPE) as process:
+        # A shell starts background jobs with SIGINT ignored, and their children inherit that.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        command = [*SNUG, "prepare", "-", *flags]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, preexec_fn=heed) as process:
             process.stdin.write(prose(0).encode() * 1000)  # Far more than a pipe holds, so reading has begun.
             process.send_signal(getattr(signal, point))
         assert process.returncode in (-getattr(signal, point), 128 + getattr(signal, point))

@@ -15,9 +15,15 @@ TABLE_BLANKS = PANDAS_BLANKS | {"NaN", "NULL", "null", "NA", "\\N", "#N/A"}
 # These can be a real reply too, so they are blanks only where a value is optional.
 ALL_BLANKS = TABLE_BLANKS | {"None", "N/A", "n/a", "<noinput>"}
 _TRUTHS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "good", "desirable", "chosen"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "-1", "bad", "undesirable", "rejected"), False),
+    **dict.fromkeys(("true", "t", "yes", "y", "good", "desirable", "chosen", "thumbs_up"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "bad", "undesirable", "rejected", "thumbs_down"), False),
+    # Spreadsheets write TRUE and FALSE in the user's language.
+    **dict.fromkeys(("wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "prawda", "истина"), True),
+    **dict.fromkeys(("falsch", "faux", "falso", "onwaar", "fałsz", "ложь"), False),
 }
+_NUMERIC_TRUTHS = {1.0: True, 0.0: False, -1.0: False}
+# With a decimal comma too, but not 1,000.
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+|,\d\d?)?(e[+-]?\d+)?")
 _PYTHON_TOKEN = re.compile(
     r"""u?'(?:[^'\\]|\\.)*'|u?"(?:[^"\\]|\\.)*"|,\s*dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL
 )
@@ -38,7 +44,12 @@ def as_word(value: Any) -> str:
 
 def truth(value: Any) -> bool | None:
     """None for a value that says neither yes nor no."""
-    return _TRUTHS.get(as_word(value)) if isinstance(value, str | int | float) else None
+    if not isinstance(value, str | int | float):
+        return None
+    word = as_word(value)
+    if _NUMBER.fullmatch(word):
+        return _NUMERIC_TRUTHS.get(float(word.replace(",", ".")))
+    return _TRUTHS.get(word)
 
 
 def parsed(value: Any) -> Any:

@@ -22,7 +22,7 @@ RARER_REPLY_KEYS = (
     "message_2",
     "summary",
 )
-DETAIL_KEYS = ("input", "context")
+DETAIL_KEYS = ("input", "context", "article")
 SYSTEM_KEYS = ("system", "system_prompt")
 CHOSEN_KEYS = ("chosen", "chosen_messages", "chosen_response", "preferred_output", "preferred_completion")
 REJECTED_KEYS = (

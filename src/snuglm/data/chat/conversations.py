@@ -26,6 +26,7 @@ class Message:
     name: str = ""  # Of the speaker, or of the tool whose result this is.
     call_id: str = ""  # Of the call that a result answers.
     untrained: tuple[tuple[int, int], ...] = ()  # Ranges of the content that are only context.
+    untrained_reasoning: tuple[tuple[int, int], ...] = ()
 
     @property
     def is_blank(self) -> bool:

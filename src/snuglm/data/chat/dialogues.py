@@ -30,13 +30,21 @@ def dialogue_of(row: Row, columns: Columns) -> list[Message] | None:
         return [] if is_empty else None
     if named_reply:
         reply = _reply(row, columns)
-        return reply and after_prompt(prompt, reply, row)
+        return reply and after_prompt(_as_context(prompt, row), reply, row)
     in_turns = not row.used.isdisjoint(TURN_KEYS)
     answered = bool(prompt) and prompt[-1].role == "assistant"
     reply = None if answered and in_turns else _reply(row, columns)
     if reply is None:
         return prompt if in_turns or (answered and columns.fields.prompt_field) else None
-    return prompt + reply
+    return after_prompt(_as_context(prompt, row), reply, row)
+
+
+def _as_context(prompt: list[Message], row: Row) -> list[Message]:
+    """Replies within a prompt are not what the row teaches. Those of Alpaca's `history` are."""
+    if "history" in row.used or all(message.role != "assistant" for message in prompt):
+        return prompt
+    row.notes.append(Note("used", "an earlier reply within the prompt, kept as context"))
+    return [replace(each, trained=False) if each.role == "assistant" else each for each in prompt]
 
 
 def prompt_of(row: Row, columns: Columns) -> list[Message] | None:
@@ -73,7 +81,7 @@ def turn_list(row: Row, key: str) -> list[Message]:
 
 def after_prompt(prompt: list[Message], side: list[Message], row: Row) -> list[Message]:
     """A side that begins with a question repeats the prompt."""
-    if side[0].role == "assistant":
+    if side[0].role in ("assistant", "tool"):
         return prompt + side
     repeated = {message.content.strip() for message in side}
     if any(message.role != "assistant" and message.content.strip() not in repeated for message in prompt):

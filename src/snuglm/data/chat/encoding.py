@@ -61,7 +61,8 @@ class Encoder:
                 Note("left out", "the rejected side of a preference pair; the chosen reply is trained")
             )
         whole = self.renderer.examples(conversation.messages, conversation.tools, notes, self.encoding.split)
-        if not whole and any(not message.trained for message in conversation.messages):
+        messages = conversation.messages
+        if not whole and not messages[-1].is_blank and not all(message.trained for message in messages):
             self.tally.drop(found.file, found.place, "every reply is marked as not to be trained")
             return []
         if not whole:

@@ -2,9 +2,12 @@
 
 import itertools
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from snuglm.data.chat.cells import truth
+from snuglm.config.fields import Fields
+from snuglm.data.chat.cells import parsed, truth
 from snuglm.data.chat.columns import (
     CHOSEN_KEYS,
     METADATA,
@@ -39,6 +42,10 @@ def preference_of(row: Row, columns: Columns) -> Conversation | None:
         side_of(row, key, row.take(key), "assistant", columns) if key else [Message("assistant", "")]
         for key in (chosen_key, rejected_key)
     ]
+    if rejected_key is None and sides[0][-1].role == "user" and row.filled(REPLY_KEYS):
+        # axolotl's labelled rows from Argilla keep their prompt under this name.
+        messages = dialogue_of(row, replace(columns, fields=Fields(prompt_field=chosen_key)))
+        return Conversation(tuple(messages or ()))
     prompt = prompt_of(row, columns)
     if prompt is None:
         others = (key for key in row.unused() if isinstance(row.values.get(key), str))
@@ -56,6 +63,23 @@ def preference_of(row: Row, columns: Columns) -> Conversation | None:
     # Nobody preferred the replies that both sides share.
     context = [replace(message, trained=False) for message in chosen[: min(shared, len(chosen) - 1)]]
     return Conversation((*context, *chosen[len(context) :]), rejected=(*context, *rejected[len(context) :]))
+
+
+def ranked_as_pair(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of `answers` that each have a rank, as axolotl's do, the first is chosen and the last rejected."""
+    answers = parsed(values.get("answers"))
+    if not (answers and isinstance(answers, list) and all(map(_is_ranked, answers))):
+        return values
+    best, *others = sorted(answers, key=lambda each: each["rank"])
+    pair = {"chosen": best["answer"], "rejected": others.pop()["answer"] if others else None}
+    details = {f"answers.{key}": item for each in answers for key, item in each.items()}
+    del details["answers.answer"], details["answers.rank"]
+    rest = {key: value for key, value in values.items() if key != "answers"}
+    return rest | pair | details | {"answers ranked in between": others}
+
+
+def _is_ranked(answer: Any) -> bool:
+    return isinstance(answer, dict) and "answer" in answer and isinstance(answer.get("rank"), int | float)
 
 
 def _without_a_prompt(chosen: list[Message], rejected: list[Message]) -> list[list[Message]]:

@@ -19,9 +19,10 @@ from snuglm.data.chat.cells import (
     truth,
     without_nulls,
 )
-from snuglm.data.chat.columns import LABEL_KEYS, REPLY_KEYS, Columns
+from snuglm.data.chat.columns import LABEL_KEYS, METADATA, REPLY_KEYS, Columns
 from snuglm.data.chat.conversations import BadRow, Conversation, Message
 from snuglm.data.chat.guessing import unknown_shape
+from snuglm.data.chat.preferences import ranked_as_pair
 from snuglm.data.chat.row import Row
 from snuglm.data.chat.shapes import conversation_of
 from snuglm.data.chat.sides import names_in
@@ -120,7 +121,7 @@ def _rows_in(record: Record, fields: Fields) -> list[Mapping[str, Any]]:
     instances = parsed(values.get("instances"))
     if isinstance(instances, list) and values.keys().isdisjoint(REPLY_KEYS):
         return [_merged(values, "instances", instance) for instance in instances or [{"output": None}]]
-    return [values]
+    return [ranked_as_pair(values)]
 
 
 def _merged(values: Mapping[str, Any], key: str, inner: Any) -> Mapping[str, Any]:
@@ -145,7 +146,7 @@ def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
         row.notes.append(Note("used", OWN_SHAPE, fault.detail))
     speakers = {message.role for message in conversation.messages if not message.is_blank}
     if not (speakers > {"assistant"} or speakers == {"text"}):
-        raise BadRow(INCOMPLETE)
+        raise BadRow(INCOMPLETE, _where_the_reply_may_be(conversation, row, record))
     if not columns.fields.system:
         return conversation
     if conversation.messages[0].role in ("system", "text"):
@@ -154,6 +155,14 @@ def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
     system = Message("system", text_of(columns.fields.system, "--system"))
     rejected = conversation.rejected and (system, *conversation.rejected)
     return replace(conversation, messages=(system, *conversation.messages), rejected=rejected)
+
+
+def _where_the_reply_may_be(conversation: Conversation, row: Row, record: Record) -> str:
+    spelled = _spellings(record)
+    others = [repr(spelled.get(key, key)) for key in row.unused() if not METADATA.fullmatch(key)]
+    if not others or any(message.role in ("assistant", "text") for message in conversation.messages):
+        return ""
+    return f"If the reply is in {' or '.join(others[:5])}, name that column with --reply-field."
 
 
 def _spellings(record: Record) -> dict[str, str]:

@@ -10,7 +10,16 @@ from snuglm.core.errors import UserError
 from snuglm.data.batches import Example
 from snuglm.data.chat.conversations import Message, Tools, Unlearnable
 from snuglm.data.chat.escaping import Escaped, Escaper, any_of
-from snuglm.data.chat.replies import CLOSE, OPEN, TOOLS_LEFT_OUT, Ending, Reply, ReplyFinder, shows_tools
+from snuglm.data.chat.replies import (
+    CLOSE,
+    OPEN,
+    TOOLS_LEFT_OUT,
+    Ending,
+    Reply,
+    ReplyFinder,
+    placed,
+    shows_tools,
+)
 from snuglm.data.chat.summary import UNWRITABLE_CALL, Note
 from snuglm.data.chat.template import QUESTION, REPLY, Template
 from snuglm.data.tokenizer.tokenizer import RESERVED, Tokenizer
@@ -32,7 +41,8 @@ def chat_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
     if tokenizer.chat_template:
         return tokenizer
     template = CHATML if set(tokenizer.special_ids) == set(RESERVED) else PLAIN
-    return tokenizer.with_chat_template("{{ bos_token }}" * bool(leading_ids(tokenizer)) + template)
+    start = "{{ bos_token }}" if leading_ids(tokenizer) else ""
+    return tokenizer.with_chat_template(start + template)
 
 
 def leading_ids(tokenizer: Tokenizer) -> list[int]:
@@ -158,15 +168,19 @@ def _with_reasoning(template: Template, messages: Sequence[Message], notes: list
     if OPEN not in template.source and CLOSE not in template.source:
         advice = "The model's template has no place for it. To train it, write it into the reply."
         notes.append(Note("left out", "reasoning (reasoning_content, thinking)", advice))
-        return [replace(message, reasoning="") for message in messages]
+        return [replace(message, reasoning="", untrained_reasoning=()) for message in messages]
     notes.append(Note("used", "reasoning"))
     return [_inline(message) if message.reasoning else message for message in messages]
 
 
 def _inline(message: Message) -> Message:
     thought = f"{OPEN}\n{message.reasoning.strip()}\n{CLOSE}\n\n"
-    untrained = tuple((start + len(thought), end + len(thought)) for start, end in message.untrained)
-    return replace(message, content=thought + message.content, reasoning="", untrained=untrained)
+    untrained = (
+        *placed(message.untrained_reasoning, message.reasoning, len(f"{OPEN}\n")),
+        *((start + len(thought), end + len(thought)) for start, end in message.untrained),
+    )
+    content = thought + message.content
+    return replace(message, content=content, reasoning="", untrained=untrained, untrained_reasoning=())
 
 
 def _example(ids: list[int], offsets: list[tuple[int, int]], targets: list[tuple[int, int]]) -> Example:

@@ -51,6 +51,8 @@ class ReplyFinder:
 
     def replies(self) -> list[Reply]:
         found, checked = [], 0
+        if self.escaped.messages and self.escaped.messages[0].role == "assistant":
+            self.notes.append(Note("used", "a reply before any prompt, kept as context"))
         for index, message in enumerate(self.escaped.messages):
             if index and message.role == "assistant" and message.trained and not message.is_blank:
                 found.append(self._reply(index))
@@ -88,8 +90,8 @@ class ReplyFinder:
         text = text[: self._end(text, start, reply)]
         if reply.content.strip() not in text[start:]:
             text, start = self._with_reasoning(text, start, asked, reply.content)
-        self._check_reply(reply, text[start:])
-        return Reply(text, start, _targets(reply, text, start))
+        self._check_reply(reply, text[start:].removesuffix(self.ending.marker))
+        return Reply(text, start, _targets(reply, text, start, self.ending.marker))
 
     def _start_by_cue(self, text: str, index: int, count: int) -> int:
         """For a prompt that is no prefix of the text: the template has moved something before the reply, or
@@ -104,6 +106,8 @@ class ReplyFinder:
             marked = Message("assistant", content, reasoning=reply.reasoning and INSIDE, name=reply.name)
             _, has_mark, rest = self._text([*before, marked, *later]).rpartition(BEFORE)
             cue, has_reply, _ = rest.partition(INSIDE)
+            if OPEN not in asked:  # Then the tag is the reply's own.
+                cue = cue.removesuffix(OPEN)
             outline = self._text([*earlier, previous, marked, *later])
             # What follows the prompt's own cue, such as a space, is the model's to write.
             start = len(outline) - len(rest) + len(asked if cue.startswith(asked) else cue)
@@ -192,16 +196,27 @@ def shows_tools(template: Template, text: str, tools: Tools) -> bool:
     return template.takes_tools and all(_holds(text, tool["function"]["name"]) for tool in tools)
 
 
-def _targets(reply: Message, text: str, start: int) -> list[tuple[int, int]]:
-    if not reply.untrained:
+def placed(ranges: Sequence[tuple[int, int]], content: str, at: int) -> list[tuple[int, int]]:
+    """Ranges of some content, as ranges of a text that has it trimmed at `at`."""
+    last, shift = at + len(content.strip()), at - (len(content) - len(content.lstrip()))
+    return [(min(max(shift + start, at), last), min(max(shift + end, at), last)) for start, end in ranges]
+
+
+def _targets(reply: Message, text: str, start: int, marker: str) -> list[tuple[int, int]]:
+    if not (reply.untrained or reply.untrained_reasoning):
         return [(start, len(text))]
-    at = text.rfind(reply.content.strip(), start)
-    if at < 0:
-        raise _cannot_tell()
-    first, last = at, at + len(reply.content.strip())
-    shift = at - (len(reply.content) - len(reply.content.lstrip()))
-    gaps = [[min(max(shift + edge, first), last) for edge in edges] for edges in sorted(reply.untrained)]
-    edges = [start, *(edge for gap in gaps for edge in gap), len(text)]
+    gaps, turn = [], text.removesuffix(marker)
+    if reply.untrained_reasoning and (at := turn.find(reply.reasoning.strip(), start)) >= 0:
+        gaps += placed(reply.untrained_reasoning, reply.reasoning, at)
+    if reply.untrained:
+        # Reasoning comes before the words and calls come after them, and either may quote them.
+        words = reply.content.strip()
+        after_reasoning = max(start, turn.find(CLOSE, start)) if reply.reasoning else start
+        at = turn.find(words, after_reasoning) if reply.calls else turn.rfind(words, start)
+        if at < 0:
+            raise _cannot_tell()
+        gaps += placed(reply.untrained, reply.content, at)
+    edges = [start, *(edge for gap in sorted(gaps) for edge in gap), len(text)]
     return [(begin, end) for begin, end in zip(edges[::2], edges[1::2], strict=True) if begin < end]
 
 

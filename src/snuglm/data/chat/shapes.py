@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from snuglm.config.fields import Fields
-from snuglm.data.chat.cells import parsed, truth
+from snuglm.data.chat.cells import ALL_BLANKS, PANDAS_BLANKS, is_blank, parsed, truth
 from snuglm.data.chat.columns import METADATA, PAIR_KEYS, SYSTEM_KEYS, Columns
 from snuglm.data.chat.conversations import BadRow, Conversation, Message, Unlearnable
 from snuglm.data.chat.dialogues import dialogue_of, turn_list
@@ -30,8 +30,9 @@ def conversation_of(row: Row, columns: Columns) -> Conversation | None:
         return replace(conversation, label=label)
     tools = tools_of(row.optional(["tools", "functions"]))
     system = _system(row, conversation.messages, columns)
-    rejected = conversation.rejected and _with_system(conversation.rejected, system)
-    return Conversation(_with_system(conversation.messages, system), tools, rejected, label)
+    messages = _with_system(_with_blanks(conversation.messages, row), system)
+    rejected = conversation.rejected and _with_system(_with_blanks(conversation.rejected, row), system)
+    return Conversation(messages, tools, rejected, label)
 
 
 def _any_shape(row: Row, columns: Columns) -> Conversation | None:
@@ -103,6 +104,18 @@ def _system(row: Row, messages: Sequence[Message], columns: Columns) -> str:
     if own.strip() and row.values[key] != own:
         return ""
     return side_of(row, key, row.take(key), "system", columns)[0].content
+
+
+def _with_blanks(messages: Sequence[Message], row: Row) -> list[Message]:
+    """A script that builds turns from a table spells a missing cell as `nan`, and no content as `None`."""
+    mended = []
+    for message in messages:
+        is_optional = message.role == "system" or bool(message.calls)
+        if message.role != "tool" and is_blank(message.content, ALL_BLANKS if is_optional else PANDAS_BLANKS):
+            note_blank(row, message.content)
+            message = message if message.is_blank else replace(message, content="", untrained=())
+        mended.append(message)
+    return mended
 
 
 def _with_system(messages: Sequence[Message], system: str) -> tuple[Message, ...]:

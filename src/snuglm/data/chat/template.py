@@ -19,6 +19,7 @@ from snuglm.data.chat.conversations import BadRow, Message, ToolCall, Tools
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 CALL_ID_LENGTH = 9  # Mistral's templates insist on it.
 QUESTION, REPLY = Message("user", "SnugQuestion"), Message("assistant", "SnugReply")
+_CALL = Message("assistant", "", calls=(ToolCall("snug_call", {"snug_key": "SnugValue"}),))
 _TOOL = {"name": "snug_tool", "description": "SnugTool", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = ({"type": "function", "function": _TOOL},)
 
@@ -49,9 +50,8 @@ def _compiled(source: str) -> jinja2.Template:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": TEMPLATE_DATE.strftime}
     template = environment.from_string(source)
-    template.globals = dict(
-        template.globals
-    )  # Copying jinja's chain of maps costs as much as a short render.
+    # Copying jinja's chain of maps costs as much as a short render.
+    template.globals = dict(template.globals)
     return template
 
 
@@ -98,7 +98,9 @@ class Template:
 
     @cached_property
     def takes_reasoning(self) -> bool:
-        return "SnugThought" in self._try([QUESTION, replace(REPLY, reasoning="SnugThought")])
+        # Some templates write it only before a call.
+        replies = [replace(reply, reasoning="SnugThought") for reply in (REPLY, _CALL)]
+        return any("SnugThought" in self._try([QUESTION, reply], style=self.call_style) for reply in replies)
 
     @cached_property
     def takes_names(self) -> bool:
@@ -106,15 +108,13 @@ class Template:
 
     @cached_property
     def takes_tools(self) -> bool:
-        exchange = [QUESTION, REPLY]
         # Some templates show the tools only before a question that is still open.
-        return "snug_tool" in self._try(exchange, _TOOLS) + self._try(exchange[:1], _TOOLS)
+        return any("snug_tool" in self._try(turns, _TOOLS) for turns in ([QUESTION, REPLY], [QUESTION]))
 
     @cached_property
     def call_style(self) -> CallStyle | None:
         """None if the template does not write calls."""
-        call = Message("assistant", "", calls=(ToolCall("snug_call", {"snug_key": "SnugValue"}),))
-        messages = [QUESTION, call, Message("tool", "SnugResult")]
+        messages = [QUESTION, _CALL, Message("tool", "SnugResult")]
         working = []
         for style in (CallStyle(text, ids) for ids in (False, True) for text in (False, True)):
             text = self._try(messages, _TOOLS, style)

@@ -1,6 +1,7 @@
 """Messages from a list of turns, as OpenAI, ShareGPT, Anthropic and the tuning libraries write them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,6 +28,8 @@ MEDIA = "an image, a sound or a file, which a text model cannot take in"
 MALFORMED = "a malformed turn"
 _PLAIN_ROLES = ("system", "user", "assistant")
 _NO_SPELLINGS: frozenset[str] = frozenset()
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_TAGGED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>(?=\s*(?:<tool_call>|$))", re.DOTALL)
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _Content:
     calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     untrained: list[tuple[int, int]] = field(default_factory=list)
+    untrained_reasoning: list[tuple[int, int]] = field(default_factory=list)
 
 
 def is_turn(value: Any) -> bool:
@@ -94,7 +98,9 @@ def _turn(value: Any, label: str, notes: list[Note]) -> list[Message]:
         raise Unlearnable(MEDIA, f"{label} has {media!r}.")
     given = turn.take(key) if key else None
     if role == "call":
-        role, calls, given = "assistant", given if calls is None else calls, None
+        role = "assistant"
+        if calls is None:
+            given, calls = _thought_and_calls(given)
     content = _content(given, role, label, notes)
     if role == "assistant":
         message = _reply(turn, content, calls, label)
@@ -108,6 +114,20 @@ def _turn(value: Any, label: str, notes: list[Note]) -> list[Message]:
     return content.results if content.results and message.is_blank else [*content.results, message]
 
 
+def _thought_and_calls(value: Any) -> tuple[list[dict[str, str]], Any]:
+    """In LLaMA-Factory's turn of calls, reasoning may come first and each call may be within tags."""
+    if not isinstance(value, str):
+        return [], value
+    parts = []
+    if thought := _THOUGHT.match(value):
+        parts.append({"type": "reasoning", "text": thought[1].strip()})
+        value = value[thought.end() :]
+    if _TAGGED_CALLS.sub("", value).strip():
+        return parts, value
+    tagged = map(parsed, _TAGGED_CALLS.findall(value))
+    return parts, [call for each in tagged for call in (each if isinstance(each, list) else [each])]
+
+
 def _name(turn: Row) -> str:
     return text_of(turn.optional(["name"]), "a name")
 
@@ -118,14 +138,31 @@ def _reply(turn: Row, content: _Content, calls: Any, label: str) -> Message:
         trained &= bool(truth(turn.take("label")))
     if detail := turn.optional(["train_detail", "training_detail"]):
         content.untrained += _untrained_ranges(parsed(detail), len(content.text), label)
-    if not trained or content.untrained:
+    if not content.reasoning:
+        thought = _reasoning(turn.optional(REASONING_KEYS), label, turn.notes)
+        content.reasoning, content.untrained_reasoning = thought.text, thought.untrained
+    turn.used.update(key for key in REASONING_KEYS if turn.values.get(key) == content.reasoning)
+    if not trained or content.untrained or content.untrained_reasoning:
         turn.notes.append(Note("used", "a reply marked as not to be trained, kept as context"))
-    reasoning = content.reasoning or text_of(turn.optional(REASONING_KEYS), label)
-    turn.used.update(key for key in REASONING_KEYS if turn.values.get(key) == reasoning)
-    every_call = (*content.calls, *calls_of(calls, label, turn.notes))
     return Message(
-        "assistant", content.text, trained, reasoning, every_call, _name(turn), "", tuple(content.untrained)
+        "assistant",
+        content.text,
+        trained,
+        content.reasoning,
+        calls=(*content.calls, *calls_of(calls, label, turn.notes)),
+        name=_name(turn),
+        untrained=tuple(content.untrained),
+        untrained_reasoning=tuple(content.untrained_reasoning),
     )
+
+
+def _reasoning(value: Any, label: str, notes: list[Note]) -> _Content:
+    """Text, or parts of text that are trained or not."""
+    if isinstance(value, list) and all(map(_is_text_part, value)):
+        return _content(value, "assistant", label, notes)
+    if isinstance(value, list | Mapping):
+        notes.append(Note("changed", "reasoning that is data and not text, written as JSON"))
+    return _Content(text_of(value, label))
 
 
 def _untrained_ranges(detail: Any, length: int, label: str) -> list[tuple[int, int]]:
@@ -170,7 +207,10 @@ def _add_part(content: _Content, part: Row, label: str) -> None:
         call_id = text_of(part.optional(["tool_use_id", "tool_call_id"]), label)
         content.results.append(Message("tool", result.text, call_id=call_id))
     elif key and kind in ("reasoning", "thinking"):
+        start = len(content.reasoning)
         content.reasoning += text_of(part.take(key), label)
+        if not part.is_trained():
+            content.untrained_reasoning.append((start, len(content.reasoning)))
     elif key and kind in ("text", "input_text", "output_text", "refusal"):
         start = len(content.text)
         content.text += text_of(part.take(key), label)

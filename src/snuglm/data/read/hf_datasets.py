@@ -15,7 +15,7 @@ from snuglm.data.read.log import ReadLog
 PREFIX = "hf://"
 
 
-def find_files(source: str, file_filter: FileFilter, log: ReadLog) -> list[SourceFile]:
+def dataset_files(source: str, file_filter: FileFilter, log: ReadLog) -> list[SourceFile]:
     """A file, a folder or a pattern such as data/train-*.parquet."""
     path = source.removeprefix(PREFIX).rstrip("/")
     if not path.startswith("datasets/") or path.count("/") < 2:

@@ -46,7 +46,7 @@ def find_files(
         if source == "-":
             found.append(SourceFile(STANDARD_INPUT, 0, _open_standard_input, "named"))
         elif source.startswith(hf_datasets.PREFIX):
-            found += hf_datasets.find_files(source, file_filter, log)
+            found += hf_datasets.dataset_files(source, file_filter, log)
         elif not (paths := _paths(source)):
             hint = "Download it first." if "://" in source else "Check the name and the current folder."
             raise UserError(f"{source or repr(source)} does not exist. {hint}")

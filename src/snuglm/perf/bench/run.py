@@ -19,7 +19,7 @@ from snuglm.perf.bench.compare import Comparison, compare, read_saved
 from snuglm.perf.bench.matmul import run_bandwidth, run_matmul
 from snuglm.perf.bench.mlp import Problem, run_mlp
 from snuglm.perf.bench.step import StepCase, run_step
-from snuglm.perf.synthetic_run import describe, explained_out_of_memory
+from snuglm.perf.synthetic_run import device_label, explained_out_of_memory
 from snuglm.runtime.ceiling import matmul_bytes
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import DTYPES, activate
@@ -65,7 +65,7 @@ def _matmul(job: BenchJob, report: Reporter) -> Benchmark:
             run_matmul(hardware, device, each, size) for each in _precisions(job, hardware, report)
         ]
         cases.append(run_bandwidth(hardware, device))
-    return Benchmark(kind="matmul", device=describe(hardware), settings={"size": size}, results=cases)
+    return Benchmark(kind="matmul", device=device_label(hardware), settings={"size": size}, results=cases)
 
 
 def _mlp(job: BenchJob, report: Reporter) -> Benchmark:
@@ -85,7 +85,7 @@ def _mlp(job: BenchJob, report: Reporter) -> Benchmark:
         if not math.isfinite(case.loss):
             text = f"The loss overflowed in {case.precision}. It is a sum, so lower --lr or the sizes."
             report(Notice(text, warning=True))
-    return Benchmark(kind="mlp", device=describe(hardware), settings=to_plain(problem), results=cases)
+    return Benchmark(kind="mlp", device=device_label(hardware), settings=to_plain(problem), results=cases)
 
 
 def _step(job: BenchJob, report: Reporter) -> Benchmark:

@@ -17,7 +17,7 @@ PHASES = {"fwd": "forward", "bwd": "backward", "opt": "optimizer"}
 
 
 @dataclass(frozen=True)
-class Span:
+class MemorySpan:
     """One entry into a phase, with the bytes of tensors on the device."""
 
     phase: str
@@ -31,7 +31,7 @@ class Watched:
     """What one step showed. Only devices with memory counters have spans."""
 
     ms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES.values(), 0.0))
-    spans: list[Span] = field(default_factory=list)
+    spans: list[MemorySpan] = field(default_factory=list)
     gradient_bytes: int = 0
 
 
@@ -68,7 +68,7 @@ def watch_step(run: SyntheticRun, capture: str | None = None) -> Watched:
             watched.ms[name] += 1000 * (time.perf_counter() - started)
         if counted:
             peak = torch.accelerator.max_memory_allocated(device)
-            watched.spans.append(Span(name, before, peak, torch.accelerator.memory_allocated(device)))
+            watched.spans.append(MemorySpan(name, before, peak, torch.accelerator.memory_allocated(device)))
 
     with hooked(engine, phase), captured("all"):
         run.step()
@@ -90,6 +90,6 @@ def resting_bytes(engine: Engine) -> dict[str, int]:
     }
 
 
-def activation_bytes(engine: Engine, spans: list[Span]) -> int:
+def activation_bytes(engine: Engine, spans: list[MemorySpan]) -> int:
     """What one forward pass leaves for backward, less the head's gradient, which the loss takes early."""
     return max(0, spans[0].after - spans[0].before - 4 * engine.model.head.weight.numel())

@@ -18,7 +18,7 @@ from torch.autograd import DeviceType
 
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.files import partial_path, remove, written_aside
-from snuglm.perf.profile.phases import PHASES, Span, hooked
+from snuglm.perf.profile.phases import PHASES, MemorySpan, hooked
 from snuglm.perf.synthetic_run import SyntheticRun
 from snuglm.runtime import tracing
 from snuglm.runtime.device import synchronise
@@ -69,7 +69,7 @@ class Recording:
             Operator(name, calls[name], us / 1000, us / total) for name, us in micros.most_common() if us > 0
         ]
 
-    def spans(self, resting: int) -> list[Span]:
+    def spans(self, resting: int) -> list[MemorySpan]:
         """For devices without counters: `resting` bytes plus the running sum of allocations and frees."""
         events = self.profiler.profiler.kineto_results.events()
         kind = getattr(DeviceType, self.device.type.upper())
@@ -80,7 +80,7 @@ class Recording:
         spans = []
         for mark in sorted((e for e in events if e.name() in PHASES.values()), key=lambda e: e.start_ns()):
             during = levels[bisect.bisect(times, mark.start_ns()) : bisect.bisect(times, mark.end_ns()) + 1]
-            spans.append(Span(mark.name(), during[0], max(during), during[-1]))
+            spans.append(MemorySpan(mark.name(), during[0], max(during), during[-1]))
         return spans
 
     def write_trace(self, path: Path) -> None:

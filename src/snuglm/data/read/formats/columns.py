@@ -71,7 +71,7 @@ def choose_columns(sample: Sequence[Record], text_field: str | None, name: str) 
     most = max(weights.values(), default=0)
     rivals = [column for column in strings if weights[column] >= RIVAL_SHARE * most]
     known = [column for column in rivals if has_text_name(column.removesuffix(" (2)"))]
-    pair = [column for group in (PROMPT_NAMES, REPLY_NAMES) for column in sorted(group & names.keys())[:1]]
+    pair = [min(present) for group in (PROMPT_NAMES, REPLY_NAMES) if (present := group & names.keys())]
     if len(known) == 1:
         return known
     advice = f"Its columns are: {listed}. Name one with --text-field"

@@ -150,6 +150,9 @@ def _is_record(value: dict[str, Any], lists: dict[str, list[Any]], reading: Read
     own = {normalize_key(key) for key, item in value.items() if isinstance(item, str | int | float)}
     talks = any(isinstance(item, list) and any(map(_is_turn, item)) for item in value.values())
     answered = own & REPLY_NAMES or lists.keys() & {"instances", "answers", "answers.text", "completions"}
+    segments = lists.get("segments", [None])[0]
+    if isinstance(segments, dict) and segments.keys() == {"label", "text"}:  # axolotl's pieces of one text.
+        return True
     if talks or (own & PROMPT_NAMES and answered) or len(str(lists)) < len(str(value)) / 2:
         return True
     return bool(own & (TEXT_NAMES | asked_names(reading.text_field))) and not _WRAPPERS & lists.keys()
@@ -162,7 +165,7 @@ def _wrapping_key(streamed: list[str], others: list[str], asked: str | None, nam
     else:
         fitting = [key for key in keys if len(keys) == 1 or key.rpartition(".")[2] in _WRAPPERS]
     # Unasked, the first long list has been given out already.
-    if len(fitting) == 1 and (asked is not None or streamed[:1] in ([], fitting)):
+    if len(fitting) == 1 and (asked is not None or not streamed or streamed[0] == fitting[0]):
         return fitting[0]
     fault = f"{name} holds lists under these keys: {', '.join(keys[:20])}"
     raise Malformed(fault, "Name the one to read with --json-key")
