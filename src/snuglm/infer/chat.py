@@ -10,8 +10,9 @@ from snuglm.core.events import Notice, Reporter, Text, silent
 from snuglm.data.chat.conversations import Message, Tools
 from snuglm.data.chat.renderer import Renderer, stop_ids
 from snuglm.infer.generate import Generated, checked_text
-from snuglm.infer.generator import Generator, Request, whole_characters
+from snuglm.infer.generator import Generator
 from snuglm.infer.loading import LoadedModel, load_stored
+from snuglm.infer.request import Request
 from snuglm.infer.sampler import Sampler
 from snuglm.weights.locate import open_model
 
@@ -38,10 +39,11 @@ class Chat:
             report(Notice(f"This model has no chat template and was not tuned for chat. {advice}", True))
         self.renderer = Renderer(stored.tokenizer)
         self.stop_ids = {*stored.stop_ids, *stop_ids(self.renderer.tokenizer)}
-        self.generator = Generator(
+        self.generator = Generator.of(
             loaded, context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT), report
         )
-        self.context, self.sampler = self.generator.context, Sampler(sampling)
+        self.context = self.generator.context
+        self.sampler = Sampler(sampling.with_defaults(stored.inherited.sampling))
         self.history, self.tools, self.report = list(history), tools, report
 
     def forget(self) -> None:
@@ -70,8 +72,9 @@ class Chat:
         started, said = time.perf_counter(), ""
         self.history += asked
         try:
-            request = Request(self._prompt_within(for_prompt), self.sampler, self.stop_ids, drop_turns)
-            for piece in whole_characters(self.generator.tokens(request), self.renderer.tokenizer):
+            prompt = self._prompt_within(for_prompt)
+            request = Request(prompt, self.sampler, self.stop_ids, self.renderer.tokenizer, drop_turns)
+            for piece in self.generator.stream(request):
                 said += piece
                 self.report(Text(piece))
         finally:

@@ -10,8 +10,9 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, Text, silent
 from snuglm.data.chat.renderer import leading_ids
 from snuglm.data.tokenizer.tokenizer import Tokenizer
-from snuglm.infer.generator import Generator, Request, whole_characters
+from snuglm.infer.generator import Generator
 from snuglm.infer.loading import LoadedModel, load_stored
+from snuglm.infer.request import Request
 from snuglm.infer.sampler import Sampler
 from snuglm.weights.locate import open_model
 
@@ -21,7 +22,7 @@ class Generated:
     text: str  # Without the prompt.
     tokens: int
     tokens_per_second: float  # Reading the prompt included, loading not.
-    stopped: bool  # Whether the model ended the text itself.
+    stopped: bool  # Whether the model ended the text itself, or a stop string did.
 
     @classmethod
     def of(cls, request: Request, text: str, started: float) -> "Generated":
@@ -47,7 +48,7 @@ def continuation(
 ) -> tuple[Request, Iterator[str]]:
     stored = loaded.stored
     tokens = prompt_ids(prompt, stored.tokenizer)
-    generator = Generator(loaded, min(stored.spec.context, len(tokens) + sampling.max_tokens), report)
+    generator = Generator.of(loaded, min(stored.spec.context, len(tokens) + sampling.max_tokens), report)
     context = generator.context
     if len(tokens) > context:
         report(Notice(f"The prompt has {len(tokens):,} tokens; the model sees its last {context:,}.", True))
@@ -56,8 +57,9 @@ def continuation(
         # Sliding means reading the window again, so it moves by half at a time.
         return seen[-max(1, context // 2) :]
 
-    request = Request(tokens[-context:], Sampler(sampling), stored.stop_ids, slide)
-    return request, whole_characters(generator.tokens(request), stored.tokenizer)
+    sampler = Sampler(sampling.with_defaults(stored.inherited.sampling))
+    request = Request(tokens[-context:], sampler, stored.stop_ids, stored.tokenizer, slide)
+    return request, generator.stream(request)
 
 
 def generate(job: GenerateJob, report: Reporter = silent) -> Generated:

@@ -1,89 +1,145 @@
-"""Decoding: the one loop behind `generate`, `chat` and samples."""
+"""Decoding: the one loop behind `generate`, `chat`, samples, `eval` and `serve`."""
 
-import codecs
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from snuglm.core.errors import SnugError
 from snuglm.core.events import Notice, Reporter
-from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.infer.decoder import Decoder
 from snuglm.infer.loading import LoadedModel
-from snuglm.infer.memory import PREFILL_TOKENS, decoding_context
-from snuglm.infer.sampler import Sampler
-from snuglm.model.shapes import size_below
+from snuglm.infer.one_token import OneToken
+from snuglm.infer.request import Request
+from snuglm.infer.room import Room, decoding_room
+from snuglm.infer.sampler import Choice, choose, score
+from snuglm.model.caches import Piece
+from snuglm.model.causal_lm import CausalLM
+from snuglm.runtime.oom import is_out_of_memory
 
-
-@dataclass
-class Request:
-    """One sequence to continue. The generator fills in `reply` and `stopped`."""
-
-    prompt: list[int]
-    sampler: Sampler
-    stop_ids: Collection[int]
-    # Called with the tokens seen and the reply once they exceed the context. Gives the tokens to go on from.
-    shorten: Callable[[list[int], list[int]], list[int]]
-    reply: list[int] = field(default_factory=list)
-    stopped: bool = False  # Whether the model ended it, with a token that is not part of the reply.
-
-    @property
-    def tokens_generated(self) -> int:
-        return len(self.reply) + self.stopped
+NOT_FINITE = "The model's output is not finite. Try --dtype fp32, or check its weights."
 
 
 class Generator:
-    """Remembers which tokens its cache holds, and computes only what differs from them."""
+    """Requests join and leave between passes, and are served in the order that they came."""
 
-    def __init__(self, loaded: LoadedModel, context: int, report: Reporter) -> None:
-        self.network, self.device, self.one_token = loaded.network, loaded.device, loaded.one_token
-        self.context = decoding_context(loaded, context)
-        if self.context < context:
+    def __init__(
+        self, network: CausalLM, device: torch.device, room: Room, one_token: OneToken | None = None
+    ) -> None:
+        self.network, self.context = network, room.context
+        self.decoder = Decoder(network, device, room, one_token)
+        self.queue: list[Request] = []
+
+    @classmethod
+    def of(
+        cls, loaded: LoadedModel, context: int, report: Reporter, sequences: int | None = 1
+    ) -> "Generator":
+        """Within the memory that is free. With None, it takes as many sequences as suit the device."""
+        room = decoding_room(loaded, context, sequences)
+        if room.context < context:
             text = (
-                f"{context:,} tokens do not fit in memory, so the model remembers at most {self.context:,}."
+                f"{context:,} tokens do not fit in memory, so the model remembers at most {room.context:,}."
             )
             report(Notice(text, warning=True))
-        self.cache = self.network.new_cache(self.context, self.device)
-        self.held: list[int] = []
+        return cls(loaded.network, loaded.device, room, loaded.one_token)
 
-    def tokens(self, request: Request) -> Iterator[int]:
-        seen = list(request.prompt)
-        while len(request.reply) < request.sampler.sampling.max_tokens:
-            if len(seen) > self.context:
-                seen = request.shorten(seen, request.reply)
-            if len(seen) > self.context:
-                return
-            token = request.sampler(self.logits_after(seen))
-            if token in request.stop_ids:
-                request.stopped = True
-                return
-            request.reply.append(token)
-            seen.append(token)
-            yield token
+    def add(self, request: Request) -> None:
+        if request.fits(self.context):
+            self.queue.append(request)
+        else:
+            request.end()
+
+    def remove(self, request: Request) -> None:
+        if request in self.queue:
+            self.queue.remove(request)
+
+    def forget(self) -> None:
+        """Free the cache. It is out of date once the weights have changed."""
+        self.decoder.clear()
+
+    def stream(self, request: Request) -> Iterator[str]:
+        """The reply in pieces of whole characters."""
+        said = 0
+        self.add(request)
+        try:
+            while not request.done:
+                self.step()
+                if piece := request.text[said:]:
+                    said += len(piece)
+                    yield piece
+        finally:
+            self.remove(request)
+        if request.error:
+            raise request.error
+
+    def in_order(
+        self, requests: Iterable[Request], after_pass: Callable[[list[Request]], None] = lambda moved: None
+    ) -> Iterator[Request]:
+        """Each when it is done. They are taken only as places come free, so there can be any number."""
+        coming, taken = iter(requests), deque[Request]()
+        try:
+            while True:
+                while len(self.queue) < self.decoder.room.sequences and (request := next(coming, None)):
+                    taken.append(request)
+                    self.add(request)
+                if not taken and not self.queue:
+                    return
+                after_pass(self.step())
+                while taken and taken[0].done:
+                    if error := taken[0].error:
+                        raise error
+                    yield taken.popleft()
+        finally:
+            for request in taken:
+                self.remove(request)
 
     @torch.inference_mode()
-    def logits_after(self, tokens: list[int]) -> Tensor:
-        shared = min(len(self.held), len(tokens) - 1)
-        if self.held[:shared] != tokens[:shared]:
-            shared = next(at for at in range(shared) if self.held[at] != tokens[at])
-        # `held` shrinks first and grows last, so an interrupt never leaves it claiming too much.
-        del self.held[shared:]
-        self.cache.length = shared
-        if self.one_token and shared == len(tokens) - 1:
-            logits = self.one_token(tokens[-1], self.cache)
-            self.held.append(tokens[-1])
-            return logits
-        while piece := tokens[len(self.held) : len(self.held) + PREFILL_TOKENS]:
-            if self.network.kernels.few_shapes:
-                piece = piece[: size_below(len(piece))]
-            hidden = self.network.hidden(torch.tensor([piece], device=self.device), cache=self.cache)
-            self.held += piece
-        return self.network.logits(hidden[-1:])[0]
+    def step(self) -> list[Request]:
+        """One pass. Returns the requests that have a new token, or are done."""
+        if not self.queue:
+            return []
+        try:
+            planned = self.decoder.plan(self.queue)
+            logits = self.decoder.logits([piece for _, piece in planned])
+        except Exception as error:
+            at_once = min(len(self.queue), self.decoder.room.sequences)
+            if at_once == 1 or not is_out_of_memory(error):
+                raise
+            self.decoder.room = replace(self.decoder.room, sequences=at_once // 2)
+            self.forget()
+            return []
+        # A Mac would keep a graph for every number of penalised tokens.
+        moved = self._sample(planned, logits.cpu() if self.network.kernels.few_shapes else logits)
+        self.queue = [request for request in self.queue if not request.done]
+        return moved
 
-
-def whole_characters(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
-    """The text of tokens as they come. A character split over several waits for its last byte."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    for token in tokens:
-        if text := decoder.decode(tokenizer.token_bytes(token)):
-            yield text
+    def _sample(self, planned: list[tuple[Request, Piece]], logits: Tensor) -> list[Request]:
+        moved, ready, rows, end = [], [], [], 0
+        for request, piece in planned:
+            first, end = end, end + piece.outputs
+            stop = piece.start + len(piece.tokens)
+            unscored = request.first_unscored
+            if unscored is not None and (targets := request.prompt[unscored + 1 : stop + 1]):
+                own = logits[first + unscored - piece.start :][: len(targets)]
+                request.prompt_scores += score(own, targets, request.likeliest or 0)
+            if stop == len(request.seen):
+                moved.append(request)
+                if request.tokens_left:
+                    ready.append(request)
+                    rows.append(end - 1)
+                else:
+                    request.end()
+        if len(rows) < len(logits):
+            logits = logits.index_select(0, torch.tensor(rows, dtype=torch.long).to(logits.device))
+        tokens = choose(logits, [Choice(each.sampler, each.prompt, each.reply) for each in ready])
+        for at, (request, token) in enumerate(zip(ready, tokens, strict=True)):
+            if token is None:
+                request.end(SnugError(NOT_FINITE))
+                self.forget()  # No mask hides what is not finite from the row's next sequence.
+                continue
+            if request.likeliest is not None and token not in request.stop_ids:
+                request.scores += score(logits[at : at + 1], [token], request.likeliest)
+            request.take(token, self.context)
+        return moved

@@ -23,7 +23,7 @@ from snuglm.weights.locate import open_model
 
 
 class Model:
-    """Sampling options are keywords named as the flags: max_tokens, temperature, top_k, top_p and seed."""
+    """Sampling options are keywords named as the flags: max_tokens, temperature, seed, stop and so on."""
 
     def __init__(self, loaded: LoadedModel, report: Reporter = silent) -> None:
         self._loaded, self._report = loaded, report

@@ -26,6 +26,13 @@ class KVCache:
         self.capacity = capacity
         self.length = 0
 
+    @classmethod
+    def over(cls, keys: list[Tensor], values: list[Tensor]) -> "KVCache":
+        """In memory that is another's, such as one row of many."""
+        cache = cls.__new__(cls)
+        cache.keys, cache.values, cache.capacity, cache.length = keys, values, keys[0].shape[2], 0
+        return cache
+
     def extend(self, layer: int, keys: Tensor, values: Tensor, window: int) -> tuple[Tensor, Tensor]:
         """Store the new positions, and return all that they can see."""
         stop = self.length + keys.shape[2]

@@ -11,6 +11,7 @@ from snuglm.config.adapter import Adapter
 from snuglm.config.execution import TORCH_NAMES, Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model import lean
+from snuglm.model.caches import Caches
 from snuglm.model.dropout import Dropout
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.loss import Head, summed_loss
@@ -65,6 +66,10 @@ class CausalLM(nn.Module, ABC):
 
     @abstractmethod
     def new_cache(self, capacity: int, device: torch.device) -> Cache: ...
+
+    def new_caches(self, context: int, device: torch.device) -> Caches:
+        """For decoding many sequences of up to `context` tokens."""
+        return Caches(self, context, device)
 
     @abstractmethod
     def hold(self, name: str, weight: FrozenWeight) -> None:

@@ -21,6 +21,7 @@ from snuglm.model.frozen import FrozenWeight
 from snuglm.model.projection import Projection, Weights
 from snuglm.model.recompute import recomputed
 from snuglm.model.rotary import Rotary
+from snuglm.model.row_caches import RowCaches, Together
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class BlockInputs:
     dtype: torch.dtype
     kernels: Kernels
     packing: Packing | None = None
-    cache: KVCache | None = None
+    cache: KVCache | Together | None = None
 
 
 class Gain(nn.Module):
@@ -153,11 +154,14 @@ class Transformer(CausalLM):
     def new_cache(self, capacity: int, device: torch.device) -> KVCache:
         return KVCache(self.spec, capacity, self.dtype, device)
 
+    def new_caches(self, context: int, device: torch.device) -> RowCaches:
+        return RowCaches(self, context, device)
+
     def hidden(
         self,
         tokens: Tensor,
         *,
-        cache: KVCache | None = None,
+        cache: KVCache | Together | None = None,
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
         where: Tensor | None = None,
@@ -171,13 +175,19 @@ class Transformer(CausalLM):
             sites = (2 * block.index, 2 * block.index + 1)
             masks = [dropout.mask(noise, site) for site in sites] if dropout and noise is not None else []
             x = block(x, inputs, masks, block.index < self.recomputed_blocks, self.compiled)
-        if cache is not None:
+        if isinstance(cache, KVCache):
             cache.length += tokens.shape[1]
         if where is not None:
             x = x.index_select(0, where)
         return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
 
-    def _block_inputs(self, tokens: Tensor, lengths: list[int] | None, cache: KVCache | None) -> BlockInputs:
+    def _block_inputs(
+        self, tokens: Tensor, lengths: list[int] | None, cache: KVCache | Together | None
+    ) -> BlockInputs:
+        if isinstance(cache, Together):
+            tables = self.rotary(0, cache.caches.rows[0].capacity, tokens.device)
+            cos, sin = (table.index_select(0, cache.positions) for table in tables)
+            return BlockInputs(cos, sin, self.dtype, self.kernels, cache=cache)
         if lengths is None:
             start = cache.length if cache else 0
             cos, sin = self.rotary(start, start + tokens.shape[1], tokens.device)

@@ -1,0 +1,27 @@
+"""How many sequences, and how long, fit beside a model's weights."""
+
+from dataclasses import dataclass
+
+from snuglm.infer.loading import LoadedModel
+from snuglm.infer.memory import PREFILL_TOKENS, _activation_bytes, decoding_context, free_bytes
+
+# The most tokens of prompts whose logits one pass makes.
+SCORED_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Room:
+    context: int  # The most tokens of one sequence.
+    sequences: int  # The most that are decoded at once.
+    tokens: int  # The most that the cache has places for: its rows times their length.
+
+
+def decoding_room(loaded: LoadedModel, context: int, sequences: int | None) -> Room:
+    spec, size = loaded.stored.spec, loaded.network.dtype.itemsize
+    context = decoding_context(loaded, context)
+    # The other half is left to whatever else the machine runs.
+    free = (free_bytes(loaded) - PREFILL_TOKENS * _activation_bytes(loaded)) // 2
+    sequences = sequences or (64 if loaded.hardware.kind in ("cpu", "mps") else 256)
+    sequences = max(1, min(sequences, free // 4 // (16 * spec.vocab_size)))
+    cached = 2 * spec.layers * spec.kv_heads * spec.head_dim * size
+    return Room(context, sequences, max(context, free * 3 // 4 // max(1, cached)))

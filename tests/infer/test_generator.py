@@ -1,0 +1,201 @@
+"""Many sequences at once give what each gives alone, in transformers."""
+
+import dataclasses
+import functools
+import random
+
+import pytest
+import torch
+from models import edit_json, in_transformers, logits_of, reference_model, small_tokenizer
+
+from snuglm.config.model_jobs import Loading
+from snuglm.config.sampling import Sampling
+from snuglm.core.errors import SnugError
+from snuglm.core.events import Notice, Progress, silent
+from snuglm.infer import decoder
+from snuglm.infer.completions import complete_all
+from snuglm.infer.generator import Generator
+from snuglm.infer.loading import load_stored
+from snuglm.infer.request import Request
+from snuglm.infer.room import Room
+from snuglm.infer.sampler import Sampler
+from snuglm.model import row_caches
+from snuglm.weights.locate import open_model
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    @functools.cache
+    def made(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        return reference_model(folder, kind), loaded_from(folder)
+
+    return made
+
+
+def loaded_from(folder, **flags):
+    return load_stored(open_model(str(folder)), Loading("cpu", **{"dtype": "fp32"} | flags), silent)
+
+
+def request_for(prompt, max_tokens=6, temperature=0, seed=None, **options):
+    sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    return Request(prompt, Sampler(sampling), (), small_tokenizer(), **options)
+
+
+def some_prompts(count, seed=0, longest=40):
+    """Of any length, and many with a common beginning."""
+    draw = random.Random(seed)
+    common = [draw.randrange(3, 380) for _ in range(longest)]
+    return [
+        common[: draw.choice([0, 0, 12, longest // 2])]
+        + [draw.randrange(3, 380) for _ in range(draw.choice([1, 2, 9, longest // 2]))]
+        for _ in range(count)
+    ]
+
+
+def assert_greedy(reference, request):
+    """Each token is the reference's likeliest, with the reference's log-probability."""
+    logprobs = logits_of(reference, request.prompt + request.reply).log_softmax(-1)[:-1]
+    own = logprobs[len(request.prompt) - 1 :]
+    assert request.reply == own.argmax(-1).tolist() and len(request.scores) == len(request.reply)
+    scored = request.prompt_scores + request.scores
+    expected = [
+        float(row[each.token])
+        for row, each in zip(logprobs if request.scores_prompt else own, scored, strict=True)
+    ]
+    assert [each.logprob for each in scored] == pytest.approx(expected, abs=2e-4)
+
+
+def come_and_go(generator, seed, count=14, longest=40):
+    """Requests join at random passes, and some leave early. Returns them all."""
+    draw = random.Random(seed)
+    requests = [
+        request_for(prompt, draw.randint(1, 12), likeliest=1, scores_prompt=draw.random() < 0.2)
+        for prompt in some_prompts(count, seed, longest)
+    ]
+    coming, room = list(requests), generator.decoder.room
+    while coming or generator.queue:
+        for _ in range(min(len(coming), draw.choice([0, 1, 4]))):
+            generator.add(coming.pop())
+        moved = generator.step()
+        assert len(generator.decoder.rows) * generator.decoder.length <= room.tokens
+        if moved and draw.random() < 0.1:
+            generator.remove(draw.choice(moved))
+    return requests
+
+
+@pytest.mark.parametrize("kind", ["qwen3-windowed", "qwen2", "llama-scaled"])
+@pytest.mark.parametrize("way", ["roomy", "cramped", "a call for each row", "few shapes"])
+def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, monkeypatch):
+    reference, loaded = models(kind)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
+    monkeypatch.setattr(decoder, "SCORED_TOKENS", 7)
+    if way == "cramped":
+        monkeypatch.setattr(decoder, "LOOKAHEAD", 0)
+    if way == "a call for each row":
+        monkeypatch.setattr(row_caches, "CALL_ELEMENTS", 64)
+    if way == "few shapes":
+        monkeypatch.setattr(
+            loaded.network, "kernels", dataclasses.replace(loaded.network.kernels, few_shapes=True)
+        )
+    room = Room(64, 7, 130 if way == "cramped" else 10_000)
+    for request in come_and_go(Generator(loaded.network, CPU, room, loaded.one_token), len(kind + way)):
+        assert_greedy(reference, request)
+
+
+@pytest.mark.parametrize("flags", [{"dtype": "nf4"}, {"offload": "disk"}])
+def test_quantized_and_streamed_weights_decode_together_as_they_do_alone(tmp_path, flags):
+    reference_model(tmp_path)
+    loaded, prompts, sampling = loaded_from(tmp_path, **flags), some_prompts(5), Sampling(5, temperature=0)
+    alone = [next(complete_all(loaded, [prompt], sampling, ())) for prompt in prompts]
+    assert list(complete_all(loaded, prompts, sampling, ())) == alone
+
+
+def test_a_common_beginning_is_read_once(models, monkeypatch):
+    network, read = models("qwen2")[1].network, []
+    hidden = network.hidden
+    monkeypatch.setattr(
+        network, "hidden", lambda ids, **rest: read.append(ids.numel()) or hidden(ids, **rest)
+    )
+    prompts = [[*range(3, 53), 100 + number, 7] for number in range(8)]
+    list(Generator(network, CPU, Room(64, 8, 512)).in_order(request_for(prompt, 3) for prompt in prompts))
+    assert sum(read) == 50 + 8 * (2 + 2) and len(read) == 4
+
+
+def test_a_seeded_reply_does_not_depend_on_its_neighbours(models):
+    loaded, prompts = models("qwen2")[1], some_prompts(6)
+
+    def replies(sequences):
+        generator = Generator(loaded.network, CPU, Room(64, sequences, 512), loaded.one_token)
+        requests = (request_for(prompt, 10, at % 3, seed=at) for at, prompt in enumerate(prompts))
+        return [request.reply for request in generator.in_order(requests)]
+
+    assert replies(1) == replies(4) == replies(6)
+
+
+def test_fewer_are_decoded_at_once_after_running_out_of_memory(models, monkeypatch):
+    reference, loaded = models("qwen2")
+    resize = row_caches.RowCaches.resize
+
+    def small(caches, rows, *rest):
+        if rows > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        resize(caches, rows, *rest)
+
+    monkeypatch.setattr(row_caches.RowCaches, "resize", small)
+    requests = [request_for(prompt, likeliest=0) for prompt in some_prompts(8)]
+    for request in Generator(loaded.network, CPU, Room(64, 8, 512)).in_order(requests):
+        assert_greedy(reference, request)
+    assert all(len(request.reply) == 6 for request in requests)
+
+
+def test_a_sequence_that_is_not_finite_fails_alone(tmp_path):
+    reference = reference_model(tmp_path)
+    network = loaded_from(tmp_path).network
+    network.model.embed_tokens.weight[383] = torch.nan
+    generator = Generator(network, CPU, Room(64, 2, 512))
+    requests = [request_for(ids, likeliest=0) for ids in ([5] * 9 + [383] * 9, [6] * 30, [7])]
+    for request in requests:
+        generator.add(request)
+    while generator.queue:
+        generator.step()
+    assert isinstance(requests[0].error, SnugError)
+    for request in requests[1:]:
+        assert len(request.reply) == 6
+        assert_greedy(reference, request)
+
+
+def test_complete_all_keeps_the_order_the_end_of_a_long_prompt_and_the_context(models):
+    (reference, loaded), events = models("qwen2"), []
+    long = [3 + at % 300 for at in range(200)]
+    prompts = [*some_prompts(4), long, long[:126]]
+    seen = [*prompts[:4], long[-120:], long[:126]]
+    expected = [
+        reference.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=8)[0, len(ids) :].tolist()
+        for ids in seen
+    ]
+    expected[5], stop = expected[5][:3], expected[1][2]
+    found = list(complete_all(loaded, prompts, Sampling(8, temperature=0), {stop}, events.append))
+    assert [each.tokens for each in found] == [
+        ids[: ids.index(stop)] if stop in ids else ids for ids in expected
+    ]
+    assert [each.stopped for each in found] == [stop in ids for ids in expected]
+    assert [each.fraction for each in events if isinstance(each, Progress)][-1] == 1
+    assert "1 of 6 prompts" in next(each.text for each in events if isinstance(each, Notice))
+
+
+def test_the_models_own_defaults_hold_where_no_flag_is_given(tmp_path):
+    reference_model(tmp_path)
+    edit_json(tmp_path / "generation_config.json", do_sample=False, repetition_penalty=3.0)
+    theirs, prompt = in_transformers(tmp_path), list(range(3, 120))
+    edit_json(tmp_path / "generation_config.json", top_k=-1)
+    loaded, replies = loaded_from(tmp_path), []
+    for flags in ({}, {"repetition_penalty": 1.0}):
+        replies.append(next(complete_all(loaded, [prompt], Sampling(10, **flags), ())).tokens)
+        assert (
+            replies[-1]
+            == theirs.generate(torch.tensor([prompt]), max_new_tokens=10, **flags)[0, 117:].tolist()
+        )
+    assert replies[0] != replies[1]
