@@ -35,7 +35,7 @@ def answer(
     asked = {at: each.prompt for at, each in enumerate(questions) if each.prompt is not None}
     examples = [example for question in questions for example in question.examples]
     batches = _batches(loaded, examples) if asked else [question.examples for question in questions]
-    nats = []
+    nats: list[float] = []
     for batch in batches:
         report(Progress(f"{task}: loss", len(nats) / len(batches)))
         nats.append(summed_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))

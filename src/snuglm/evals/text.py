@@ -22,6 +22,7 @@ from snuglm.evals.text_metrics import TEXT_METRICS, Totals
 from snuglm.infer import memory
 from snuglm.infer.loading import LoadedModel, load_stored
 from snuglm.runtime.group import Group
+from snuglm.runtime.policy import micro_batch_tokens
 from snuglm.weights.locate import open_model
 
 MOST_BATCH_TOKENS = 8192

@@ -35,7 +35,7 @@ def duplicate_groups(count: int, text: Callable[[int], str]) -> np.ndarray:
     # Only texts that agree on a band of four hashes are compared, each with the next in the band's order.
     for band in signatures.view(np.uint64).T:
         order = np.argsort(band, kind="stable")
-        for at in np.flatnonzero(band[order[1:]] == band[order[:-1]]):
+        for at in np.flatnonzero(band[order[1:]] == band[order[:-1]]).tolist():
             one, other = order[at], order[at + 1]
             first, second = sorted((root(one), root(other)))
             if first != second and np.mean(signatures[one] == signatures[other]) >= SIMILAR:
