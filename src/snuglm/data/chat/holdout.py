@@ -65,7 +65,8 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitDa
         )
     choosing = _first_groups(rest, sizes, min(100, max(min(0.1 * own, 24), 0.03 * own)))
     if len(choosing) < FEWEST_TO_CHOOSE:
-        choosing = rest[:0]
+        smallest = rest[np.argsort(sizes[rest], kind="stable")]
+        choosing = smallest[: FEWEST_TO_CHOOSE if len(rest) >= 7 * FEWEST_TO_CHOOSE else 0]
 
     def examples_of(chosen: np.ndarray) -> Selection:
         return _examples(files[0], np.isin(groups[:own], chosen))

@@ -50,7 +50,10 @@ def _plain(text: str) -> str:
 
 
 def _shingles(text: str) -> np.ndarray:
-    codes = np.frombuffer(text.ljust(SHINGLE).encode("utf-32-le", "replace"), np.uint32).astype(np.uint64)
+    margin = " " * (SHINGLE - 1)  # So that the first and the last character weigh as much as any.
+    codes = np.frombuffer(f"{margin}{text}{margin}".encode("utf-32-le", "replace"), np.uint32).astype(
+        np.uint64
+    )
     mixed = np.lib.stride_tricks.sliding_window_view(codes, SHINGLE) @ _ODD[HASHES:]
     return np.unique(mixed ^ mixed >> np.uint64(29))
 

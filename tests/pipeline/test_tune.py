@@ -1,0 +1,153 @@
+"""From rows to a judged and exported model, with a tiny one that can learn to name a colour."""
+
+import csv
+import json
+import random
+import shlex
+import shutil
+
+import pytest
+import torch
+from chat_support import tokenizer_with
+from models import in_transformers, reference_model
+from runs import FP32, assert_identical
+from support import prose, snug
+from transformers import AutoTokenizer
+
+import snuglm
+from snuglm.core.errors import OutOfMemory
+from snuglm.methods import by_command
+from snuglm.pipeline import train as supervisor
+
+ANSWERS = {"#": "bread", "%": "keys", "&": "boats"}
+LEARNS = ["--steps", 50, "--batch-size", 8, "--lr", 0.01, *FP32]
+
+
+def rows(count, seed=0):
+    draw = random.Random(seed)
+    signs = draw.choices(list(ANSWERS), k=count)
+    return [("".join(draw.choices("0123456789", k=5)) + sign * 3, ANSWERS[sign]) for sign in signs]
+
+
+def write(path, pairs):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "reply"), *pairs])
+    return path
+
+
+@pytest.fixture(scope="module", autouse=True)
+def launches():
+    """Skips starting a worker. An error put in the list is raised in place of the next start."""
+    from snuglm.training.run import run_training
+
+    errors = []
+
+    def launch(command, job, nproc, report, resolved):
+        if errors and (resolved.out / "run.json").exists():
+            raise errors.pop()
+        return vars(run_training(by_command()[command], job, resolved, report))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(supervisor, "launch", launch)
+        yield errors
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    reference_model(folder, tokenizer=tokenizer_with("plain"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("data") / "signs.csv", rows(150))
+
+
+@pytest.fixture(scope="module")
+def tuned(base, data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("tuned") / "run"
+    return run, snug("tune", base, data, "--out", run, *LEARNS, "--json").json
+
+
+def test_a_task_is_learned_and_transformers_agrees_on_fresh_rows(tuned):
+    run, found = tuned
+    assert (found["status"], found["method"], found["verdict"]) == ("done", "sft", "better")
+    assert found["before"]["metrics"] == {"exact": 0} and found["after"]["metrics"]["exact"] > 0.9
+    assert found["after"]["stopped"] == 1 and found["after"]["loss"] < found["before"]["loss"]
+    model, tokenizer = in_transformers(run / "export"), AutoTokenizer.from_pretrained(run / "export")
+    for prompt, answer in rows(4, seed=1):
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        reply = model.generate(torch.tensor([ids["input_ids"]]), max_new_tokens=8, do_sample=False)[0]
+        assert tokenizer.decode(reply[len(ids["input_ids"]) :], skip_special_tokens=True) == answer
+
+
+def test_eval_gives_the_same_scores_and_verdict(tuned, base, tmp_path):
+    run, found = tuned
+    lines = [json.loads(line) for line in (run / "scores/replies.jsonl").read_text().splitlines()]
+    judged = write(tmp_path / "judged.csv", [(line["prompt"], line["expected"]) for line in lines])
+    again = snug("eval", run, "--data", judged, "--against", base, "--json").json
+    assert again["verdict"] == "better" and again["metrics"] == found["after"]["metrics"]
+    assert again["against"]["loss"] == pytest.approx(found["before"]["loss"], rel=1e-3)
+
+
+def test_a_rerun_prints_the_result_and_scores_nothing_again(tuned, base, data):
+    again = snug("tune", base, data, "--out", tuned[0], *LEARNS)
+    assert "Verdict: better" in again.out and "snug serve" in again.out and "replies" not in again.err
+
+
+def test_it_goes_on_through_a_hub_and_after_running_out_of_memory(tuned, base, data, tmp_path, launches):
+    run = tmp_path / "run"
+    command = ["tune", base, data, "--out", run, *LEARNS, "--hub", tmp_path / "hub", "--json"]
+    paused = snug(*command, "--until-step", 49).json
+    assert (paused["status"], paused["verdict"]) == ("paused", None)
+    shutil.rmtree(run)
+    found = snug(*command).json
+    assert_identical(run, tuned[0])
+    assert [found[key] for key in ("before", "after")] == [tuned[1][key] for key in ("before", "after")]
+
+    short = ["tune", base, data, "--out", tmp_path / "short", "--steps", 2, "--max-tokens", 1]
+    assert snug(*short, "--until-step", 1).code == 0
+    launches.append(OutOfMemory("No room."))
+    recovered = snug(*short)
+    assert "Trying again" in recovered.err and "Verdict" in recovered.out
+
+
+def test_a_rate_too_low_to_learn_is_the_same_and_its_advice_works(base, data, tmp_path):
+    found = snuglm.tune(base, data, out=tmp_path / "run", lr=1e-9, steps=2, max_tokens=2)
+    assert found.verdict == "same" and not found.ordinary_text.worse
+    advised = shlex.split(found.advice[0].command)
+    assert "--lr" not in " ".join(advised) and snug(*advised[1:]).code == 0
+
+
+def test_shuffled_replies_are_not_called_better(base, tmp_path):
+    pairs = [(prompt, answer) for (prompt, _), (_, answer) in zip(rows(150), rows(150, 7), strict=True)]
+    path = write(tmp_path / "shuffled.csv", pairs)
+    found = snug("tune", base, path, "--out", tmp_path / "run", *LEARNS, "--json").json
+    assert found["verdict"] == "same" and found["after"]["metrics"]["exact"] > 0.15
+
+
+def test_plain_text_is_recognised_and_judged_by_its_loss(base, tmp_path):
+    (tmp_path / "notes.txt").write_text(prose(5, 400))
+    flags = ["--out", tmp_path / "run", "--context", 64, "--steps", 4, "--full", "--json"]
+    found = snug("tune", base, tmp_path / "notes.txt", *flags).json
+    assert (found["method"], found["verdict"], found["after"]["stopped"]) == ("text", "better", None)
+
+
+def test_with_a_handful_of_rows_there_is_no_verdict(base, tmp_path):
+    few = write(tmp_path / "few.csv", rows(5))
+    done = snug("tune", base, few, "--out", tmp_path / "run", "--steps", 1, "--max-tokens", 1)
+    assert "Verdict: same" in done.out and "too few rows" in done.out and "Add rows" in done.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--metric", "exakt"], "Choose from exact"),
+        (["--full", "--lora-rank", 4], "Drop one"),
+        (["--reply-field", "answer"], "'answer'"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(base, data, tmp_path, flags, said):
+    refused = snug("tune", base, data, "--out", tmp_path / "run", *flags)
+    assert refused.code == 2 and said in refused.err and not (tmp_path / "run/run.json").exists()
