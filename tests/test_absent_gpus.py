@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from decoding import Reader
 from meta_guard import Guard, absent
 
 from snuglm.config.execution import Execution
@@ -18,7 +19,6 @@ from snuglm.core.events import silent
 from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
 from snuglm.infer import loading
-from snuglm.infer.generator import Generator
 from snuglm.runtime import policy
 
 CARDS = {
@@ -53,9 +53,7 @@ def decoder_on(hardware):
     stored = SimpleNamespace(spec=SMALL, weight=lambda name: torch.empty((), device="meta"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "detect", lambda device: hardware)
-        return Generator(
-            loading.load_stored(stored, Loading(dtype=policy.precision(hardware)[0]), silent), 512, silent
-        )
+        return Reader(loading.load_stored(stored, Loading(dtype=policy.precision(hardware)[0]), silent), 512)
 
 
 def decoding(hardware):

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from decoding import Reader
 from models import KINDS, assert_close, logits_of, reference_model, small_tokenizer, some_ids
 from support import prose, snug
 
@@ -9,10 +10,11 @@ from snuglm.config.model_jobs import Loading
 from snuglm.config.sampling import Sampling
 from snuglm.core.events import silent
 from snuglm.evals import text as text_eval
-from snuglm.infer import generator
+from snuglm.infer import decoder
 from snuglm.infer.loading import load_stored
 from snuglm.infer.model import load
-from snuglm.infer.sampler import Sampler
+from snuglm.infer.request import ReplyText
+from snuglm.infer.sampler import Choice, Sampler, choose
 from snuglm.weights.locate import open_model
 
 
@@ -23,11 +25,9 @@ def loaded_from(folder, dtype="fp32"):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("one_token_path", [True, False])
 def test_cached_decoding_equals_uncached_also_after_going_back(tmp_path, kind, one_token_path, monkeypatch):
-    monkeypatch.setattr(generator, "PREFILL_TOKENS", 19)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
     reference, ids = reference_model(tmp_path, kind), some_ids(60)
-    cached = generator.Generator(
-        load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, one_token_path), 64, silent
-    )
+    cached = Reader(load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, one_token_path), 64)
     for tokens in (ids[:45], ids[:46], ids[:47], ids, ids, ids[:20] + ids[30:], ids[5:6]):
         assert_close(cached.logits_after(tokens).cpu(), logits_of(reference, tokens)[-1])
 
@@ -58,6 +58,7 @@ def test_a_seed_repeats_a_sample(tmp_path):
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
     ],
@@ -65,7 +66,10 @@ def test_a_seed_repeats_a_sample(tmp_path):
 def test_tokens_are_drawn_in_the_right_shares(options, expected):
     sample = Sampler(Sampling(**{"temperature": 1, "top_k": 0, "seed": 0} | options))
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    shares = torch.bincount(torch.tensor([sample(logits) for _ in range(1500)]), minlength=4) / 1500
+    shares = (
+        torch.bincount(torch.tensor(choose(logits.expand(1500, 4), [Choice(sample)] * 1500)), minlength=4)
+        / 1500
+    )
     assert shares.tolist() == pytest.approx(expected, abs=0.04)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]
 
@@ -73,7 +77,11 @@ def test_tokens_are_drawn_in_the_right_shares(options, expected):
 def test_an_emoji_split_over_tokens_streams_whole():
     tokenizer = small_tokenizer()
     assert len(tokenizer.encode("𝄞")) > 2 < len(tokenizer.encode("🎉"))
-    assert list(generator.whole_characters(tokenizer.encode("a🎉𝄞"), tokenizer)) == ["a", "🎉", "𝄞"]
+    text, seen = ReplyText(), set()
+    for token in tokenizer.encode("a🎉𝄞"):
+        text.add(tokenizer.token_bytes(token))
+        seen.add(text.certain)
+    assert seen == {"a", "a🎉", "a🎉𝄞"}
 
 
 def test_generation_goes_on_past_the_context(tmp_path):

@@ -62,11 +62,13 @@ def test_eval_shortens_its_default_window_and_refuses_a_given_one(model, free):
 def test_the_cache_is_no_larger_than_the_memory(model, free, monkeypatch, flags):
     sizes = []
 
-    def logits_after(decoder, tokens):
-        sizes.append(sum(part.nbytes for part in (*decoder.cache.keys, *decoder.cache.values)))
+    def step(generator):
+        room, caches = generator.decoder.room, generator.decoder.caches
+        caches.resize(room.sequences, room.context, [])
+        sizes.append(sum(part.nbytes for part in caches.parts))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Generator, "logits_after", logits_after)
+    monkeypatch.setattr(Generator, "step", step)
     free(12 * MIB)
     assert "remembers at most" in snug(flags[0], model, "--prompt", "A", *flags[1:]).err
     free(2000 * MIB)
