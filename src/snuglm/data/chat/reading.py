@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snuglm.config.fields import Fields
@@ -19,9 +19,10 @@ from snuglm.data.chat.cells import (
     truth,
     without_nulls,
 )
-from snuglm.data.chat.columns import LABEL_KEYS, REPLY_KEYS, Columns
+from snuglm.data.chat.columns import LABEL_KEYS, METADATA, REPLY_KEYS, Columns
 from snuglm.data.chat.conversations import BadRow, Conversation, Message
 from snuglm.data.chat.guessing import unknown_shape
+from snuglm.data.chat.preferences import ranked_as_pair
 from snuglm.data.chat.row import Row
 from snuglm.data.chat.shapes import conversation_of
 from snuglm.data.chat.sides import names_in
@@ -42,6 +43,15 @@ class Found:
     file: str
     place: str
     notes: list[Note]
+    number: int = 0  # Among those that the sources give, from 0.
+    record: Record | None = field(default=None, repr=False)
+
+    def as_written(self) -> dict[str, Any]:
+        """The row, with its keys as the file spells them."""
+        if self.record is None:
+            return {"text": self.conversation.messages[0].content}
+        spelled = _spellings(self.record)
+        return {spelled.get(key, key): value for key, value in self.record.fields.items()}
 
 
 def read_conversations(
@@ -49,6 +59,7 @@ def read_conversations(
 ) -> Iterator[Found]:
     """Preference pairs and rows labelled bad are among them: what to make of those is the method's choice."""
     records = read_records(sources, _knowing(reading, fields), log=log, keep_faults=True)
+    numbers = itertools.count()
     for (file, _), group in itertools.groupby(records, operator.attrgetter("file", "sheet")):
         sample = list(itertools.islice(group, SAMPLE_ROWS))
         blanks = TABLE_BLANKS if sample[0].container == "table" else PANDAS_BLANKS
@@ -62,7 +73,8 @@ def read_conversations(
                     tally.drop_bad(file, record.place, fault)
                     continue
                 if row.is_trained():
-                    yield Found(conversation, file, record.place, row.notes + _unused(row, record))
+                    notes = row.notes + _unused(row, record)
+                    yield Found(conversation, file, record.place, notes, next(numbers), record)
                 else:
                     tally.drop(file, record.place, "marked as not to be trained")
 
@@ -120,7 +132,7 @@ def _rows_in(record: Record, fields: Fields) -> list[Mapping[str, Any]]:
     instances = parsed(values.get("instances"))
     if isinstance(instances, list) and values.keys().isdisjoint(REPLY_KEYS):
         return [_merged(values, "instances", instance) for instance in instances or [{"output": None}]]
-    return [values]
+    return [ranked_as_pair(values)]
 
 
 def _merged(values: Mapping[str, Any], key: str, inner: Any) -> Mapping[str, Any]:
@@ -145,7 +157,7 @@ def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
         row.notes.append(Note("used", OWN_SHAPE, fault.detail))
     speakers = {message.role for message in conversation.messages if not message.is_blank}
     if not (speakers > {"assistant"} or speakers == {"text"}):
-        raise BadRow(INCOMPLETE)
+        raise BadRow(INCOMPLETE, _where_the_reply_may_be(conversation, row, record))
     if not columns.fields.system:
         return conversation
     if conversation.messages[0].role in ("system", "text"):
@@ -154,6 +166,14 @@ def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
     system = Message("system", text_of(columns.fields.system, "--system"))
     rejected = conversation.rejected and (system, *conversation.rejected)
     return replace(conversation, messages=(system, *conversation.messages), rejected=rejected)
+
+
+def _where_the_reply_may_be(conversation: Conversation, row: Row, record: Record) -> str:
+    spelled = _spellings(record)
+    others = [repr(spelled.get(key, key)) for key in row.unused() if not METADATA.fullmatch(key)]
+    if not others or any(message.role in ("assistant", "text") for message in conversation.messages):
+        return ""
+    return f"If the reply is in {' or '.join(others[:5])}, name that column with --reply-field."
 
 
 def _spellings(record: Record) -> dict[str, str]:
