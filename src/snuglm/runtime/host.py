@@ -82,6 +82,9 @@ def prepare_environment() -> None:
     """Defaults that PyTorch reads once, so they must be set before it first allocates or attends."""
     # Huge pages make fresh tensors several times cheaper to fault in.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # oneDNN keeps 1,024 bf16 kernels of about 1 MB each, and every new length of a pass makes two dozen.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
     # Without it, some AMD GPUs silently get the quadratic attention kernel.
     os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
 

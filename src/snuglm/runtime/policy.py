@@ -103,11 +103,21 @@ def fixed_memory(hardware: Hardware, compiled: bool, processes: int, foreign: bo
     if hardware.is_cpu:
         compiler = 230 if compiled else 0
         collectives = 60 if processes > 1 else 0
-        transformers = 150 if foreign else 0
+        transformers = 120 if foreign else 0
         return (262 + compiler + collectives + transformers) * MIB
     if hardware.kind == "mps":
         return 200 * MIB
     return 900 * MIB if processes > 1 else 600 * MIB
+
+
+def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
+    """Beyond that of a small one, which `fixed_memory` has."""
+    return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
+
+
+def kernel_memory(hardware: Hardware, precision: str) -> int:
+    """The code that oneDNN generates for a CPU's half-precision products."""
+    return 40 * MIB if hardware.is_cpu and precision != "fp32" else 0
 
 
 def piece_elements(hardware: Hardware) -> int:
