@@ -41,12 +41,15 @@ def build_model(
     """
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     model = empty_model(spec, kernels, parameter_dtype(recipe.frozen_dtype), recipe.adapter)
-    if recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload):
+    held = recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload)
+    if held:
         assert base is not None
         hold_frozen(model, base, recipe.frozen_dtype, execution.offload, device, report)
     if recipe.dropout:
         model.dropout = Dropout(recipe.dropout, spec.width, recipe.seed, device)
-    if execution.compile and not hardware.can_compile:
+    if execution.compile and held:  # Compiled code would keep every dense matrix for backward.
+        report(Notice("Frozen weights that come in pieces cannot be compiled, so running uncompiled."))
+    elif execution.compile and not hardware.can_compile:
         report(
             Notice("Found no C++ compiler or Triton for this device, so running uncompiled.", warning=True)
         )

@@ -21,6 +21,7 @@ from snuglm.engine.objectives import Objective
 from snuglm.evals.metrics import METRICS, Totals
 from snuglm.infer import memory
 from snuglm.infer.loading import LoadedModel, load_stored
+from snuglm.infer.placement import ALWAYS_TRIED
 from snuglm.runtime.group import Group
 from snuglm.runtime.policy import micro_batch_tokens
 from snuglm.weights.locate import open_model
@@ -103,7 +104,7 @@ def _require_room(loaded: LoadedModel, batch: list[list[int]], batch_tokens: int
     lengths = [len(window) - 1 for window in batch]
     longest, free = max(lengths), memory.free_bytes(loaded)
     needed = memory.scoring_bytes(loaded, sum(lengths), longest)
-    if longest > memory.ALWAYS_TRIED and needed > free:
+    if longest > ALWAYS_TRIED and needed > free:
         raise UserError(
             f"A window of {longest:,} tokens takes about {format_size(needed)}, and {format_size(free)} is "
             f"free beside the weights. Give --context {_longest_window(loaded, longest, batch_tokens)}."

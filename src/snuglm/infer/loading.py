@@ -1,14 +1,15 @@
 """Putting a stored model on a device, straight into the type it will run in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
+from snuglm.config.adapter import is_adapter
+from snuglm.config.execution import BYTES
 from snuglm.config.model_jobs import Loading
-from snuglm.core.errors import OutOfMemory
-from snuglm.core.events import Notice, Reporter
-from snuglm.core.units import MIB, format_size
+from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
+from snuglm.infer.placement import compute_dtype, place, within
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import empty_model, materialise
@@ -20,9 +21,6 @@ from snuglm.runtime.host import tune_allocator
 from snuglm.store.tensors import StoredTensor
 from snuglm.weights.holding import hold_frozen, needs_holding, parameter_dtype
 from snuglm.weights.stored import StoredModel
-
-# Beside the weights, decoding needs a cache and activations.
-LEAST_ROOM = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -39,57 +37,34 @@ class LoadedModel:
 def load_stored(
     stored: StoredModel, loading: Loading, report: Reporter, decoding: bool = True
 ) -> LoadedModel:
-    hardware, spec = detect(loading.device), stored.spec
-    hardware = replace(hardware, memory=min(hardware.memory, loading.memory_limit or hardware.memory))
-    dtype, offload = _choose(stored, loading, hardware, report)
+    machine, spec, run = detect(loading.device), stored.spec, stored.run
+    base = run.base if run and run.base else stored
+    dtype, offload = place(spec, base.dtype, loading, machine, decoding, report)
+    hardware = within(machine, loading.memory_limit)
     device = activate(hardware, loading.memory_limit)
     if hardware.is_cpu and loading.memory_limit:
         tune_allocator(keep_freed=False)
-    kernels = policy.kernels(hardware, policy.compute_for(hardware, dtype), spec.vocab_size)
-    network = empty_model(spec, kernels, parameter_dtype(dtype), frozen=True)
+    # Merged, an adapter would be rounded away by 4 bits, and computed anew for every streamed piece.
+    adapter, learned, frozen = None, {}, stored
+    if run and run.base and (dtype not in BYTES or offload != "none"):
+        adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
+    kernels = policy.kernels(hardware, compute_dtype(hardware, dtype, base.dtype), spec.vocab_size)
+    network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:
-        hold_frozen(network, stored, dtype, offload, device, report)
+        hold_frozen(network, frozen, dtype, offload, device, report)
     materialise(network, device)
     one_token = None
     if decoding and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)
+    resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware)
     for name, parameter in network.named_parameters():
-        _fill(parameter, stored.tensor(name), by_column=one_token is not None)
-    resident = policy.frozen_bytes(spec, dtype, stored.dtype, offload, hardware)
+        if is_adapter(name):
+            parameter.copy_(learned[name].whole())
+            resident += parameter.nbytes
+        else:
+            _fill(parameter, frozen.tensor(name), by_column=one_token is not None)
     return LoadedModel(stored, network, hardware, device, dtype, resident, one_token)
-
-
-def _choose(stored: StoredModel, loading: Loading, hardware: Hardware, report: Reporter) -> tuple[str, str]:
-    """The type of the weights, and where they wait."""
-    spec = stored.spec
-    room = hardware.memory - policy.fixed_memory(hardware, False, 1, spec.foreign is not None) - LEAST_ROOM
-
-    def needed(dtype: str, offload: str) -> int:
-        return policy.frozen_bytes(spec, dtype, stored.dtype, offload, hardware)
-
-    dtype: str = loading.dtype
-    if dtype == "auto":
-        dtype = policy.inference_dtype(hardware, spec.parameters)
-        if loading.offload not in (None, "none") or (not loading.offload and needed(dtype, "none") > room):
-            dtype = stored.dtype  # Streamed weights take no room, so nothing is gained by rounding them.
-        elif dtype != "fp32":
-            report(Notice(f"Loading in {dtype}, because the model is big; --dtype overrides this."))
-    offload = loading.offload or (
-        "none" if needed(dtype, "none") <= max(room, needed(dtype, "disk")) else "disk"
-    )
-    if offload != "none" and not loading.offload:
-        text = (
-            f"The weights take {format_size(needed(dtype, 'none'))} and do not fit, so they stream from disk."
-        )
-        report(Notice(f"{text} That is slow; --dtype nf4 needs less memory."))
-    if needed(dtype, offload) > hardware.memory:
-        remedy = "Free some memory" if offload == "disk" else "Try --offload disk, or --dtype nf4"
-        raise OutOfMemory(
-            f"The weights take {format_size(needed(dtype, offload))} in {dtype}, and {hardware.name} has "
-            f"{format_size(hardware.memory)} free. {remedy}."
-        )
-    return dtype, offload
 
 
 def _fill(parameter: torch.Tensor, tensor: StoredTensor, by_column: bool) -> None:

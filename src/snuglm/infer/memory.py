@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 from snuglm.infer.loading import LoadedModel
+from snuglm.infer.placement import ALWAYS_TRIED, activation_bytes, cached_bytes
 from snuglm.runtime import policy
 
 # A long prompt is read in pieces, so that its activations stay small.
 PREFILL_TOKENS = 512
-# So few tokens are always tried: they take less than the estimate of free memory errs by.
-ALWAYS_TRIED = 512
 
 
 def free_bytes(loaded: LoadedModel) -> int:
@@ -34,7 +33,7 @@ def scoring_bytes(loaded: LoadedModel, tokens: int, longest: int) -> int:
 def decoding_context(loaded: LoadedModel, wanted: int) -> int:
     """`wanted`, or fewer tokens if their KV cache does not fit."""
     spec, size = loaded.stored.spec, loaded.network.dtype.itemsize
-    cached = 2 * spec.layers * spec.kv_heads * spec.head_dim * size
+    cached = cached_bytes(spec, size)
     # Reading a piece of the prompt takes a mask, scores, and one layer's keys and values for every head.
     reading = PREFILL_TOKENS * (6 + _score_bytes(loaded)) + 2 * spec.heads * spec.head_dim * size
     room = free_bytes(loaded) - PREFILL_TOKENS * _activation_bytes(loaded)
@@ -42,11 +41,7 @@ def decoding_context(loaded: LoadedModel, wanted: int) -> int:
 
 
 def _activation_bytes(loaded: LoadedModel) -> int:
-    """For each token. Without gradients, only one block's are alive at a time."""
-    spec, size = loaded.stored.spec, loaded.network.dtype.itemsize
-    if spec.foreign:
-        return spec.foreign.most_saved_per_token
-    return 24 * spec.width + max(4 * size * spec.mlp, 24 * spec.heads * spec.head_dim) + 24 * spec.head_dim
+    return activation_bytes(loaded.stored.spec, loaded.network.dtype.itemsize)
 
 
 def _score_bytes(loaded: LoadedModel) -> int:

@@ -1,7 +1,7 @@
 """A matrix that is not trained. It is made dense a piece at a time, where it is used."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -92,12 +92,8 @@ class FrozenWeight:
         return total
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """The rows of flat ids, in fp32. The ids are on the device, so every piece is offered to them."""
-        found = torch.zeros(len(ids), self.shape[1], device=self.device)
-        for rows, piece in self.pieces(self.dtype, "lookup"):
-            places = (ids - rows.start).clamp(0, len(piece) - 1)
-            found = torch.where((ids >= rows.start)[:, None], piece.index_select(0, places), found)
-        return found
+        """The rows of flat ids, in fp32."""
+        return F.embedding(ids, self.dense(self.dtype)).float()
 
     def part(self, start: int, stop: int) -> "FrozenWeight":
         """Some of the rows as a matrix of their own, such as one expert's."""
@@ -123,11 +119,23 @@ class DenseWeight(FrozenWeight):
     def linear(self, x: Tensor) -> Tensor:
         return F.linear(x, self.stored) if x.dtype == self.dtype else super().linear(x)
 
-    def lookup(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.stored).float()
-
     def part(self, start: int, stop: int) -> FrozenWeight:
         return DenseWeight(self.stored[start:stop])
+
+
+class QuantizedWeight(FrozenWeight):
+    """Each row of `blocks`, which may be on the device or streamed, holds `block` weights in row order."""
+
+    def __init__(
+        self, shape: tuple[int, int], blocks: FrozenWeight, block: int, dequantize: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__(shape, torch.float32, blocks.device)
+        self.blocks, self.block, self.dequantize = blocks, block, dequantize
+
+    def rows(self, start: int, stop: int, use: str) -> Tensor:
+        first, last = start * self.shape[1], stop * self.shape[1]
+        flat = self.dequantize(self.blocks.rows(first // self.block, -(-last // self.block), use)).view(-1)
+        return flat[first % self.block :][: last - first].view(stop - start, self.shape[1])
 
 
 class _Part(FrozenWeight):

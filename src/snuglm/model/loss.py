@@ -92,12 +92,65 @@ class _ByTokens(Function):
         return *(None if each is None else each.float().mul_(grad) for each in grads), *[None] * 6
 
 
-class _ByVocabulary(Function):
-    """For a frozen head that comes in pieces: each is fetched once, and the softmax is taken as they pass.
+class _RunningSoftmax:
+    """The softmax of some tokens, taken as the pieces of the head pass.
 
     The gradient is the rows' mean under the softmax, less the target's row. Like the softmax's own sum,
     the first is gathered against the largest logit so far, and rescaled when that grows.
     """
+
+    def __init__(self, hidden: Tensor, targets: Tensor, head: Head, dtype: torch.dtype, learn: bool) -> None:
+        self.inputs, self.targets = hidden.to(dtype), targets[:, None]
+        self.head, self.learn, count = head, learn, len(hidden)
+        self.largest = hidden.new_full((count, 1), -torch.inf)
+        self.total, self.picked = hidden.new_zeros(count, 1), hidden.new_zeros(count, 1)
+        if learn:
+            self.mean_row, self.target_row = torch.zeros_like(hidden), torch.zeros_like(hidden)
+        if head.token_rows is not None:
+            self.token_scores = hidden @ head.token_rows.T
+
+    def add(self, span: slice, piece: Tensor) -> None:
+        room = scratch("logits", len(self.inputs) * len(piece), piece.dtype, piece.device)
+        scores = torch.mm(self.inputs, piece.T, out=room.view(-1, len(piece))).float()
+        if self.head.bias is not None:
+            scores.add_(self.head.bias[span])
+        for at, id in enumerate(self.head.token_ids):
+            if span.start <= id < span.stop:
+                self.token_scores[:, at] = scores[:, id - span.start].add_(self.token_scores[:, at])
+        slope = _cap(scores, self.head.cap)
+        places = self.targets - span.start
+        here = ((places >= 0) & (places < len(piece))).float()
+        places.clamp_(0, len(piece) - 1)
+        self.picked.addcmul_(scores.gather(1, places), here)
+        raised = torch.maximum(self.largest, scores.amax(1, keepdim=True))
+        shrink, self.largest = (self.largest - raised).exp_(), raised
+        self.total.mul_(shrink).add_(scores.sub_(raised).exp_().sum(1, keepdim=True))
+        if not self.learn:
+            return
+        if slope is not None:
+            here.mul_(slope.gather(1, places))
+            scores.mul_(slope)
+        self.target_row.addcmul_(piece.index_select(0, places[:, 0]), here)
+        # Over the sum so far, the product is a mean of rows, which fp16 can hold.
+        mixed = scores.div_(self.total).to(piece.dtype) @ piece
+        self.mean_row.mul_(shrink).addcmul_(mixed, self.total)
+
+    def losses(self) -> Tensor:
+        return self.largest + self.total.log() - self.picked
+
+    def grad_hidden(self) -> Tensor:
+        """Without what the learned rows add."""
+        return self.mean_row.div_(self.total).sub_(self.target_row)
+
+    def grad_token_scores(self) -> Tensor:
+        slope = _cap(self.token_scores, self.head.cap)
+        is_target = torch.cat([self.targets == id for id in self.head.token_ids], dim=1)
+        error = (self.token_scores - self.largest).exp_().div_(self.total).sub_(is_target.float())
+        return error if slope is None else error.mul_(slope)
+
+
+class _ByVocabulary(Function):
+    """For a frozen head that comes in pieces: each is fetched once, and used for all the tokens."""
 
     @staticmethod
     def forward(
@@ -111,58 +164,24 @@ class _ByVocabulary(Function):
         rows: int,
         learn: bool,
     ) -> Tensor:
-        assert isinstance(head.weight, FrozenWeight)
-        inputs, count = hidden.to(dtype), len(hidden)
-        largest = hidden.new_full((count, 1), -torch.inf)
-        total, picked = hidden.new_zeros(count, 1), hidden.new_zeros(count, 1)
-        mean_row, target_row = (hidden.new_zeros(count, hidden.shape[1] if learn else 0) for _ in range(2))
-        token_scores, token_slopes = (hidden.new_ones(count, len(head.token_ids)) for _ in range(2))
-        for span, piece in head.weight.pieces(dtype, "loss"):
-            learned = [
-                (at, id - span.start) for at, id in enumerate(head.token_ids) if span.start <= id < span.stop
-            ]
-            if learned and token_rows is not None:
-                piece = piece.clone()
-                for at, row in learned:
-                    piece[row] += token_rows[at]
-            step = max(1, rows * head.weight.shape[0] // 4 // len(piece))
-            for start in range(0, count, step):
-                part = slice(start, start + step)
-                room = scratch("logits", len(inputs[part]) * len(piece), dtype, hidden.device)
-                scores = torch.mm(inputs[part], piece.T, out=room.view(-1, len(piece))).float()
-                if head.bias is not None:
-                    scores.add_(head.bias[span])
-                slope = _cap(scores, head.cap)
-                for at, row in learned:
-                    token_scores[part, at] = scores[:, row]
-                    token_slopes[part, at] = 1 if slope is None else slope[:, row]
-                places = targets[part, None] - span.start
-                here = (places >= 0) & (places < len(piece))
-                places = places.clamp(0, len(piece) - 1)
-                picked[part] += scores.gather(1, places) * here
-                raised = torch.maximum(largest[part], scores.amax(1, keepdim=True))
-                shrink = (largest[part] - raised).exp()
-                largest[part] = raised
-                total[part] = total[part] * shrink + scores.sub_(raised).exp_().sum(1, keepdim=True)
-                if not learn:
-                    continue
-                share = here if slope is None else here * slope.gather(1, places)
-                target_row[part].addcmul_(piece.index_select(0, places[:, 0]), share.float())
-                if slope is not None:
-                    scores.mul_(slope)
-                # Over the sum so far, the product is a mean of rows, which fp16 can hold.
-                mixed = scores.div_(total[part]).to(dtype) @ piece
-                mean_row[part].mul_(shrink).addcmul_(mixed, total[part])
-        weights = hidden.new_ones(count, 1) if counted is None else counted[:, None].float()
-        log_total = largest + total.log()
+        weight = head.weight
+        assert isinstance(weight, FrozenWeight)
+        # The logits of a small piece take a quarter of what is allowed, which is as fast.
+        step = max(rows, rows * weight.shape[0] // 4 // weight.rows_per_piece(dtype))
+        chunks = zip(hidden.split(step), targets.split(step), strict=True)
+        softmaxes = [_RunningSoftmax(*chunk, head, dtype, learn) for chunk in chunks]
+        for span, piece in weight.pieces(dtype, "loss") if len(hidden) else ():
+            for each in softmaxes:
+                each.add(span, piece)
+        shares = hidden.new_ones(len(hidden), 1) if counted is None else counted[:, None].float()
         if learn:
-            grad_rows = None
+            grad_hidden, grad_rows = torch.cat([each.grad_hidden() for each in softmaxes]).mul_(shares), None
             if token_rows is not None:
-                is_target = torch.stack([targets == id for id in head.token_ids], dim=1)
-                error = ((token_scores - log_total).exp() - is_target.float()) * token_slopes * weights
+                error = torch.cat([each.grad_token_scores() for each in softmaxes]).mul_(shares)
+                grad_hidden.addmm_(error, token_rows)
                 grad_rows = error.T @ hidden
-            ctx.grads = mean_row.div_(total).sub_(target_row).mul_(weights), grad_rows
-        return ((log_total - picked) * weights).sum()
+            ctx.grads = grad_hidden, grad_rows
+        return torch.cat([each.losses() for each in softmaxes]).mul_(shares).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

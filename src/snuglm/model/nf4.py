@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snuglm.model.frozen import FrozenWeight, scratch
+from snuglm.model.frozen import scratch
 
 BLOCK, CODE_BYTES, BLOCK_BYTES = 64, 32, 36
 # Quantiles of a normal distribution, with an exact zero.
@@ -19,7 +19,9 @@ LEVELS = (
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
     *(0.7229568362236023, 1.0),
 )
-CELLS_PER_UNIT = 64
+CELLS_PER_UNIT, SMALLEST_SCALE = 64, 1e-38
+# So many blocks are decoded at once on a CPU, where they then stay in its cache.
+CACHED_BLOCKS = 2048
 
 
 def quantize(weights: Tensor) -> Tensor:
@@ -27,7 +29,10 @@ def quantize(weights: Tensor) -> Tensor:
     flat = weights.reshape(-1).float()
     blocks = F.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
     scales = blocks.abs().amax(dim=1, keepdim=True)
-    scaled = blocks.mul_(1 / scales.clamp(min=1e-38)).nan_to_num_().clamp_(-1, 1).view(-1)
+    scaled = blocks.mul_(1 / scales.clamp(min=SMALLEST_SCALE)).view(-1)
+    if rest := len(flat) % BLOCK:  # bitsandbytes divides a short last block, which rounds differently.
+        scaled[-BLOCK:][:rest] = flat[-rest:] / scales[-1].clamp_(min=SMALLEST_SCALE)
+    scaled.nan_to_num_().clamp_(-1, 1)
     # A cell is narrower than any level, so one comparison finishes the search. That is ten times as fast.
     levels = torch.tensor(LEVELS)
     bounds = (levels[:-1] + levels[1:]) / 2
@@ -40,32 +45,24 @@ def quantize(weights: Tensor) -> Tensor:
 
 @functools.cache
 def _pairs(device: torch.device) -> Tensor:
-    """The two levels that each byte stands for, as one 64-bit number, which is the fastest to look up."""
+    """The two levels that each byte stands for."""
     with torch.inference_mode(False):
         levels = torch.tensor(LEVELS, device="cpu")
-        return torch.cartesian_prod(levels, levels).view(torch.int64).view(-1).to(device)
+        return torch.cartesian_prod(levels, levels).to(device)
 
 
 def dequantize(blocks: Tensor) -> Tensor:
-    """Flat and in fp32, valid until the next call."""
-    count, device = len(blocks), blocks.device
-    codes = scratch("codes", count * CODE_BYTES, torch.int32, device)
-    codes.view(count, CODE_BYTES).copy_(blocks[:, :CODE_BYTES])
-    pairs = torch.index_select(
-        _pairs(device), 0, codes, out=scratch("levels", len(codes), torch.int64, device)
-    )
-    scales = blocks.view(torch.float32)[:, -1:]
-    return pairs.view(torch.float32).view(count, BLOCK).mul_(scales).view(-1)
-
-
-class Nf4Weight(FrozenWeight):
-    """`blocks` may be on the device, or streamed."""
-
-    def __init__(self, shape: tuple[int, int], blocks: FrozenWeight) -> None:
-        super().__init__(shape, torch.float32, blocks.device)
-        self.blocks = blocks
-
-    def rows(self, start: int, stop: int, use: str) -> Tensor:
-        first, last = start * self.shape[1], stop * self.shape[1]
-        flat = dequantize(self.blocks.rows(first // BLOCK, -(-last // BLOCK), use))
-        return flat[first % BLOCK :][: last - first].view(stop - start, self.shape[1])
+    """A row of fp32 weights for each block, valid until the next call."""
+    device, pairs = blocks.device, _pairs(blocks.device)
+    codes, scales = blocks[:, :CODE_BYTES], blocks.view(torch.float32)[:, -1:]
+    if device.type != "cpu":
+        return pairs.index_select(0, codes.int().view(-1)).view(-1, BLOCK).mul_(scales)
+    weights = scratch("levels", len(blocks) * BLOCK, torch.float32, device).view(-1, BLOCK)
+    for start in range(0, len(blocks), CACHED_BLOCKS):
+        part = slice(start, start + CACHED_BLOCKS)
+        out = weights[part]
+        # A pair is looked up fastest as one 64-bit number.
+        places = codes[part].int().view(-1)
+        torch.index_select(pairs.view(torch.int64).view(-1), 0, places, out=out.view(torch.int64).view(-1))
+        out.mul_(scales[part])
+    return weights

@@ -55,14 +55,3 @@ def materialise(model: CausalLM, device: torch.device) -> None:
                 )
             setattr(module, name, made[meta])
     model.make_buffers(device)
-
-
-def load_model(
-    spec: ModelSpec, source: WeightSource, kernels: Kernels, dtype: torch.dtype, device: torch.device
-) -> CausalLM:
-    """A frozen model for inference."""
-    model = empty_model(spec, kernels, dtype).requires_grad_(False)
-    materialise(model, device)
-    for name, parameter in model.named_parameters():
-        parameter.copy_(source(name))
-    return model

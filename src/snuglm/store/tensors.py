@@ -88,9 +88,11 @@ def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Stor
         try:
             with path.open("rb") as file:
                 file.seek(offset + start * row)
-                sound = _stamp(os.fstat(file.fileno())) == stamp and file.readinto(raw.numpy().data) == size
+                sound = file.readinto(raw.numpy().data) == size and _stamp(os.fstat(file.fileno())) == stamp
         except OSError as error:
-            raise Damaged(f"{path} cannot be read: {error.strerror}. Put it back, and run again.") from error
+            raise Damaged(
+                f"{path} can no longer be read: {error.strerror}. Run the command again."
+            ) from error
         if not sound:
             raise Damaged(f"{path} changed while it was in use. Run the command again.")
         return raw.view(getattr(torch, dtype)).view(stop - start, tensor.columns)

@@ -111,7 +111,11 @@ def _described(text: str) -> ModelSpec:
     heads = size("num_attention_heads", otherwise=1)
     kv_heads = size("num_key_value_heads", otherwise=heads)
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    stateful = kinds or getattr(model, "_is_stateful", False) or any(isinstance(each, nn.Conv1d) for each in model.modules())
+    stateful = (
+        kinds
+        or getattr(model, "_is_stateful", False)
+        or any(isinstance(each, nn.Conv1d) for each in model.modules())
+    )
     return ModelSpec(
         vocab_size=vocab_size,
         layers=len(lists[blocks]),

@@ -9,7 +9,7 @@ from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES
 from snuglm.core.events import Progress, Reporter
 from snuglm.core.units import format_count
 from snuglm.model.causal_lm import CausalLM
-from snuglm.model.frozen import DenseWeight, FrozenWeight
+from snuglm.model.frozen import DenseWeight, FrozenWeight, QuantizedWeight
 from snuglm.store.tensors import StoredTensor
 from snuglm.weights.quantized import QUANTIZATIONS, cached_blocks
 from snuglm.weights.stored import StoredModel
@@ -38,7 +38,7 @@ def hold_frozen(
         if offload == "none" or (offload == "host" and device == CPU):
             return DenseWeight(_loaded(tensor, kept_as, device))
         narrowed = str(kept_as).removeprefix("torch.")
-        if narrowed not in (tensor.dtype, "float32"):  # Widening changes nothing, so it can wait.
+        if narrowed not in (tensor.dtype, "float32"):  # Widening loses nothing, so it is left to the device.
             tensor = tensor.changed(lambda rows, *_: rows.to(kept_as), narrowed)
         if offload == "host":
             tensor = StoredTensor.of(_loaded(tensor, getattr(torch, tensor.dtype), CPU))
@@ -51,7 +51,8 @@ def hold_frozen(
         tensor = _transposed(stored.tensor(name)) if role == "transposed" else stored.tensor(name)
         if dtype in QUANTIZATIONS and role in BLOCK_ROLES:
             blocks = placed(cached_blocks(tensor, name, stored.fingerprint, dtype, report), torch.uint8)
-            model.hold(name, QUANTIZATIONS[dtype].weight((tensor.rows, tensor.columns), blocks))
+            kind, shape = QUANTIZATIONS[dtype], (tensor.rows, tensor.columns)
+            model.hold(name, QuantizedWeight(shape, blocks, kind.block, kind.dequantize))
             done += math.prod(tensor.shape)
             report(Progress(f"Preparing {dtype} weights", done / total, format_count(done)))
         else:

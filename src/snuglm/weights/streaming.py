@@ -2,22 +2,33 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from snuglm.model.frozen import FrozenWeight
+from snuglm.runtime.device import send
 from snuglm.store.tensors import StoredTensor
 
 Piece = tuple[StoredTensor, int, int]
 
 
-class _Position(threading.local):
-    """Where one thread is in its walk through the weights. A GPU's backward has a thread of its own."""
+@dataclass
+class _Buffer:
+    """Bytes for one piece. A GPU with a stream for copies has some of its own, and the host's are pinned."""
+
+    host: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8, device="cpu"))
+    on_gpu: Tensor | None = None
+
+
+@dataclass
+class _Walk:
+    """Where one caller is among the weights. One buffer is in use while the other is filled."""
 
     last: object = None
     fetching: tuple[Piece, Future[Tensor]] | None = None
-    turn = 0
+    buffers: list[_Buffer] = field(default_factory=lambda: [_Buffer(), _Buffer()])
 
 
 class Streamer:
@@ -26,54 +37,65 @@ class Streamer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._following: dict[object, Piece] = {}
-        self._position, self._pool = _Position(), ThreadPoolExecutor(1, "snug-stream")
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._threads, self._latest = threading.local(), _Walk()
+        self._pool = ThreadPoolExecutor(1, "snug-stream")
+        self._copies = torch.Stream(device) if device.type in ("cuda", "xpu") else None
 
     def fetch(self, piece: Piece, use: str) -> Tensor:
         """Valid until the next call."""
-        at = self._position
+        in_backward = torch._C._current_graph_task_id() != -1
+        walk = self._walk(in_backward)
         # A block that is recomputed is followed by its own backward, and not by the next block.
-        visit = (piece, use, torch._C._current_graph_task_id() != -1)
-        self._following[at.last], at.last = piece, visit
-        fetching, at.fetching = at.fetching, None
+        visit = (piece, use, in_backward)
+        self._following[walk.last], walk.last = piece, visit
+        fetching, walk.fetching = walk.fetching, None
         if fetching and fetching[0] != piece:
             fetching[1].exception()  # It may still be writing to its buffer.
             fetching = None
-        rows = (fetching or self._start(piece))[1].result()
+        rows = (fetching or self._start(walk, piece))[1].result()
         tensor, start, stop = piece
         onward = (tensor, stop, min(2 * stop - start, tensor.rows)) if stop < tensor.rows else None
         if upcoming := self._following.get(visit, onward):
-            at.fetching = self._start(upcoming)
-        if self._copies is None:
-            return rows.to(self.device)
-        rows.record_stream(torch.cuda.current_stream(self.device))
-        return rows
+            walk.fetching = self._start(walk, upcoming)
+        return rows.to(self.device)
 
-    def _start(self, piece: Piece) -> tuple[Piece, Future[Tensor]]:
+    def _walk(self, in_backward: bool) -> _Walk:
+        """Each thread has its own, but a GPU's backward runs in a thread that stands in for the caller's."""
+        if in_backward:
+            return self._latest
+        if not hasattr(self._threads, "walk"):
+            self._threads.walk = _Walk()
+        self._latest = self._threads.walk
+        return self._threads.walk
+
+    def _start(self, walk: _Walk, piece: Piece) -> tuple[Piece, Future[Tensor]]:
         tensor, start, stop = piece
-        buffer = None
-        if self.device.type == "cpu":
-            self._position.turn ^= 1
-            size = (stop - start) * tensor.columns * getattr(torch, tensor.dtype).itemsize
-            buffer = self._buffer(size)
-        return piece, self._pool.submit(self._read, piece, buffer)
-
-    def _buffer(self, size: int) -> Tensor:
-        held = vars(self._position).setdefault("buffers", [torch.empty(0)] * 2)
-        if len(held[self._position.turn]) < size:
+        size = (stop - start) * tensor.columns * getattr(torch, tensor.dtype).itemsize
+        walk.buffers.reverse()
+        buffer, on_gpu = walk.buffers[0], self._copies is not None
+        if len(buffer.host) < size:
             with torch.inference_mode(False):
-                held[self._position.turn] = torch.empty(size, dtype=torch.uint8)
-        return held[self._position.turn]
+                buffer.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
+                buffer.on_gpu = torch.empty(size, dtype=torch.uint8, device=self.device) if on_gpu else None
+        # All that reads the buffer's last piece has been launched by now, but may not have run.
+        released = torch.accelerator.current_stream(self.device).record_event() if on_gpu else None
+        return piece, self._pool.submit(self._read, piece, buffer, released)
 
-    def _read(self, piece: Piece, buffer: Tensor | None) -> Tensor:
+    def _read(self, piece: Piece, buffer: _Buffer, released: torch.Event | None) -> Tensor:
         tensor, start, stop = piece
-        rows = tensor.read(start, stop, buffer)
-        if self._copies is None:
+        rows = tensor.read(start, stop, buffer.host)
+        if self._copies is None or buffer.on_gpu is None or released is None:
             return rows
-        with torch.cuda.stream(self._copies):
-            rows = rows.pin_memory().to(self.device, non_blocking=True)
+        pinned, target = (
+            each[: rows.nbytes].view(rows.dtype).view(rows.shape) for each in (buffer.host, buffer.on_gpu)
+        )
+        if pinned.data_ptr() != rows.data_ptr():
+            pinned.copy_(rows)
+        with self._copies:
+            self._copies.wait_event(released)
+            target.copy_(pinned, non_blocking=True)
         self._copies.synchronize()  # Only this thread waits, and the GPU computes meanwhile.
-        return rows
+        return target
 
 
 class StreamedWeight(FrozenWeight):
@@ -85,7 +107,6 @@ class StreamedWeight(FrozenWeight):
         return self.streamer.fetch((self.tensor, start, stop), use)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        if not ids.is_cpu:
-            return super().lookup(ids)
-        distinct, places = ids.unique(return_inverse=True)
-        return self.tensor.rows_at(distinct.tolist()).float().index_select(0, places)
+        """Only the rows that are named are read. The host waits for the ids, as it does for every piece."""
+        distinct, places = ids.cpu().unique(return_inverse=True)
+        return send(self.tensor.rows_at(distinct.tolist()).index_select(0, places), self.device).float()
