@@ -61,7 +61,13 @@ def random_model(scratch: Path, folder: Path) -> None:
 def on_paper(scratch: Path) -> None:
     for name, config in (("8B", LLAMA_8B), ("70B", LLAMA_70B)):
         model = write_config(scratch / name, config)
-        for device in ("--memory-limit 2GiB", "--memory-limit 6GiB", "--gpu RTX4060", "--gpu T4", "--gpu RTX4090"):
+        for device in (
+            "--memory-limit 2GiB",
+            "--memory-limit 6GiB",
+            "--gpu RTX4060",
+            "--gpu T4",
+            "--gpu RTX4090",
+        ):
             plan = snug("plan", "--init", model, "--context", 512, "--batch-size", 8, *device.split())
             print(
                 f"{name} {device}: {'fits' if plan['fits'] else 'needs'} {plan['peak_memory_bytes'] / GIB:.1f} "

@@ -12,6 +12,7 @@ from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
 from snuglm.engine.microbatch import MicroBatch
 from snuglm.engine.objectives import Objective
+from snuglm.model.weights import empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime.detect import detect
 from snuglm.runtime.group import Group
@@ -27,6 +28,15 @@ def engine(shape=None, group=None, device="cpu", **settings):
     recipe |= {name: value for name, value in settings.items() if name not in how}
     execution = {"micro_batch": 4} | {name: value for name, value in settings.items() if name in how}
     return Engine(spec, Recipe(**recipe), Execution(**execution), detect(device), group or Group())
+
+
+def load_model(spec, weight, kernels):
+    """In fp32 on the CPU, with `weight` giving each tensor by its name."""
+    model = empty_model(spec, kernels, torch.float32).requires_grad_(False)
+    materialise(model, torch.device("cpu"))
+    for name, parameter in model.named_parameters():
+        parameter.copy_(weight(name))
+    return model
 
 
 def examples(seed=0, lengths=(17,) * 4):

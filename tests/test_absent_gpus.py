@@ -20,6 +20,7 @@ from snuglm.engine.engine import Engine
 from snuglm.infer import loading
 from snuglm.infer.generator import Generator
 from snuglm.runtime import policy
+from snuglm.store.tensors import StoredTensor
 
 CARDS = {
     name: absent(name) for name in ("T4", "RTX 4060", "H100", "RX 7900 XTX", "Strix Halo", "M2", "Arc A770")
@@ -49,8 +50,21 @@ def training(examples, **settings):
     return prepare
 
 
+def absent_model(spec):
+    """A stored model whose reads give rows of nothing."""
+
+    def tensor(name):
+        def read(start, stop, buffer):
+            return torch.empty(stop - start, made.columns, dtype=torch.bfloat16, device="meta")
+
+        made = StoredTensor(spec.shapes()[name], "bfloat16", read)
+        return made
+
+    return SimpleNamespace(spec=spec, tensor=tensor, dtype="bf16", run=None)
+
+
 def decoder_on(hardware):
-    stored = SimpleNamespace(spec=SMALL, weight=lambda name: torch.empty((), device="meta"))
+    stored = absent_model(SMALL)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "detect", lambda device: hardware)
         return Generator(
@@ -68,7 +82,7 @@ TEXT, CHATS = [Example(np.zeros(513, np.int32))] * 4, conversations((300, 290, 2
 PATHS = {
     "pretraining": (training(TEXT, dropout=0.1, negatives=4096), 1050),
     "full tuning": (training(CHATS, optimizer="adamw", weights_dtype="bf16"), 1100),
-    "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1050),
+    "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1100),
     "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
 }

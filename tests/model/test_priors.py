@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from engines import load_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snuglm.config.shape import Shape
 from snuglm.config.spec import HEAD
 from snuglm.model.priors import Priors
-from snuglm.model.weights import load_model
 from snuglm.plan.pretraining import PRIORS_ROPE_THETA
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
@@ -23,7 +23,7 @@ def untrained(text, vocabulary=VOCABULARY, seed=0, **shape):
     spec = Shape(**{"layers": 2, "width": 96, "context": 256} | shape).resolve(vocabulary)
     spec = dataclasses.replace(spec, rope_theta=PRIORS_ROPE_THETA)
     kernels = policy.kernels(detect("cpu"), "fp32", vocabulary)
-    return load_model(spec, Priors(spec, seed, lambda: [text]), kernels, torch.float32, torch.device("cpu"))
+    return load_model(spec, Priors(spec, seed, lambda: [text]), kernels)
 
 
 def losses(model, ids):

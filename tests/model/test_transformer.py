@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from engines import loss_of
+from engines import load_model, loss_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import KINDS, reference_model
@@ -10,25 +10,23 @@ from torch.profiler import profile
 from snuglm.config.execution import Kernels
 from snuglm.config.shape import Shape
 from snuglm.model.init import first_weight
-from snuglm.model.loss import summed_loss
-from snuglm.model.weights import empty_model, load_model
+from snuglm.model.loss import Head, summed_loss
+from snuglm.model.weights import empty_model
 from snuglm.weights.locate import open_model
-
-CPU = torch.device("cpu")
 
 
 def model_of(spec, kernels=None):
     def weight(name):
         return first_weight(name, spec.shapes()[name], spec, 0, True).add(0.05)
 
-    return load_model(spec, weight, kernels or Kernels(), torch.float32, CPU).requires_grad_()
+    return load_model(spec, weight, kernels or Kernels()).requires_grad_()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_hand_written_gradients_equal_those_of_transformers(kind, tmp_path):
     reference = reference_model(tmp_path, kind).requires_grad_()
     stored = open_model(str(tmp_path))
-    model = load_model(stored.spec, stored.weight, Kernels(loss_rows=7), torch.float32, CPU).requires_grad_()
+    model = load_model(stored.spec, stored.weight, Kernels(loss_rows=7)).requires_grad_()
     tokens = torch.randint(stored.spec.vocab_size, (3, 41), generator=torch.Generator().manual_seed(0))
     ours, theirs = loss_of(model, tokens[:, :-1], tokens[:, 1:]) / 120, reference(tokens, labels=tokens).loss
     (ours + theirs).backward()
@@ -43,7 +41,7 @@ def test_chunked_loss_equals_the_plain_one(count, vocabulary, rows):
     torch.manual_seed(count)
     inputs = [torch.randn(count, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)]
     targets = torch.randint(vocabulary, (count,))
-    ours = summed_loss(*inputs, targets, torch.float32, rows)
+    ours = summed_loss(inputs[0], Head(inputs[1]), targets, torch.float32, rows)
     plain = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(

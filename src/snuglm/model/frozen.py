@@ -11,7 +11,11 @@ from snuglm.config.execution import CPU_PIECE, GPU_PIECE
 
 # With so few rows, reading the weight is all the cost, so it is used in the type it is stored in.
 FEW_ROWS = 4
+# So many pieces' products are summed in half precision before the sum is widened, which is slow.
+NARROW_SUMS = 4
 _scratch = threading.local()
+# Writes each row of bytes, as a row of weights, into the second argument.
+Dequantize = Callable[[Tensor, Tensor], None]
 
 
 def scratch(purpose: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -25,35 +29,41 @@ def scratch(purpose: str, count: int, dtype: torch.dtype, device: torch.device) 
     return held[purpose][:size].view(dtype)
 
 
+def cast(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Valid until the next call."""
+    if rows.dtype == dtype:
+        return rows
+    return scratch("piece", rows.numel(), dtype, rows.device).view(rows.shape).copy_(rows)
+
+
 class FrozenWeight:
     """Backward keeps this handle and not the dense matrix, and asks for the pieces again.
 
-    A subclass says where the rows come from. `dtype` is the type that holds them exactly.
+    A subclass says where the rows come from. `dtype` is the type that holds them exactly. All are cut
+    into the same pieces, so that where a matrix waits does not change how its products are rounded.
     """
 
     def __init__(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
 
-    def rows(self, start: int, stop: int, use: str) -> Tensor:
+    def rows(self, start: int, stop: int, dtype: torch.dtype, use: str) -> Tensor:
         """Some rows on the device, valid until the next call. `use` tells a streamer what will come next."""
         raise NotImplementedError
 
-    def rows_per_piece(self, dtype: torch.dtype) -> int:
+    @property
+    def rows_per_piece(self) -> int:
         elements = CPU_PIECE if self.device.type == "cpu" else GPU_PIECE
         return max(1, elements // self.shape[1] // 64) * 64
 
     def pieces(self, dtype: torch.dtype, use: str) -> Iterator[tuple[slice, Tensor]]:
         """Each is valid until the next is asked for."""
-        step = self.rows_per_piece(dtype)
-        for start in range(0, self.shape[0], step):
-            stop = min(start + step, self.shape[0])
-            piece = self.rows(start, stop, use)
-            if piece.dtype != dtype:
-                piece = scratch("cast", piece.numel(), dtype, self.device).view(piece.shape).copy_(piece)
-            yield slice(start, stop), piece
+        for start in range(0, self.shape[0], self.rows_per_piece):
+            stop = min(start + self.rows_per_piece, self.shape[0])
+            yield slice(start, stop), self.rows(start, stop, dtype, use)
 
-    def is_one_piece(self, dtype: torch.dtype) -> bool:
-        return self.rows_per_piece(dtype) >= self.shape[0]
+    @property
+    def is_one_piece(self) -> bool:
+        return self.rows_per_piece >= self.shape[0]
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         whole = torch.empty(self.shape, dtype=dtype, device=self.device)
@@ -69,7 +79,7 @@ class FrozenWeight:
             and torch.is_inference_mode_enabled()
         ):
             return self.linear(x.to(self.dtype)).to(x.dtype)
-        if self.is_one_piece(x.dtype):
+        if self.is_one_piece:
             return F.linear(x, next(self.pieces(x.dtype, "linear"))[1])
         out = x.new_empty(len(x), self.shape[0])
         for rows, piece in self.pieces(x.dtype, "linear"):
@@ -81,15 +91,17 @@ class FrozenWeight:
 
     def times(self, x: Tensor, total: Tensor | None = None) -> Tensor:
         """x @ W, added to `total` if given, outside autograd."""
-        if x.dtype != torch.float32 and not self.is_one_piece(x.dtype):  # Many pieces are summed in fp32.
-            wide = torch.zeros(len(x), self.shape[1], device=x.device) if total is None else total.float()
-            for rows, piece in self.pieces(x.dtype, "times"):
-                wide += x[:, rows] @ piece
-            return wide.to(x.dtype)
-        for rows, piece in self.pieces(x.dtype, "times"):
-            total = x[:, rows] @ piece if total is None else total.addmm_(x[:, rows], piece)
+        wide: Tensor | None = None
+        for number, (rows, piece) in enumerate(self.pieces(x.dtype, "times")):
+            if total is None:
+                total = x[:, rows] @ piece
+            elif number and number % NARROW_SUMS == 0 and x.dtype != torch.float32:
+                wide = total.float() if wide is None else _add(wide, total)
+                torch.mm(x[:, rows], piece, out=total)
+            else:
+                total.addmm_(x[:, rows], piece)
         assert total is not None
-        return total
+        return total if wide is None else total.copy_(_add(wide, total))
 
     def lookup(self, ids: Tensor) -> Tensor:
         """The rows of flat ids, in fp32."""
@@ -107,17 +119,15 @@ class DenseWeight(FrozenWeight):
         super().__init__((stored.shape[0], stored.shape[1]), stored.dtype, stored.device)
         self.stored = stored
 
-    def rows(self, start: int, stop: int, use: str) -> Tensor:
-        return self.stored[start:stop]
-
-    def rows_per_piece(self, dtype: torch.dtype) -> int:
-        return self.shape[0] if dtype == self.dtype else super().rows_per_piece(dtype)
+    def rows(self, start: int, stop: int, dtype: torch.dtype, use: str) -> Tensor:
+        return cast(self.stored[start:stop], dtype)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         return self.stored.to(dtype)
 
     def linear(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.stored) if x.dtype == self.dtype else super().linear(x)
+        whole = x.dtype == self.dtype and (self.is_one_piece or torch.is_inference_mode_enabled())
+        return F.linear(x, self.stored) if whole else super().linear(x)
 
     def part(self, start: int, stop: int) -> FrozenWeight:
         return DenseWeight(self.stored[start:stop])
@@ -127,14 +137,16 @@ class QuantizedWeight(FrozenWeight):
     """Each row of `blocks`, which may be on the device or streamed, holds `block` weights in row order."""
 
     def __init__(
-        self, shape: tuple[int, int], blocks: FrozenWeight, block: int, dequantize: Callable[[Tensor], Tensor]
+        self, shape: tuple[int, int], blocks: FrozenWeight, block: int, dequantize: Dequantize
     ) -> None:
         super().__init__(shape, torch.float32, blocks.device)
         self.blocks, self.block, self.dequantize = blocks, block, dequantize
 
-    def rows(self, start: int, stop: int, use: str) -> Tensor:
+    def rows(self, start: int, stop: int, dtype: torch.dtype, use: str) -> Tensor:
         first, last = start * self.shape[1], stop * self.shape[1]
-        flat = self.dequantize(self.blocks.rows(first // self.block, -(-last // self.block), use)).view(-1)
+        blocks = self.blocks.rows(first // self.block, -(-last // self.block), torch.uint8, use)
+        flat = scratch("piece", len(blocks) * self.block, dtype, self.device)
+        self.dequantize(blocks, flat.view(-1, self.block))
         return flat[first % self.block :][: last - first].view(stop - start, self.shape[1])
 
 
@@ -143,8 +155,16 @@ class _Part(FrozenWeight):
         super().__init__((stop - start, whole.shape[1]), whole.dtype, whole.device)
         self.whole, self.start = whole, start
 
-    def rows(self, start: int, stop: int, use: str) -> Tensor:
-        return self.whole.rows(self.start + start, self.start + stop, use)
+    def rows(self, start: int, stop: int, dtype: torch.dtype, use: str) -> Tensor:
+        return self.whole.rows(self.start + start, self.start + stop, dtype, use)
+
+
+def _add(wide: Tensor, narrow: Tensor) -> Tensor:
+    """A CPU would widen all of `narrow` first, in fresh memory."""
+    rows = max(1, 2**17 // wide.shape[1] if wide.is_cpu else len(wide))
+    for band, more in zip(wide.split(rows), narrow.split(rows), strict=True):
+        band += more
+    return wide
 
 
 def dense(weight: Tensor | FrozenWeight, dtype: torch.dtype) -> Tensor:

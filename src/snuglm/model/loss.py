@@ -166,8 +166,9 @@ class _ByVocabulary(Function):
     ) -> Tensor:
         weight = head.weight
         assert isinstance(weight, FrozenWeight)
-        # The logits of a small piece take a quarter of what is allowed, which is as fast.
-        step = max(rows, rows * weight.shape[0] // 4 // weight.rows_per_piece(dtype))
+        # A CPU is as fast with a quarter of the logits that are allowed. A GPU would wait for launches.
+        allowed = rows * weight.shape[0] // (4 if hidden.is_cpu else 1)
+        step = max(rows, allowed // weight.rows_per_piece)
         chunks = zip(hidden.split(step), targets.split(step), strict=True)
         softmaxes = [_RunningSoftmax(*chunk, head, dtype, learn) for chunk in chunks]
         for span, piece in weight.pieces(dtype, "loss") if len(hidden) else ():
@@ -194,6 +195,6 @@ def summed_loss(
 ) -> Tensor:
     """`hidden` is fp32 (targets, width). `rows` of the logits may exist at once. No targets give zeros."""
     rest = (targets, counted, dtype, rows, torch.is_grad_enabled())
-    if isinstance(head.weight, FrozenWeight) and (head.token_ids or not head.weight.is_one_piece(dtype)):
+    if isinstance(head.weight, FrozenWeight) and (head.token_ids or not head.weight.is_one_piece):
         return _ByVocabulary.apply(hidden, head.token_rows, head, *rest)
     return _ByTokens.apply(hidden, head.weight, head.bias, head.cap, *rest)

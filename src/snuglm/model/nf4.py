@@ -51,18 +51,19 @@ def _pairs(device: torch.device) -> Tensor:
         return torch.cartesian_prod(levels, levels).to(device)
 
 
-def dequantize(blocks: Tensor) -> Tensor:
-    """A row of fp32 weights for each block, valid until the next call."""
+def dequantize(blocks: Tensor, out: Tensor) -> None:
+    """A row of `out` for each block. It is computed in fp32, and rounded once."""
     device, pairs = blocks.device, _pairs(blocks.device)
     codes, scales = blocks[:, :CODE_BYTES], blocks.view(torch.float32)[:, -1:]
     if device.type != "cpu":
-        return pairs.index_select(0, codes.int().view(-1)).view(-1, BLOCK).mul_(scales)
-    weights = scratch("levels", len(blocks) * BLOCK, torch.float32, device).view(-1, BLOCK)
-    for start in range(0, len(blocks), CACHED_BLOCKS):
-        part = slice(start, start + CACHED_BLOCKS)
-        out = weights[part]
-        # A pair is looked up fastest as one 64-bit number.
-        places = codes[part].int().view(-1)
-        torch.index_select(pairs.view(torch.int64).view(-1), 0, places, out=out.view(torch.int64).view(-1))
-        out.mul_(scales[part])
-    return weights
+        torch.mul(pairs.index_select(0, codes.int().view(-1)).view(-1, BLOCK), scales, out=out)
+        return
+    # A pair is looked up fastest as one 64-bit number.
+    table = pairs.view(torch.float64).view(-1)
+    room = scratch("levels", CACHED_BLOCKS * BLOCK, torch.float32, device).view(-1, BLOCK)
+    for some, factors, target in zip(
+        *(each.split(CACHED_BLOCKS) for each in (codes, scales, out)), strict=True
+    ):
+        levels = target if out.dtype == torch.float32 else room[: len(some)]
+        torch.index_select(table, 0, some.int().view(-1), out=levels.view(torch.float64).view(-1))
+        target.copy_(levels.mul_(factors))

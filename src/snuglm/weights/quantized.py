@@ -14,6 +14,7 @@ from snuglm.core.errors import SnugError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged, clear_partials, written_aside
 from snuglm.model import nf4
+from snuglm.model.frozen import Dequantize
 from snuglm.store.tensors import StoredTensor, in_file
 
 VERSION = 1
@@ -27,7 +28,7 @@ class Quantization:
     block: int  # Weights in a block, which is stored as one row of bytes.
     block_bytes: int
     quantize: Callable[[Tensor], Tensor]  # From flat weights, whose last block may be short.
-    dequantize: Callable[[Tensor], Tensor]  # To fp32, on the blocks' device.
+    dequantize: Dequantize
 
 
 QUANTIZATIONS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from snuglm.model.frozen import FrozenWeight
+from snuglm.model.frozen import FrozenWeight, cast
 from snuglm.runtime.device import send
 from snuglm.store.tensors import StoredTensor
 
@@ -103,8 +103,8 @@ class StreamedWeight(FrozenWeight):
         super().__init__((tensor.rows, tensor.columns), dtype, streamer.device)
         self.tensor, self.streamer = tensor, streamer
 
-    def rows(self, start: int, stop: int, use: str) -> Tensor:
-        return self.streamer.fetch((self.tensor, start, stop), use)
+    def rows(self, start: int, stop: int, dtype: torch.dtype, use: str) -> Tensor:
+        return cast(self.streamer.fetch((self.tensor, start, stop), use), dtype)
 
     def lookup(self, ids: Tensor) -> Tensor:
         """Only the rows that are named are read. The host waits for the ids, as it does for every piece."""
