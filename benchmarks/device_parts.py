@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -65,7 +66,8 @@ def pretraining(trial: Trial) -> None:
     killed_and_resumed(trial, "auto", *TEXT, "--preset", "tiny")
 
 
-def lora(trial: Trial) -> None:
+@functools.cache
+def chats(trial: Trial) -> Path:
     sums = [(a, b) for a in range(2, 22) for b in range(2, 12)]
     rows = [
         [
@@ -74,9 +76,68 @@ def lora(trial: Trial) -> None:
         ]
         for a, b in sums
     ]
-    chats = trial.folder / "chats.jsonl"
-    chats.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows), encoding="utf-8")
-    killed_and_resumed(trial, "sft", "--init", base_model(trial), "--data", chats, "--lora-rank", 8)
+    path = trial.folder / "chats.jsonl"
+    path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def lora(trial: Trial) -> None:
+    killed_and_resumed(trial, "sft", "--init", base_model(trial), "--data", chats(trial), "--lora-rank", 8)
+
+
+def frozen(trial: Trial) -> None:
+    """The CPU says what NF4 should give, and resident weights what streamed ones should."""
+    on_cpu = tuned(trial, base_model(trial), "cpu", "none")
+    resident = on_cpu if device(trial) == "cpu" else tuned(trial, base_model(trial), device(trial), "none")
+    agree(resident, on_cpu, "the CPU's")
+    for offload in ("host", "disk"):
+        agree(tuned(trial, base_model(trial), device(trial), offload), resident, "the resident run's")
+    flags = ["--prompt", "import", "--max-tokens", 8, "--temperature", 0, "--dtype", "nf4", "--offload"]
+    line = ["generate", base_model(trial), "--device", device(trial), *flags]
+    if trial.snug(*line, "none")["text"] != trial.snug(*line, "disk")["text"]:
+        raise Failed("Streamed weights generate another text.")
+
+
+def wrapped(trial: Trial) -> None:
+    """The same weights under another family's name, which transformers runs."""
+    model = shutil.copytree(base_model(trial), trial.folder / "wrapped")
+    config = json.loads((model / "config.json").read_text("utf-8"))
+    config |= {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_experts": 0}
+    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    own = tuned(trial, base_model(trial), "cpu", "none")
+    agree(tuned(trial, model, device(trial), "disk"), own, "those of our own model on the CPU")
+
+
+@functools.cache
+def tuned(trial: Trial, model: Path, where: str, offload: str) -> list[float]:
+    out = trial.folder / f"{model.name}-{where}-{offload}"
+    flags = ["--lora-rank", 8, "--base-dtype", "nf4", "--offload", offload, "--steps", 8, "--batch-size", 4]
+    trial.snug("sft", "--init", model, "--data", chats(trial), "--out", out, *flags, "--device", where)
+    losses = [row["loss"] for row in metrics(out)]
+    trial.say(f"{model.name} in NF4 on {where}, offload {offload}: from {losses[0]} to {losses[-1]}.")
+    return losses
+
+
+def agree(losses: list[float], expected: list[float], whose: str) -> None:
+    if None in losses or any(
+        abs(a / b - 1) > RESUMED_TOLERANCE for a, b in zip(losses, expected, strict=True)
+    ):
+        raise Failed(f"The losses differ from {whose} by more than {RESUMED_TOLERANCE:.0%}.")
+
+
+def frozen_speed(trial: Trial) -> str:
+    flags = [
+        "--shape",
+        "135m" if device(trial) == "cpu" else "1.7b",
+        "--rounds",
+        3,
+        "--device",
+        device(trial),
+    ]
+    script = Path(__file__).with_name("tuning_speed.py")
+    table = trial.run(sys.executable, script, *flags, "--folder", trial.folder / "speed")
+    trial.say(table)
+    return "off target" if verdict(False) in table else "ok"
 
 
 def killed_and_resumed(trial: Trial, name: str, *flags: object) -> None:
@@ -169,8 +230,11 @@ PARTS = {
     "doctor": Part("doctor", 90, doctor),
     "pretraining": Part("Pretraining, killed and resumed", 110, pretraining),
     "lora": Part("LoRA, killed and resumed", 100, lora),
+    "frozen": Part("4-bit and streamed weights", 100, frozen),
+    "wrapped": Part("A family that transformers runs", 60, wrapped),
     "tests": Part("The GPU tests", 150, gpu_tests),
     "plan": Part("Predicted against measured", 100, predictions),
     "bench": Part("bench", 70, bench),
     "transformers": Part("Against transformers", 120, against_transformers),
+    "frozen-speed": Part("The speed of 4-bit and streamed weights", 90, frozen_speed),
 }

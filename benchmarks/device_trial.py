@@ -54,6 +54,7 @@ class Trial:
         words = [str(word) for word in command]
         # A process that is given no secret cannot print one.
         environment = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
+        environment["SNUG_CACHE"] = str(self.folder / "cache")  # So that nothing is left behind.
         with (self.folder / "out").open("wb") as out, (self.folder / "err").open("wb") as err:
             process = psutil.Popen(
                 words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment | SETTINGS, cwd=ROOT

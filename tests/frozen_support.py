@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 from unittest import mock
 
 import torch
+from runs import run_commands
 
 from snuglm.config.adapter import is_adapter
 from snuglm.config.execution import Execution
@@ -51,6 +53,21 @@ def write_model(folder, family, dtype=torch.bfloat16, **sizes):
         parameter.data = parameter.data.to(dtype)
     model.save_pretrained(folder)
     return model.float()
+
+
+def run_with_cache(cache, commands):
+    os.environ["SNUG_CACHE"] = str(cache)
+    run_commands(*commands)
+
+
+def in_child(cache, hub_settings, trouble, *arguments):
+    """For `runs.snug_main`."""
+    from huggingface_hub import constants
+
+    os.environ["SNUG_CACHE"] = str(cache)
+    vars(constants).update(hub_settings)
+    if trouble:
+        trouble(*arguments)
 
 
 def tuner(folder, device="cpu", group=None, report=silent, **settings):

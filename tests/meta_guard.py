@@ -16,6 +16,8 @@ from snuglm.runtime.hardware import Hardware
 aten = torch.ops.aten
 # On macOS 14 some operators write nothing to a view that starts inside its tensor. These are safe.
 TAKE_OFFSETS = (aten.copy_, aten._foreach_copy_, aten.add_)
+# In inference mode the first is not yet turned into the second.
+COPIES = (aten.to, aten._to_copy)
 # They only describe or reserve memory.
 NO_LAUNCH = (
     aten.empty,
@@ -36,15 +38,23 @@ def absent(card, **changes):
 
 
 class Guard(TorchDispatchMode):
-    """`launches` counts the operations on the device that are not views; `shapes` has the inputs of each."""
+    """`launches` counts the operations on the device that are not views; `shapes` has the inputs of each.
 
-    def __init__(self, hardware):
+    `readings` is how many tensors the host may copy back. They read as zeros.
+    """
+
+    def __init__(self, hardware, readings=0):
         super().__init__()
+        self.readings = readings
         self.hardware, self.launches, self.shapes = hardware, Counter(), set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, kind = kwargs or {}, operator.overloadpacket
         inputs = _tensors((args, kwargs))
+        if kind in COPIES and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            assert self.readings, "the host waits for a tensor"
+            self.readings -= 1
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)
         if any(each.is_meta for each in inputs):
             self._check(operator, inputs, args, kwargs)
         result = operator(*args, **kwargs)

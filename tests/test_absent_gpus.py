@@ -19,8 +19,11 @@ from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
 from snuglm.infer import loading
 from snuglm.infer.generator import Generator
+from snuglm.model import nf4
 from snuglm.runtime import policy
 from snuglm.store.tensors import StoredTensor
+from snuglm.weights import holding
+from snuglm.weights.hf_config import read_spec
 
 CARDS = {
     name: absent(name) for name in ("T4", "RTX 4060", "H100", "RX 7900 XTX", "Strix Halo", "M2", "Arc A770")
@@ -29,13 +32,55 @@ CARDS["RTX 3060 on Windows"] = absent("RTX 3060", flash=False, collectives=False
 # Qwen3-0.6B, and two of its layers.
 LARGE = ModelSpec(151936, 28, 1024, 16, 8, 128, 3072, 512, tie=True)
 SMALL = dataclasses.replace(LARGE, layers=2)
+# Of its head.
+TWO_PIECES = dataclasses.replace(SMALL, vocab_size=40000, layers=1)
 
 
-def engine_on(hardware, spec=SMALL, recompute_layers=0, in_backward=False, **recipe):
-    precision = policy.precision(hardware)[0]
-    execution = Execution(4, hardware.device, precision, precision, recompute_layers, in_backward=in_backward)
-    recipe = Recipe(4, spec.context, steps=10, **recipe)
-    return Engine(spec, recipe, execution, hardware, weights=lambda name: torch.empty((), device="meta"))
+def absent_tensor(shape, dtype="bfloat16"):
+    """On the host, and taking no memory."""
+
+    def read(start, stop, buffer):
+        return torch.zeros((), dtype=getattr(torch, dtype)).expand(stop - start, made.columns)
+
+    made = StoredTensor(shape, dtype, read)
+    return made
+
+
+def absent_model(spec):
+    return SimpleNamespace(
+        spec=spec,
+        tensor=lambda name: absent_tensor(spec.shapes()[name]),
+        dtype="bf16",
+        run=None,
+        fingerprint="",
+    )
+
+
+@pytest.fixture(autouse=True)
+def absent_cache(monkeypatch):
+    def blocks(tensor, *_):
+        return absent_tensor((tensor.rows * tensor.columns // nf4.BLOCK, nf4.BLOCK_BYTES), "uint8")
+
+    monkeypatch.setattr(holding, "cached_blocks", blocks)
+
+
+@functools.cache
+def gemma():
+    sizes = {"vocab_size": 40000, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
+    return read_spec({"model_type": "gemma3_text", "head_dim": 128} | sizes | kinds, "config.json", silent)
+
+
+def engine_on(hardware, spec=SMALL, recompute_layers=0, in_backward=False, offload="none", **recipe):
+    spec = spec() if callable(spec) else spec
+    # A wrapped model's half precision is autocast's, which the meta device lacks.
+    precision = "fp32" if spec.foreign else policy.precision(hardware)[0]
+    execution = Execution(
+        4, hardware.device, precision, precision, recompute_layers, in_backward=in_backward, offload=offload
+    )
+    recipe = Recipe(4, SMALL.context, steps=10, **recipe)
+    nothing = torch.empty((), device="meta")
+    return Engine(spec, recipe, execution, hardware, weights=lambda name: nothing, base=absent_model(spec))
 
 
 def conversations(lengths):
@@ -50,31 +95,20 @@ def training(examples, **settings):
     return prepare
 
 
-def absent_model(spec):
-    """A stored model whose reads give rows of nothing."""
-
-    def tensor(name):
-        def read(start, stop, buffer):
-            return torch.empty(stop - start, made.columns, dtype=torch.bfloat16, device="meta")
-
-        made = StoredTensor(spec.shapes()[name], "bfloat16", read)
-        return made
-
-    return SimpleNamespace(spec=spec, tensor=tensor, dtype="bf16", run=None)
-
-
-def decoder_on(hardware):
-    stored = absent_model(SMALL)
+def decoder_on(hardware, **flags):
+    chosen = Loading(**{"dtype": policy.precision(hardware)[0]} | flags)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "detect", lambda device: hardware)
-        return Generator(
-            loading.load_stored(stored, Loading(dtype=policy.precision(hardware)[0]), silent), 512, silent
-        )
+        return Generator(loading.load_stored(absent_model(SMALL), chosen, silent), 512, silent)
 
 
-def decoding(hardware):
-    decoder = decoder_on(hardware)
+def decoding(hardware, **flags):
+    decoder = decoder_on(hardware, **flags)
     return lambda: [decoder.logits_after([0] * length) for length in (96, 97)]
+
+
+def adapting(spec=TWO_PIECES, **settings):
+    return training(CHATS[:2], spec=spec, optimizer="adamw", lora_rank=16, **settings)
 
 
 TEXT, CHATS = [Example(np.zeros(513, np.int32))] * 4, conversations((300, 290, 280, 270))
@@ -85,7 +119,14 @@ PATHS = {
     "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1100),
     "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
+    "NF4": (adapting(base_dtype="nf4", lora_token_ids=(5, 39999)), 1),
+    "streaming from the host": (adapting(offload="host", recompute_layers=1), 1),
+    "streaming NF4 from disk": (adapting(base_dtype="nf4", offload="disk"), 1),
+    "a wrapped family": (adapting(gemma, base_dtype="nf4", recompute_layers=1), 1),
+    "decoding streamed NF4": (functools.partial(decoding, dtype="nf4", offload="disk"), 1),
 }
+# To read only the rows it needs of a streamed embedding, the host takes back the tokens of each pass.
+READINGS = {"streaming from the host": 1, "streaming NF4 from disk": 1, "decoding streamed NF4": 3}
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -93,7 +134,7 @@ PATHS = {
 def test_the_path_suits_the_card(path, card):
     prepare, ceiling = PATHS[path]
     call = prepare(CARDS[card])
-    with Guard(CARDS[card]) as guard:
+    with Guard(CARDS[card], READINGS.get(path, 0)) as guard:
         call()
     assert 100 < guard.launches.total() <= ceiling, guard.launches
 
@@ -104,6 +145,7 @@ def test_the_path_suits_the_card(path, card):
         (lambda x: x + torch.ones(4), "on the CPU"),
         (lambda x: x.double(), "float64"),
         (lambda x: x.sum().item(), "waits"),
+        (lambda x: x.cpu(), "waits"),
         (lambda x: torch.mm(x[:2], x, out=torch.empty_like(x)[2:]), "offset"),
         (lambda x: torch.empty_like(x)[2:].addmm_(x[:2], x), "offset"),
         (lambda x: torch.empty_like(x)[2:].lerp_(x[:2], x[:2]), "offset"),

@@ -55,7 +55,8 @@ def place(
     fits = least(dtype, "none") <= max(hardware.memory, least(dtype, "disk"))
     offload = loading.offload or ("none" if fits else "disk")
     if offload != "none" and not loading.offload:
-        text = f"The weights take {format_size(weights(dtype, 'none'))} and do not fit, so they stream from disk."
+        size = format_size(weights(dtype, "none"))
+        text = f"The weights take {size} and do not fit, so they stream from disk."
         if dtype in BYTES and least("nf4", "none") <= hardware.memory:
             text += " With --dtype nf4 they would fit."
         report(Notice(text))

@@ -75,6 +75,7 @@ class Sft(Method):
     Settings = SftJob
     uncompiled_because = "conversations differ in length, and each length would compile anew"
     fewest_validation_batches = 8  # Only the replies count, and they vary more than text does.
+    steps_down = True
     job: SftJob
 
     def __init__(self, job: SftJob, resolved: ResolvedJob, report: Reporter) -> None:

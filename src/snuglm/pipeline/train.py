@@ -1,5 +1,6 @@
 """Starting a method: here, in several workers, or under a supervisor that survives out-of-memory."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from snuglm.core.events import Notice, Reporter
 from snuglm.methods import METHODS, by_command
 from snuglm.pipeline.launch import launch, process_count, under_torchrun
 from snuglm.store.record import RunRecord
-from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
+from snuglm.training.method import Method
 from snuglm.training.result import TrainResult
 
 # After running out with nothing left to lower, advice is for this share of what was predicted.
@@ -31,27 +32,30 @@ def train(job: TrainingJob, resolved: ResolvedJob, report: Reporter) -> Any:
     method = by_command()[resolved.command](job, resolved, report)
     if early := method.early_result():
         return early
-    if under_torchrun() or (resolved.processes == 1 and not resolved.supervised):
-        from snuglm.training.run import run_training
-
-        return run_training(type(method), job, resolved, report)
-    if method.reads_standard_input():
+    here = under_torchrun() or (resolved.processes == 1 and not resolved.supervised)
+    if not here and method.reads_standard_input():
         raise UserError(
             "Worker processes cannot read conversations from standard input. Save them to a file."
         )
+    repeatable = not under_torchrun() and not method.reads_standard_input()
     while True:
         try:
+            if here:
+                from snuglm.training.run import run_training
+
+                return run_training(type(method), job, resolved, report)
             result = launch(resolved.command, job, resolved.processes, report, resolved)
-        except OutOfMemory:
-            if not (resolved.supervised and method.run.exists):
-                raise
-            _lower(method.run, job, report)
-        else:
             return replace(TrainResult(**result), path=resolved.out)
+        except OutOfMemory:
+            if not ((resolved.supervised or method.steps_down) and repeatable and method.run.exists):
+                raise
+        gc.collect()  # Until the error was dropped, its frames held the engine.
+        _lower(method, report)
 
 
-def _lower(run: RunFolder, job: TrainingJob, report: Reporter) -> None:
+def _lower(method: Method, report: Reporter) -> None:
     """Write lighter settings into the run's record, where this worker and every later one finds them."""
+    run = method.run
     with run.locked():
         record = run.record()
         batch_size = record.recipe.batch_size
@@ -59,7 +63,7 @@ def _lower(run: RunFolder, job: TrainingJob, report: Reporter) -> None:
         if lighter is None:
             raise OutOfMemory(
                 f"Out of memory, with nothing left to lower ({record.execution.describe(batch_size)}). "
-                + _what_would_fit(record, job)
+                + _what_would_fit(record, method)
             )
         changed = [name for name, value in vars(lighter).items() if value != getattr(record.execution, name)]
         reasons = dict.fromkeys(changed, "changed after running out of memory")
@@ -67,15 +71,19 @@ def _lower(run: RunFolder, job: TrainingJob, report: Reporter) -> None:
     report(Notice(f"Out of memory. Trying again with: {lighter.describe(batch_size)}.", warning=True))
 
 
-def _what_would_fit(record: RunRecord, job: TrainingJob) -> str:
+def _what_would_fit(record: RunRecord, method: Method) -> str:
     from snuglm.plan.advice import what_would_fit
     from snuglm.plan.fitting import Fitter, Machine
     from snuglm.plan.memory import predict
     from snuglm.plan.speed import SpeedModel
     from snuglm.runtime.detect import detect
+    from snuglm.training.resume import step_recipe
 
+    job, recipe, stored_dtype = method.job, step_recipe(method, record), method.stored_dtype
     hardware, nproc = detect(job.execution.device), record.execution.nproc
-    failed = predict(record.spec, record.recipe, record.execution, hardware).peak
+    failed = predict(record.spec, recipe, record.execution, hardware, stored_dtype).peak
     flags = replace(job.execution, memory_limit=min(hardware.memory, int(ADVISED_SHARE * failed)))
-    fitter = Fitter(record.spec, flags, Machine(hardware, nproc, nproc), SpeedModel(hardware))
-    return f"For a new run in another --out: {what_would_fit(fitter, record.recipe)}"
+    fitter = Fitter(
+        record.spec, flags, Machine(hardware, nproc, nproc), SpeedModel(hardware), stored_dtype=stored_dtype
+    )
+    return f"For a new run in another --out: {what_would_fit(fitter, recipe)}"

@@ -55,6 +55,9 @@ class Method(ABC):
     recorded_flags: ClassVar[tuple[str, ...]] = ()  # Its own settings that a run must keep to the end.
     uncompiled_because: ClassVar[str | None] = None
     fewest_validation_batches: ClassVar[int] = 0
+    steps_down: ClassVar[bool] = (
+        False  # Whether it goes on with lighter settings after running out of memory.
+    )
 
     def __init__(self, job: Any, resolved: ResolvedJob, report: Reporter) -> None:
         self.job: TrainingJob = job

@@ -1,8 +1,10 @@
 """Fetching a model from the Hugging Face Hub: its settings, tokenizer, licence and safetensors."""
 
+import errno
+import os
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, silent
@@ -63,6 +65,12 @@ class _Repository:
             raise self._unreachable(error) from error
 
     def _unreachable(self, cause: BaseException) -> UserError:
+        # The client's Rust part gives only a text.
+        if any(os.strerror(number) in str(cause) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            return UserError(
+                f"The disk has no room for {self.name} in {constants.HF_HUB_CACHE}. "
+                "Free some space, or set HF_HOME to another disk, then run the same command again."
+            )
         if status := _status(cause):
             why = f"the Hugging Face Hub answered {status}"
         elif isinstance(cause, errors.OfflineModeIsEnabled):

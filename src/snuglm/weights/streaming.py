@@ -1,5 +1,6 @@
 """Frozen weights that wait in host memory or in their files, and come to the device a piece at a time."""
 
+import functools
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,7 +17,10 @@ Piece = tuple[StoredTensor, int, int]
 
 @dataclass
 class _Buffer:
-    """Bytes for one piece. A GPU with a stream for copies has some of its own, and the host's are pinned."""
+    """Bytes for one piece. A GPU with a stream for copies has some of its own, and the host's are pinned.
+
+    A read holds its buffer until the copy has ended, so the allocator needs no `record_stream`.
+    """
 
     host: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8, device="cpu"))
     on_gpu: Tensor | None = None
@@ -38,8 +42,12 @@ class Streamer:
         self.device = device
         self._following: dict[object, Piece] = {}
         self._threads, self._latest = threading.local(), _Walk()
-        self._pool = ThreadPoolExecutor(1, "snug-stream")
         self._copies = torch.Stream(device) if device.type in ("cuda", "xpu") else None
+        # A new thread is on the first GPU, where leaving the stream would make every process a context.
+        select = (
+            None if self._copies is None else functools.partial(torch.accelerator.set_device_index, device)
+        )
+        self._pool = ThreadPoolExecutor(1, "snug-stream", select)
 
     def fetch(self, piece: Piece, use: str) -> Tensor:
         """Valid until the next call."""
