@@ -57,6 +57,7 @@ class Method(ABC):
     uncompiled_because: ClassVar[str | None] = None
     fewest_validation_batches: ClassVar[int] = 0
     fewest_steps_to_validate: ClassVar[int] = 100  # A shorter run is validated only at its end.
+    steps_down: ClassVar[bool] = False  # Whether it goes on with lighter settings when out of memory.
 
     def __init__(self, job: Any, resolved: ResolvedJob, report: Reporter) -> None:
         self.job: TrainingJob = job
