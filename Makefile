@@ -13,10 +13,15 @@ WITH_PYTEST := .venv/.installed-pytest
 DEV := .venv/.installed-dev
 endif
 
-.PHONY: demo install test pytest lint benchmark device-report tools lock check-install test-lowest test-newest
+.PHONY: demo demo-tune install test pytest lint benchmark device-report tools lock check-install test-lowest test-newest
 
 demo: $(RUNTIME)
 	$(BIN)/snug auto --minutes 3 --out runs/demo
+
+# Downloads 270 MB.
+demo-tune: $(RUNTIME)
+	$(BIN)/python examples/tasks.py orders runs/orders.csv
+	$(BIN)/snug tune HuggingFaceTB/SmolLM2-135M-Instruct runs/orders.csv --minutes 4 --out runs/demo-tune
 
 # All that `demo` and `device-report` need, for a machine that is about to lose its network.
 install: $(WITH_PYTEST)

@@ -79,13 +79,19 @@ def tickets(draw: random.Random) -> tuple[str, str]:
     return text[0].upper() + text[1:], team
 
 
+def queues(draw: random.Random) -> tuple[str, str]:
+    """A ticket to a code that says nothing of its meaning."""
+    text, team = tickets(draw)
+    return text, f"Q-{11 + 7 * sorted(TEAMS).index(team)}"
+
+
 def dates(draw: random.Random) -> tuple[str, str]:
     """A date in a sentence to its ISO form."""
     day = datetime.date(1960, 1, 1) + datetime.timedelta(draw.randrange(25_000))
     return draw.choice(EVENTS).format(day.strftime(draw.choice(DATES)), name=_name(draw)), day.isoformat()
 
 
-TASKS = {task.__name__: task for task in (orders, tickets, dates)}
+TASKS = {task.__name__: task for task in (orders, tickets, queues, dates)}
 
 
 def rows_of(task: str, count: int, seed: int) -> list[tuple[str, str]]:
