@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from snuglm.api import auto, evaluate, export, load, prepare, sft, train, tune
+    from snuglm.api import auto, chat, evaluate, export, generate, load, prepare, serve, sft, train, tune
     from snuglm.core.errors import SnugError, UserError
     from snuglm.runtime.meter import StepMeter
     from snuglm.store.checkpoint_store import CheckpointStore
@@ -18,10 +18,13 @@ __all__ = [
     "StepMeter",
     "UserError",
     "auto",
+    "chat",
     "evaluate",
     "export",
+    "generate",
     "load",
     "prepare",
+    "serve",
     "sft",
     "train",
     "tune",

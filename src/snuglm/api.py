@@ -9,7 +9,8 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from snuglm.config.jobs import AutoJob, PrepareJob
-from snuglm.config.model_jobs import EvalJob, ExportJob
+from snuglm.config.model_jobs import ChatJob, EvalJob, ExportJob, GenerateJob
+from snuglm.config.serving import ServeJob
 from snuglm.config.settings import build
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
@@ -85,6 +86,21 @@ def evaluate(model: Place, text: Places = (), *, report: Reporter | None = None,
 def export(model: Place, *, out: Place, report: Reporter | None = None, **flags: Any) -> "Exported":
     """Write a Hugging Face folder, a GGUF file or a PEFT adapter."""
     return _run("export", build(ExportJob, flags | {"model": model, "out": out}), report)
+
+
+def generate(model: Place, *, report: Reporter | None = None, **flags: Any) -> Any:
+    """Continue `prompt`, or every row of the file `prompts` into `out`. The same call continues that."""
+    return _run("generate", build(GenerateJob, flags | {"model": model}), report)
+
+
+def chat(model: Place, *, report: Reporter | None = None, **flags: Any) -> Any:
+    """Reply to `prompt`, or to every row of the file `prompts` into `out`. The same call continues that."""
+    return _run("chat", build(ChatJob, flags | {"model": model}), report)
+
+
+def serve(model: Place, *, report: Reporter | None = None, **flags: Any) -> None:
+    """Answer the OpenAI API until interrupted."""
+    _run("serve", build(ServeJob, flags | {"model": model}), report)
 
 
 def load(

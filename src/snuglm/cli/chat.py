@@ -9,10 +9,12 @@ from snuglm.cli import generate
 from snuglm.config.model_jobs import ChatJob
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, Text
+from snuglm.pipeline.jobs import run_job
 
 if TYPE_CHECKING:
     from snuglm.infer.chat import Chat
     from snuglm.infer.generate import Generated
+    from snuglm.infer.prompts import Replies
 
 Settings = ChatJob
 
@@ -24,11 +26,12 @@ class Transcript:
     messages: list[dict[str, str]]
 
 
-def run(job: ChatJob, report: Reporter) -> "Generated | Transcript":
+def run(job: ChatJob, report: Reporter) -> "Generated | Replies | Transcript":
+    if job.prompt is not None or job.rows.prompts:
+        return run_job("chat", job, report)
     from snuglm.infer.chat import start_chat
 
-    chat = start_chat(job, report)
-    return _converse(chat, report) if job.prompt is None else chat.say(job.prompt)
+    return _converse(start_chat(job, report), report)
 
 
 def _converse(chat: "Chat", report: Reporter) -> Transcript:
@@ -68,6 +71,6 @@ def _read_line() -> str | None:
     return line.strip() if line else None
 
 
-def show(result: "Generated | Transcript") -> None:
+def show(result: "Generated | Replies | Transcript") -> None:
     if not isinstance(result, Transcript):
         generate.show(result)

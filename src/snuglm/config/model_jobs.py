@@ -13,7 +13,7 @@ from snuglm.config.settings import REQUIRED, flag, given_values, setting
 from snuglm.core.errors import UserError
 
 
-def _model() -> Any:
+def model_setting() -> Any:
     return setting(
         REQUIRED,
         "A run folder, a Hugging Face folder or a Hugging Face id.",
@@ -38,7 +38,7 @@ class Loading:
 
 @dataclass(frozen=True)
 class EvalJob:
-    model: str = _model()
+    model: str = model_setting()
     text: tuple[str, ...] = setting((), "Files or folders of text to score.", metavar="SOURCE...")
     data: tuple[str, ...] = setting(
         (), "Rows to reply to, in any shape that `tune` reads.", metavar="FILE..."
@@ -64,16 +64,44 @@ class EvalJob:
 
 
 @dataclass(frozen=True)
+class PromptRows:
+    """Many prompts."""
+
+    prompts: str | None = setting(
+        None, "Answer every row of this file, or every line of a .txt file.", metavar="FILE"
+    )
+    out: Path | None = setting(
+        None, "Where the rows go, with their replies. The same command continues it.", metavar="FILE.jsonl"
+    )
+    prompt_field: str | None = setting(
+        None, "The column that holds the prompt; A.B is nested, and A,B joins two.", metavar="NAME"
+    )
+    reading: Reading = Reading()
+
+    def check(self, prompt: str | None) -> None:
+        if self.prompts and prompt:
+            raise UserError("Give either --prompt or --prompts.")
+        if self.prompts and not self.out:
+            raise UserError("--prompts needs a file for the replies. Add --out replies.jsonl.")
+        if not self.prompts and (given := given_values(self)):
+            raise UserError(f"{flag(next(iter(given)))} goes with --prompts FILE. Add that, or leave it out.")
+
+
+@dataclass(frozen=True)
 class GenerateJob:
-    model: str = _model()
+    model: str = model_setting()
     prompt: str = setting("", "The text to continue. Default: the start of a new document.", metavar="TEXT")
     sampling: Sampling = Sampling()
     loading: Loading = Loading()
+    rows: PromptRows = PromptRows()
+
+    def __post_init__(self) -> None:
+        self.rows.check(self.prompt)
 
 
 @dataclass(frozen=True)
 class ChatJob:
-    model: str = _model()
+    model: str = model_setting()
     prompt: str | None = setting(None, "Answer this one message and exit.", metavar="TEXT")
     system: str | None = setting(None, "The system message.", metavar="TEXT")
     context: int | None = setting(
@@ -81,11 +109,15 @@ class ChatJob:
     )
     sampling: Sampling = Sampling()
     loading: Loading = Loading()
+    rows: PromptRows = PromptRows()
+
+    def __post_init__(self) -> None:
+        self.rows.check(self.prompt)
 
 
 @dataclass(frozen=True)
 class ExportJob:
-    model: str = _model()
+    model: str = model_setting()
     out: Path = setting(REQUIRED, "The folder, or the .gguf file, to write.", metavar="PATH")
     format: Literal["hf", "gguf", "peft"] | None = setting(
         None, "peft is a LoRA run's adapter alone. Default: gguf if --out ends in .gguf, otherwise hf."
@@ -115,7 +147,7 @@ class ExportJob:
 
 @dataclass(frozen=True)
 class GrowJob:
-    model: str = _model()
+    model: str = model_setting()
     out: Path = setting(REQUIRED, "The folder to write the grown model to.", metavar="PATH")
     layers: int | None = setting(None, "The new number of blocks.", minimum=1, maximum=1024)
     width: int | None = setting(None, "The new width; heads and MLP follow.", minimum=2, maximum=2**17)
@@ -129,4 +161,4 @@ class GrowJob:
 
 @dataclass(frozen=True)
 class InfoJob:
-    model: str = _model()
+    model: str = model_setting()

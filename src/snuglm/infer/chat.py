@@ -15,8 +15,19 @@ from snuglm.infer.loading import LoadedModel, load_stored
 from snuglm.infer.request import Request
 from snuglm.infer.sampler import Sampler
 from snuglm.weights.locate import open_model
+from snuglm.weights.stored import StoredModel
 
 LONGEST_DEFAULT_CONTEXT = 8192
+
+
+def chat_context(stored: StoredModel, context: int | None, report: Reporter) -> int:
+    """How many tokens to remember. It warns of a model that was not made for chat."""
+    if context and context > stored.spec.context:
+        raise UserError(f"--context {context} is more than the model's {stored.spec.context:,}. Lower it.")
+    if not stored.tokenizer.chat_template:
+        advice = "Tune it with `snug sft`, or use `snug generate`."
+        report(Notice(f"This model has no chat template and was not tuned for chat. {advice}", True))
+    return context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT)
 
 
 class Chat:
@@ -30,18 +41,10 @@ class Chat:
         tools: Tools = (),
     ) -> None:
         stored = loaded.stored
-        if context and context > stored.spec.context:
-            raise UserError(
-                f"--context {context} is more than the model's {stored.spec.context:,}. Lower it."
-            )
-        if not stored.tokenizer.chat_template:
-            advice = "Tune it with `snug sft`, or use `snug generate`."
-            report(Notice(f"This model has no chat template and was not tuned for chat. {advice}", True))
+        context = chat_context(stored, context, report)
         self.renderer = Renderer(stored.tokenizer)
         self.stop_ids = {*stored.stop_ids, *stop_ids(self.renderer.tokenizer)}
-        self.generator = Generator.of(
-            loaded, context or min(stored.spec.context, LONGEST_DEFAULT_CONTEXT), report
-        )
+        self.generator = Generator.of(loaded, context, report)
         self.context = self.generator.context
         self.sampler = Sampler(sampling.with_defaults(stored.inherited.sampling))
         self.history, self.tools, self.report = list(history), tools, report
@@ -95,3 +98,11 @@ def start_chat(job: ChatJob, report: Reporter = silent) -> Chat:
     loaded = load_stored(open_model(job.model, report), job.loading, report)
     history = [Message("system", checked_text(job.system))] if job.system else []
     return Chat(loaded, job.sampling, history, job.context, report)
+
+
+def reply(job: ChatJob, report: Reporter = silent) -> Generated:
+    if job.prompt is None:
+        raise UserError(
+            "Give prompt= or prompts=. For a conversation, use snuglm.load(MODEL).chat(messages)."
+        )
+    return start_chat(job, report).say(job.prompt)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from snuglm.infer.many_tokens import many_tokens
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.one_token import OneToken
 from snuglm.infer.request import Request
 from snuglm.infer.room import SCORED_TOKENS, Room
 from snuglm.model.caches import Piece
 from snuglm.model.causal_lm import CausalLM
+from snuglm.model.row_caches import RowCaches, Together
 from snuglm.model.shapes import size_above, size_below
 
 # A sequence joins only if there is room for so many tokens of its reply.
@@ -78,6 +80,8 @@ class Decoder:
         """Of each piece's outputs in turn."""
         if self.one_token and len(pieces) == len(pieces[0].tokens) == pieces[0].outputs == 1:
             logits = self.one_token(pieces[0].tokens[0], self.caches.one(pieces[0]))[None]
+        elif self.one_token and len(pieces) > 1 and isinstance(self.caches, RowCaches):
+            logits = many_tokens(self.one_token, Together(self.caches, pieces))
         elif len(hidden := self.caches.hidden(pieces)):
             logits = self.network.logits(hidden)
         else:

@@ -139,7 +139,7 @@ class Generator:
                 request.end(SnugError(NOT_FINITE))
                 self.forget()  # No mask hides what is not finite from the row's next sequence.
                 continue
-            if request.likeliest is not None and token not in request.stop_ids:
+            if request.likeliest is not None:
                 request.scores += score(logits[at : at + 1], [token], request.likeliest)
             request.take(token, self.context)
         return moved

@@ -1,7 +1,7 @@
 """One sequence to continue, and its reply so far."""
 
 import codecs
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from snuglm.data.tokenizer.tokenizer import Tokenizer
@@ -43,10 +43,11 @@ class Request:
     shorten: Callable[[list[int], list[int]], list[int]] | None = None
     likeliest: int | None = None  # If given, each token is scored, beside so many of the likeliest.
     scores_prompt: bool = False
+    spelled: Mapping[int, bytes] = field(default_factory=dict)  # Special tokens that the text shows.
 
     # The generator fills in the rest.
     reply: list[int] = field(init=False, default_factory=list)
-    scores: list[Scored] = field(init=False, default_factory=list)
+    scores: list[Scored] = field(init=False, default_factory=list)  # The stop token's too.
     prompt_scores: list[Scored] = field(init=False, default_factory=list)  # From its second token on.
     stop_token: int | None = field(init=False, default=None)  # It is not part of the reply.
     stopped: bool = field(init=False, default=False)  # Whether a stop token or a stop string ended it.
@@ -76,13 +77,16 @@ class Request:
         scored = len(self.prompt_scores)
         return scored if self.scores_prompt and scored < len(self.prompt) - 1 else None
 
+    def bytes_of(self, token: int) -> bytes:
+        return self.spelled.get(token) or self.tokenizer.token_bytes(token)
+
     def take(self, token: int, context: int) -> None:
         if token in self.stop_ids:
             self.stop_token, self.stopped = token, True
         else:
             self.reply.append(token)
             self.seen.append(token)
-            self.stopped = self._text.add(self.tokenizer.token_bytes(token))
+            self.stopped = self._text.add(self.bytes_of(token))
         if self.stopped or not self.tokens_left or not self.fits(context):
             self.end()
 
@@ -93,4 +97,4 @@ class Request:
 
     def end(self, error: Exception | None = None) -> None:
         self._text.end()
-        self.done, self.error = True, error
+        self.error, self.done = error, True

@@ -11,6 +11,9 @@ JOBS = {
     "prepare": "snuglm.pipeline.prepare:prepare_data",
     "eval": "snuglm.evals.data:evaluate",
     "generate": "snuglm.infer.generate:generate",
+    "chat": "snuglm.infer.chat:reply",
+    "prompts": "snuglm.infer.prompts:answer_prompts",
+    "serve": "snuglm.server.run:serve",
     "export": "snuglm.pipeline.export:export",
     "grow": "snuglm.pipeline.grow:grow",
     "info": "snuglm.pipeline.info:describe",
@@ -23,6 +26,8 @@ JOBS = {
 
 
 def run_job(command: str, job: Any, report: Reporter) -> Any:
+    if command in ("generate", "chat") and job.rows.prompts:
+        command = "prompts"
     if command in JOBS:
         return pkgutil.resolve_name(JOBS[command])(job, report)
     started = time.time()  # Before the imports, which a time budget pays for too.

@@ -50,15 +50,19 @@ class Found:
         """The row, with its keys as the file spells them."""
         if self.record is None:
             return {"text": self.conversation.messages[0].content}
-        spelled = _spellings(self.record)
-        return {spelled.get(key, key): value for key, value in self.record.fields.items()}
+        return as_written(self.record)
+
+
+def as_written(record: Record) -> dict[str, Any]:
+    spelled = _spellings(record)
+    return {spelled.get(key, key): value for key, value in record.fields.items()}
 
 
 def read_conversations(
     sources: Sequence[str], reading: Reading, fields: Fields, tally: Tally, log: ReadLog | None = None
 ) -> Iterator[Found]:
     """Preference pairs and rows labelled bad are among them: what to make of those is the method's choice."""
-    records = read_records(sources, _knowing(reading, fields), log=log, keep_faults=True)
+    records = read_records(sources, knowing(reading, fields), log=log, keep_faults=True)
     numbers = itertools.count()
     for (file, _), group in itertools.groupby(records, operator.attrgetter("file", "sheet")):
         sample = list(itertools.islice(group, SAMPLE_ROWS))
@@ -96,7 +100,7 @@ def check_conversations(sources: Sequence[str], reading: Reading, may_call_tools
         raise UserError("\n".join([cause, *map(str, summary.reasons)]))
 
 
-def _knowing(reading: Reading, fields: Fields) -> Reading:
+def knowing(reading: Reading, fields: Fields) -> Reading:
     """Named columns tell a table's header from a title above it."""
     wanted = [name for name in (reading.text_field, *_named_columns(fields)) if name and not name.isdigit()]
     return replace(reading, text_field=",".join(wanted) or None)

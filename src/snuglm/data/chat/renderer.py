@@ -68,8 +68,8 @@ class Renderer:
         self._special = any_of(self.tokenizer.special_ids)
         self._plain = Template(self.tokenizer.chat_template or "", self.tokenizer.roles)
         for_tools = getattr(self.tokenizer, "chat_templates", {}).get("tool_use")
-        self._for_tools = Template(for_tools, self.tokenizer.roles) if for_tools else self._plain
-        self.sources = (self._plain.source, self._for_tools.source)
+        self.for_tools = Template(for_tools, self.tokenizer.roles) if for_tools else self._plain
+        self.sources = (self._plain.source, self.for_tools.source)
         self._exchange = self.text([QUESTION, REPLY])
         closing = self._special.search(self._exchange.partition(REPLY.content)[2])
         if closing is None:
@@ -130,7 +130,7 @@ class Renderer:
         self, messages: Sequence[Message], tools: Tools, notes: list[Note]
     ) -> tuple[Template, Escaped]:
         """The template for a conversation, and what it can take of it."""
-        template = self._for_tools if tools else self._plain
+        template = self.for_tools if tools else self._plain
         if any(message.calls for message in messages):
             if template.call_style is None:
                 advice = "Tool calls need a model whose template has them, such as Qwen's or Llama 3.1's."

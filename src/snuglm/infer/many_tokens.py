@@ -1,0 +1,47 @@
+"""The forward pass for several sequences in fp32 on a CPU, over the matrices that `OneToken` has joined."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snuglm.infer.one_token import OneToken
+from snuglm.model.row_caches import Together
+
+# oneDNN compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
+FEW_ROWS = 64
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """BLAS first copies the matrix into blocks, which for a few rows takes as long as the product."""
+    if ONEDNN and len(x) <= FEW_ROWS:
+        return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+    return F.linear(x, matrix, bias)
+
+
+def many_tokens(joined: OneToken, together: Together) -> Tensor:
+    """The logits of the pass's outputs."""
+    network, spec = joined.network, joined.spec
+    heads, kv_heads, size = spec.heads, spec.kv_heads, spec.head_dim
+
+    def normed(x: Tensor, gain: Tensor) -> Tensor:
+        return F.rms_norm(x, gain.shape, gain, spec.norm_eps)
+
+    x = network.model.embed_tokens.weight[together.tokens].contiguous()
+    tables = network.rotary(0, together.caches.rows[0].capacity, x.device)
+    cos, sin = (table[together.positions] for table in tables)
+    for layer in joined.layers:
+        projected = _linear(normed(x, layer.gains[0]), *layer.qkv).view(len(x), -1, size)
+        rotating, values = projected.split_with_sizes((heads + kv_heads, kv_heads), 1)
+        if layer.head_gains:
+            parts = rotating.split_with_sizes((heads, kv_heads), 1)
+            rotating = torch.cat(list(map(normed, parts, layer.head_gains)), 1)
+        rotated = (rotating * cos).addcmul_(rotating.roll(size // 2, -1), sin)
+        parts = (*rotated.split_with_sizes((heads, kv_heads), 1), values)
+        q, k, v = (part.transpose(0, 1)[None] for part in parts)
+        mixed = together.attend(layer.index, q, k, v, layer.window, network.kernels)
+        x += _linear(mixed[0].transpose(0, 1).flatten(1), layer.out)
+        gate, up = _linear(normed(x, layer.gains[1]), *layer.gate_up).chunk(2, 1)
+        x += _linear(F.silu(gate).mul_(up), layer.down)
+    x = x[together.outputs]
+    return _linear(normed(x, network.model.norm.weight), *joined.head) if len(x) else x
