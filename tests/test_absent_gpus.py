@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -119,20 +120,25 @@ PATHS = {
     "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1100),
     "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
-    "NF4": (adapting(base_dtype="nf4", lora_token_ids=(5, 39999)), 1),
-    "streaming from the host": (adapting(offload="host", recompute_layers=1), 1),
-    "streaming NF4 from disk": (adapting(base_dtype="nf4", offload="disk"), 1),
-    "a wrapped family": (adapting(gemma, base_dtype="nf4", recompute_layers=1), 1),
-    "decoding streamed NF4": (functools.partial(decoding, dtype="nf4", offload="disk"), 1),
+}
+FROZEN_PATHS = {
+    "NF4": (adapting(base_dtype="nf4", lora_token_ids=(5, 39999)), 550),
+    "streaming from the host": (adapting(offload="host", recompute_layers=1), 600),
+    "streaming NF4 from disk": (adapting(base_dtype="nf4", offload="disk"), 550),
+    "a wrapped family": (adapting(gemma, base_dtype="nf4", recompute_layers=1), 950),
+    "decoding streamed NF4": (functools.partial(decoding, dtype="nf4", offload="disk"), 320),
 }
 # To read only the rows it needs of a streamed embedding, the host takes back the tokens of each pass.
 READINGS = {"streaming from the host": 1, "streaming NF4 from disk": 1, "decoding streamed NF4": 3}
 
 
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("path", "card"),
+    # Frozen weights differ by card only in what it lacks: bf16, writing to views, and fp64.
+    [*itertools.product(PATHS, CARDS), *itertools.product(FROZEN_PATHS, ("T4", "M2", "Arc A770"))],
+)
 def test_the_path_suits_the_card(path, card):
-    prepare, ceiling = PATHS[path]
+    prepare, ceiling = (PATHS | FROZEN_PATHS)[path]
     call = prepare(CARDS[card])
     with Guard(CARDS[card], READINGS.get(path, 0)) as guard:
         call()

@@ -18,13 +18,15 @@ from snuglm.engine.engine import Engine
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frozen")
     write_model(folder / "model", "llama")
-    write_rows(folder / "rows.jsonl", [{"prompt": f"{n}?", "response": prose(n, 1)} for n in range(12)])
+    rows = [{"prompt": f"{n}?", "response": prose(n, 1)} for n in range(16)]
+    write_rows(folder / "rows.jsonl", rows[:12])
+    write_rows(folder / "val.jsonl", rows[12:])
     (folder / "text.txt").write_text(prose(5, 10))
     return folder
 
 
 def sft(folder, out, *flags):
-    files = ["--init", folder / "model", "--data", folder / "rows.jsonl", "--val", folder / "rows.jsonl"]
+    files = ["--init", folder / "model", "--data", folder / "rows.jsonl", "--val", folder / "val.jsonl"]
     recipe = ["--steps", 4, "--batch-size", 4, "--lora-rank", 4, "--base-dtype", "nf4", "--lr", 0.01]
     return ["sft", *files, *recipe, "--out", out, "--device", "cpu", "--precision", "fp32", "--json", *flags]
 

@@ -33,16 +33,30 @@ def with_4_bit_layers(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "base_dtype", "offload"),
-    [("qwen2", "bf16", "none"), ("qwen3", "nf4", "none"), ("llama", "nf4", "disk"), ("gpt2", "fp32", "disk")],
+    ("family", "base_dtype", "offload", "targets"),
+    [
+        ("qwen2", "bf16", "none", ()),
+        ("qwen3", "nf4", "none", ()),
+        ("llama", "nf4", "disk", ("v_proj", "mlp.up_proj", "layers.1.self_attn.o_proj")),
+        ("gpt2", "fp32", "disk", ()),
+    ],
 )
-def test_the_adapters_gradients_equal_those_of_peft(tmp_path, family, base_dtype, offload):
+def test_the_adapters_gradients_equal_those_of_peft(tmp_path, family, base_dtype, offload, targets):
     sizes = {"hidden_size": 128, "intermediate_size": 320} if base_dtype == "nf4" else {}
     reference = write_model(tmp_path, family, **sizes)
-    engine = tuner(tmp_path, base_dtype=base_dtype, offload=offload, lora_alpha=6, recompute_layers=1)
+    engine = tuner(
+        tmp_path,
+        base_dtype=base_dtype,
+        offload=offload,
+        lora_alpha=6,
+        lora_targets=targets,
+        recompute_layers=1,
+    )
     if base_dtype == "nf4":
         reference = with_4_bit_layers(reference)
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
+    config = peft.LoraConfig(
+        r=4, lora_alpha=6, target_modules=list(targets) or "all-linear", fan_in_fan_out=family == "gpt2"
+    )
     peft.inject_adapter_in_model(config, reference)
     theirs = {
         name.removesuffix(".default.weight").lower(): parameter
