@@ -100,7 +100,7 @@ def test_eval_generate_and_chat_give_the_same_when_streamed(folder, resident, dt
         line = [command, resident, *flags, "--device", "cpu", "--dtype", dtype, "--json", "--offload"]
         with small_pieces():
             held, streamed = (snug(*line, offload).json[key] for offload in ("none", "disk"))
-        assert held and streamed == pytest.approx(held, rel=1e-4)
+        assert held and streamed == (pytest.approx(held, rel=1e-4) if key == "loss" else held)
 
 
 def test_4_bit_inference_keeps_the_adapter_apart_from_the_quantized_weights(folder, resident):
