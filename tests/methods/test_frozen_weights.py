@@ -18,13 +18,15 @@ from snuglm.engine.engine import Engine
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frozen")
     write_model(folder / "model", "llama")
-    write_rows(folder / "rows.jsonl", [{"prompt": f"{n}?", "response": prose(n, 1)} for n in range(12)])
+    rows = [{"prompt": f"{n}?", "response": prose(n, 1)} for n in range(16)]
+    write_rows(folder / "rows.jsonl", rows[:12])
+    write_rows(folder / "val.jsonl", rows[12:])
     (folder / "text.txt").write_text(prose(5, 10))
     return folder
 
 
 def sft(folder, out, *flags):
-    files = ["--init", folder / "model", "--data", folder / "rows.jsonl", "--val", folder / "rows.jsonl"]
+    files = ["--init", folder / "model", "--data", folder / "rows.jsonl", "--val", folder / "val.jsonl"]
     recipe = ["--steps", 4, "--batch-size", 4, "--lora-rank", 4, "--base-dtype", "nf4", "--lr", 0.01]
     return ["sft", *files, *recipe, "--out", out, "--device", "cpu", "--precision", "fp32", "--json", *flags]
 
@@ -98,7 +100,7 @@ def test_eval_generate_and_chat_give_the_same_when_streamed(folder, resident, dt
         line = [command, resident, *flags, "--device", "cpu", "--dtype", dtype, "--json", "--offload"]
         with small_pieces():
             held, streamed = (snug(*line, offload).json[key] for offload in ("none", "disk"))
-        assert held and streamed == pytest.approx(held, rel=1e-4)
+        assert held and streamed == (pytest.approx(held, rel=1e-4) if key == "loss" else held)
 
 
 def test_4_bit_inference_keeps_the_adapter_apart_from_the_quantized_weights(folder, resident):
