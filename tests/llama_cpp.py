@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,13 +15,30 @@ TOOLS = Path(__file__).parent.parent / ".tools/llama/bin"
 
 
 def llama(tool, model, *arguments):
+    return run_tool(tool, "-m", model, *arguments).stdout.decode(errors="replace")
+
+
+def run_tool(tool, *arguments):
     program = shutil.which(f"llama-{tool}", path=f"{os.environ.get('PATH', '')}{os.pathsep}{TOOLS}")
     if program is None:
         pytest.skip(f"llama-{tool} is neither on PATH nor in .tools/llama/bin")
-    command = [program, "-m", model, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+    command = [program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=600)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
+    return done
+
+
+def differences_from_llama_quantize(ours, unquantized, dtype):
+    """Its file, and the tensors of ours that have another type or other bytes there."""
+    theirs = ours.with_name(f"theirs-{ours.name}")
+    run_tool("quantize", unquantized, theirs, dtype, 1)
+    one, other = ({each.name: each for each in gguf.GGUFReader(path).tensors} for path in (ours, theirs))
+    assert one.keys() == other.keys()
+    return theirs, [
+        (name, tensor.tensor_type.name, other[name].tensor_type.name)
+        for name, tensor in one.items()
+        if tensor.tensor_type != other[name].tensor_type or not np.array_equal(tensor.data, other[name].data)
+    ]
 
 
 def llama_ids(model, text):

@@ -72,8 +72,8 @@ class ExportJob:
     format: Literal["hf", "gguf", "peft"] | None = setting(
         None, "peft is a LoRA run's adapter alone. Default: gguf if --out ends in .gguf, otherwise hf."
     )
-    dtype: Literal["fp32", "bf16", "fp16", "q8_0"] | None = setting(
-        None, "Type of the weights; q8_0 is for GGUF. Default: as the model stores them."
+    dtype: Literal["fp32", "bf16", "fp16", "q8_0", "q4_k_m"] | None = setting(
+        None, "Type of the weights; q8_0 and q4_k_m are for GGUF. Default: as the model stores them."
     )
     max_shard_mb: float | None = setting(
         None, "Split the weights into files of at most this size. Default: 5000.", metavar="N", above=0
@@ -85,9 +85,9 @@ class ExportJob:
         return self.format or ("gguf" if self.out.suffix.lower() == ".gguf" else "hf")
 
     def __post_init__(self) -> None:
-        if self.dtype == "q8_0" and self.kind != "gguf":
+        if self.dtype in ("q8_0", "q4_k_m") and self.kind != "gguf":
             raise UserError(
-                "--dtype q8_0 exists only in GGUF. Add --format gguf, or choose fp32, bf16 or fp16."
+                f"--dtype {self.dtype} exists only in GGUF. Add --format gguf, or choose fp32, bf16 or fp16."
             )
         if self.max_shard_mb and self.kind != "hf":
             raise UserError(f"--max-shard-mb splits only --format hf, not {self.kind}. Leave it out.")

@@ -1,5 +1,6 @@
 """Taking a model elsewhere."""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from snuglm.store.run import RunFolder
 from snuglm.weights.export.card import model_card
 from snuglm.weights.export.destination import Destination, deliver
 from snuglm.weights.export.hf import DEFAULT_SHARD_MB, write_adapter, write_folder
-from snuglm.weights.locate import open_model
+from snuglm.weights.locate import model_config, open_model
 from snuglm.weights.stored import SourceRun, StoredModel
 
 
@@ -27,6 +28,8 @@ class Exported:
 
 
 def export(job: ExportJob, report: Reporter = silent) -> Exported:
+    if job.kind == "gguf":
+        _check_gguf(job)
     stored = open_model(job.model, report)
     dtype = job.dtype or stored.dtype
     if stored.run and not RunFolder(stored.folder).position().done:
@@ -76,19 +79,31 @@ def _card(stored: StoredModel, dtype: str, adapter: bool = False) -> str:
     return model_card(stored, dtype, title, adapter)
 
 
+def _check_gguf(job: ExportJob) -> None:
+    """Refuse what cannot be written before any weights are downloaded."""
+    from snuglm.weights.export.ggml import library
+    from snuglm.weights.export.gguf_settings import describe
+
+    if job.dtype == "q4_k_m":
+        library()
+    if not os.path.isdir(os.path.expanduser(job.model)):
+        describe(model_config(job.model)[0], silent)
+
+
 def _export_gguf(stored: StoredModel, job: ExportJob, dtype: str, report: Reporter) -> Exported:
-    from snuglm.weights.export.gguf_file import usable_context, write_gguf
+    from snuglm.weights.export.gguf_file import GgufFile
+    from snuglm.weights.export.gguf_settings import describe
     from snuglm.weights.export.modelfile import modelfile_name, write_modelfile
 
     path = job.out if job.out.suffix.lower() == ".gguf" else job.out / "model.gguf"
     modelfile = path.with_name(modelfile_name(path))
-    context = usable_context(stored.spec, report)
+    description = describe(stored.spec, report)
+    file = GgufFile(stored, description, dtype)
 
     def write(folder: Path) -> None:
-        write_gguf(stored, folder / path.name, dtype, context, report)
-        write_modelfile(stored, folder / modelfile.name, path.name, context, report)
+        file.write(folder / path.name, report)
+        write_modelfile(stored, folder / modelfile.name, path.name, description.usual_context, report)
 
     destination = Destination(path.parent, job.overwrite, (path.name, modelfile.name))
-    size = stored.spec.parameters * BYTES.get(dtype, 1)
-    deliver(stored, destination, {"format": "gguf", "dtype": dtype}, size, write, report)
+    deliver(stored, destination, {"format": "gguf", "dtype": dtype}, file.tensor_bytes, write, report)
     return Exported(path, path.stat().st_size, "gguf", dtype, modelfile)

@@ -113,7 +113,13 @@ def test_the_model_itself_or_a_file_is_never_the_target(model):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--dtype", "q8_0"), ("--format", "peft"), ("--format", "gguf", "--max-shard-mb", 1)]
+    "flags",
+    [
+        ("--dtype", "q8_0"),
+        ("--dtype", "q4_k_m"),
+        ("--format", "peft"),
+        ("--format", "gguf", "--max-shard-mb", 1),
+    ],
 )
 def test_flags_that_do_not_go_together(tmp_path, model, flags):
     assert snug("export", model, "--out", tmp_path / "out", *flags).code == 2

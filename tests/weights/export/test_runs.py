@@ -75,7 +75,7 @@ def test_a_tuned_model_answers_and_stops_here_and_in_transformers(run, request, 
     assert tokenizer.decode(said[0]).endswith("assistant\nok<|im_end|>")
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "q8_0"])
+@pytest.mark.parametrize("dtype", ["fp32", "q8_0", "q4_k_m"])
 def test_a_tuned_model_answers_and_stops_in_llama_cpp(tuned, tmp_path, dtype):
     snug("export", tuned, "--out", tmp_path / "m.gguf", "--dtype", dtype)
     assert llama_reply(tmp_path / "m.gguf", "hi") == "ok [end of text]"

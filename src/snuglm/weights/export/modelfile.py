@@ -9,7 +9,8 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import write_text
 from snuglm.data.chat.conversations import Message
-from snuglm.data.chat.renderer import Renderer, leading_ids
+from snuglm.data.chat.renderer import Renderer
+from snuglm.weights.export.gguf_tokenizer import start_ids
 from snuglm.weights.stored import StoredModel
 
 SYSTEM, FIRST, REPLY, SECOND = (
@@ -66,24 +67,36 @@ def _go_template(stored: StoredModel) -> str | None:
     """None unless the model's template only puts fixed text around each message."""
     tokenizer = stored.tokenizer
     # llama.cpp adds this itself.
-    start = tokenizer.backend.decode(leading_ids(tokenizer), skip_special_tokens=False)
+    start = tokenizer.backend.decode(start_ids(stored), skip_special_tokens=False)
 
     def frame(*messages: Message) -> list[str]:
         text = Renderer(tokenizer).text(messages, prompt=True).removeprefix(start)
         return re.split("|".join(message.content for message in messages), text)
 
     try:
-        opening, to_reply, to_question, again = frame(FIRST, REPLY, SECOND)
-        before_system, after_system, asking = frame(SYSTEM, FIRST)
-        if again != asking or frame(FIRST) != [opening, asking]:
+        opening, to_reply, to_question, asking = frame(FIRST, REPLY, SECOND)
+        if frame(FIRST) != [opening, asking]:
             return None
+        try:
+            before_system, after_system, again = frame(SYSTEM, FIRST)
+            longer = Renderer(tokenizer).text((SYSTEM, FIRST, REPLY, SECOND), prompt=True)
+        except UserError:  # Gemma 2 has no system turn. Its makers put that text before the first question.
+            before_system, after_system, again, longer = opening, "\n\n", asking, ""
     except (UserError, ValueError):
         return None
+    # Mistral's templates put it before the last question.
+    system_is_late = longer.find(SYSTEM.content) > longer.find(FIRST.content)
+    if again != asking or (system_is_late and before_system != opening):
+        return None
+    system = f"{{{{ if .System }}}}{_literal(before_system)}{{{{ .System }}}}{_literal(after_system)}"
+    head, late = f"{system}{{{{ else }}}}{_literal(opening)}{{{{ end }}}}", ""
+    if system_is_late:
+        head = _literal(opening)
+        late = f"{{{{ if and $last $.System }}}}{{{{ $.System }}}}{_literal(after_system)}{{{{ end }}}}"
     return (
-        f"{{{{ if .System }}}}{_literal(before_system)}{{{{ .System }}}}{_literal(after_system)}"
-        f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
+        f"{head}"
         "{{- range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-        '{{- if eq .Role "user" }}{{ .Content }}'
+        f'{{{{- if eq .Role "user" }}}}{late}{{{{ .Content }}}}'
         f"{{{{ if $last }}}}{_literal(asking)}{{{{ else }}}}{_literal(to_reply)}{{{{ end }}}}"
         '{{- else if eq .Role "assistant" }}{{ .Content }}'
         f"{{{{ if not $last }}}}{_literal(to_question)}{{{{ end }}}}"
