@@ -7,8 +7,9 @@ from typing import NamedTuple
 import tokenizers
 import torch
 import transformers
-from models import AWKWARD, LLAMA3_ROPE
-from support import prose
+from llama_cpp import llama_ids, llama_logits
+from models import AWKWARD, LLAMA3_ROPE, assert_close, logits_of
+from support import prose, snug
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
@@ -260,7 +261,17 @@ def write_case(folder, name, dtype=torch.float32, **changes):
     return model.float().requires_grad_(False), tokenizer
 
 
-def prompt_of(tokenizer, messages=TURNS):
-    """Its text without the start token, which llama.cpp adds, and all its ids."""
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    return text.removeprefix(tokenizer.bos_token), tokenizer.encode(text, add_special_tokens=False)
+def exported(source, path, *flags):
+    outcome = snug("export", source, "--out", path, *flags)
+    assert outcome.code == 0, outcome.err
+    return path
+
+
+def check_in_llama_cpp(path, model, tokenizer):
+    """The ids of a conversation, and the logits after a text that is longer than any window."""
+    text = tokenizer.apply_chat_template(TURNS, add_generation_prompt=True, tokenize=False)
+    ids = llama_ids(path, text.removeprefix(tokenizer.bos_token))  # It adds the start token itself.
+    assert ids == tokenizer.encode(text, add_special_tokens=False)
+    ids, logits = llama_logits(path, TELLING)
+    # llama.cpp takes GELU from a table in fp16.
+    assert_close(logits, logits_of(model, ids)[-1], 5e-3 if "gemma" in model.config.model_type else 5e-4)

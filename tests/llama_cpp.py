@@ -18,11 +18,15 @@ def llama(tool, model, *arguments):
     return run_tool(tool, "-m", model, *arguments).stdout.decode(errors="replace")
 
 
-def run_tool(tool, *arguments):
-    program = shutil.which(f"llama-{tool}", path=f"{os.environ.get('PATH', '')}{os.pathsep}{TOOLS}")
-    if program is None:
+def program(tool):
+    found = shutil.which(f"llama-{tool}", path=f"{os.environ.get('PATH', '')}{os.pathsep}{TOOLS}")
+    if found is None:
         pytest.skip(f"llama-{tool} is neither on PATH nor in .tools/llama/bin")
-    command = [program, *map(str, arguments)]
+    return found
+
+
+def run_tool(tool, *arguments):
+    command = [program(tool), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=600)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done

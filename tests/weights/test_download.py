@@ -78,6 +78,13 @@ def test_a_sharded_model_is_fetched_once(tmp_path, hub):
     assert not hub.asked
 
 
+def test_a_model_that_gguf_cannot_hold_is_refused_before_its_weights_are_fetched(tmp_path, hub):
+    reference_model(tmp_path / "model", "qwen2", head_dim=32)
+    outcome = snug("export", "someone/model", "--out", tmp_path / "m.gguf")
+    assert outcome.code == 2 and "--format hf" in outcome.err
+    assert set(hub.asked) == {"config.json"}
+
+
 @pytest.mark.parametrize("lists", [True, False])
 def test_templates_vocabulary_and_licence_come_too(tmp_path, hub, converts_here, lists):
     hub.lists, folder = lists, with_extras(write_foreign(tmp_path / "model", "tokenizer.model"))
