@@ -2,7 +2,7 @@
 
 For each: the ids and logits of transformers in llama.cpp; the bytes of llama-quantize at a width of 256;
 the ids that llama-server makes of a conversation with the file's template; and in Ollama, with the Modelfile,
-the length of that prompt and the log-probability of the reply's first token.
+the length of that prompt and the five highest log-probabilities after it.
 """
 
 import argparse
@@ -20,11 +20,12 @@ from gguf_models import CASES, TURNS, check_in_llama_cpp, exported, write_case
 from llama_cpp import differences_from_llama_quantize, program
 from ollama_server import free_port, post, running_ollama
 
+# Ollama's own tokenizers take a word that is a token whole, which these odd vocabularies would show.
+PLAIN = [turn | {"content": "7 1 4 2 8 5 " * 4 + "7."} for turn in TURNS]
 
-def expected(model, tokenizer) -> tuple[list[int], float]:
-    """The ids of the prompt, and the log-probability of the likeliest token after it."""
-    ids = tokenizer.apply_chat_template(TURNS, add_generation_prompt=True)["input_ids"]
-    return ids, float(model(torch.tensor([ids])).logits[0, -1].log_softmax(0).max())
+
+def ids_of(tokenizer, messages) -> list[int]:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def check_llama_server(path: Path, model, tokenizer) -> None:
@@ -42,21 +43,32 @@ def check_llama_server(path: Path, model, tokenizer) -> None:
             ids = post(port, "/tokenize", {"content": answer["prompt"], "add_special": True})["tokens"]
         finally:
             server.terminate()
-    assert ids == expected(model, tokenizer)[0], answer["prompt"]
+    assert ids == ids_of(tokenizer, TURNS), answer["prompt"]
 
 
 def check_ollama(path: Path, model, tokenizer, ollama) -> None:
     command, chat = ollama
     created = command("create", "m", "-f", path.with_name("Modelfile"))
     assert created.returncode == 0, created.stderr.decode()[-300:]
-    options = {"num_predict": 1, "temperature": 0, "num_thread": 1}
-    answer = chat({"messages": TURNS, "options": options, "logprobs": True, "keep_alive": 0})
-    assert "error" not in answer, answer["error"]
-    ids, chance = expected(model, tokenizer)
-    length = len(ids)
-    assert answer["prompt_eval_count"] == length, f"{answer['prompt_eval_count']} tokens, not {length}"
-    found = answer["logprobs"][0]["logprob"]
-    assert abs(found - chance) < 0.02, f"a log-probability of {found:.3f}, not {chance:.3f}"
+    ids = ids_of(tokenizer, PLAIN)
+    # Two faults of Ollama 0.24's own code, which no file can mend. The reference is given them too.
+    if model.config.model_type.startswith(("gemma3", "gemma4")):
+        model.config.sliding_window += 1
+    if model.config.model_type == "qwen3":
+        model.model.rotary_emb.attention_scaling = 1.0  # It leaves out YaRN's gain.
+    expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(5).values
+    options = {"num_predict": 1, "temperature": 2, "top_k": 400, "top_p": 1, "num_thread": 1}
+    for seed in range(50):  # Ollama says nothing of a token that is only a part of a character.
+        request = {"options": options | {"seed": seed}, "logprobs": True, "top_logprobs": 5}
+        answer = chat(request | {"messages": PLAIN, "think": False})
+        assert "error" not in answer, answer["error"]
+        if "logprobs" in answer:
+            break
+    command("stop", "m")
+    assert answer["prompt_eval_count"] == len(ids), f"{answer['prompt_eval_count']} tokens, not {len(ids)}"
+    assert "logprobs" in answer, "no log-probabilities"
+    found = torch.tensor([each["logprob"] for each in answer["logprobs"][0]["top_logprobs"]])
+    assert (error := (found - expected).abs().max()) < 0.02, f"log-probabilities are off by {error:.3f}"
 
 
 def check_bytes(folder: Path, name: str) -> None:

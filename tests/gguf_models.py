@@ -144,6 +144,11 @@ def two_ropes(full, sliding=100.0):
     return {"rope_parameters": {kind: each["rope_parameters"] for kind, each in both.items()}}
 
 
+def full_after(sliding):
+    """As in the published models, since Ollama takes that for granted."""
+    return {"num_hidden_layers": sliding + 1, "layer_types": ["sliding_attention"] * sliding + ["full_attention"]}
+
+
 SIZES = {
     "vocab_size": 416,
     "hidden_size": 64,
@@ -195,6 +200,7 @@ CASES = {
     ),
     "smollm3": Case("smollm3", "llama3", {"num_hidden_layers": 4}),
     "qwen2 with yarn": Case("qwen2", "qwen2", rope("yarn", **YARN)),
+    "qwen3": Case("qwen3", "qwen2", WIDE),
     "qwen3 with yarn": Case("qwen3", "qwen2", WIDE | rope("yarn", **YARN, attention_factor=1.5)),
     "qwen2 mixture": Case("qwen2_moe", "qwen2", SHARED_EXPERT | TIED),
     "qwen3 mixture": Case("qwen3_moe", "qwen2", WIDE | EXPERTS | {"norm_topk_prob": True}),
@@ -209,7 +215,7 @@ CASES = {
     ),
     "gemma": Case("gemma", "gemma", WIDE),
     "gemma 2": Case("gemma2", "gemma", GEMMA2 | {"attn_logit_softcapping": 2.0}),
-    "gemma 3": Case("gemma3_text", "gemma", GEMMA2 | two_ropes(rope("linear", factor=8.0))),
+    "gemma 3": Case("gemma3_text", "gemma", GEMMA2 | full_after(5) | two_ropes(rope("linear", factor=8.0))),
     "gemma 4": Case(
         "gemma4_text",
         "gemma4",
@@ -239,7 +245,7 @@ CASES = {
     ),
     "gemma 4 unified": Case("gemma4_unified_text", "gemma4", GEMMA4_SIZES),
     "olmo 2": Case("olmo2", "cl100k", {}),
-    "olmo 3": Case("olmo3", "cl100k", SLIDING | two_ropes(rope("yarn", **YARN), 500.0)),
+    "olmo 3": Case("olmo3", "cl100k", SLIDING | full_after(3) | two_ropes(rope("yarn", **YARN), 500.0)),
 }
 
 

@@ -48,7 +48,7 @@ def test_another_family_is_pointed_to_the_hugging_face_export(tmp_path):
     [
         ("qwen3 mixture", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("gemma 3", {"query_pre_attn_scalar": 24}, "query_pre_attn_scalar"),
-        ("gemma 3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("gemma 3", {"layer_types": ["full_attention", "sliding_attention"] * 3}, "layer_types"),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),
         (
             "smollm3",

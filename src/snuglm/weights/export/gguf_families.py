@@ -7,6 +7,7 @@ from typing import Any
 from snuglm.config.spec import ModelSpec
 
 # Values of config.json, or GGUF's settings under the names of GGUFWriter's `add_` methods.
+# A name with a dot is the key itself. Only Ollama reads those, where it has a model's code of its own.
 Values = Mapping[str, Any]
 SILU: Values = {"hidden_act": "silu"}
 NO_BIAS: Values = {"attention_bias": False, "mlp_bias": False}
@@ -73,7 +74,11 @@ def _gemma2(spec: ModelSpec, config: Values) -> Values:
 
 def _gemma3(spec: ModelSpec, config: Values) -> Values:
     _check_query_scale(spec, config, 62)
-    return {**_periodic_window(spec, config), "final_logit_softcapping": config["final_logit_softcapping"]}
+    return {
+        **_periodic_window(spec, config),
+        "final_logit_softcapping": config["final_logit_softcapping"],
+        "rope.local.freq_base": config["rope_parameters"].get("sliding_attention", {}).get("rope_theta"),
+    }
 
 
 def _gemma4(spec: ModelSpec, config: Values) -> Values:
@@ -140,6 +145,7 @@ def _qwen35(spec: ModelSpec, config: Values) -> Values:
     return {
         **(_experts(spec, config) if "num_experts_per_tok" in config else {}),
         "rope_dimension_sections": [*sections, 0][:4],
+        "rope.mrope_interleaved": True,
         "ssm_conv_kernel": config["linear_conv_kernel_dim"],
         "ssm_state_size": size,
         "ssm_group_count": config["linear_num_key_heads"],
@@ -154,6 +160,9 @@ def _ministral3(spec: ModelSpec, config: Values) -> Values:
     return {
         "attn_temperature_scale": rope.get("llama_4_scaling_beta"),
         "rope_scaling_orig_ctx_len": rope.get("original_max_position_embeddings"),
+        "rope.scaling_beta": rope.get("llama_4_scaling_beta"),
+        "rope.scaling.mscale": rope.get("mscale"),
+        "rope.scaling.mscale_all_dim": rope.get("mscale_all_dim"),
     }
 
 

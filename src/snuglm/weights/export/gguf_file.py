@@ -56,7 +56,11 @@ class GgufFile:
         writer.add_file_type(DTYPES[self.dtype][1])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for name, value in self.description.settings.items():
-            getattr(writer, f"add_{name}")(value)
+            if "." not in name:
+                getattr(writer, f"add_{name}")(value)
+            else:
+                add = writer.add_bool if isinstance(value, bool) else writer.add_float32
+                add(f"{self.architecture}.{name}", value)
         add_tokenizer(writer, self.stored, report)
         add_inherited(writer, self.stored.inherited)
         for name, shape in self.shapes.items():

@@ -63,12 +63,6 @@ def _strips_as_phi3(tokenizer: Tokenizer) -> bool:
     )
 
 
-def start_ids(stored: StoredModel) -> list[int]:
-    """What llama.cpp puts before a text. For Gemma 4 it does so whatever the file says."""
-    tokenizer = stored.tokenizer
-    return leading_ids(tokenizer) or ([tokenizer.start_id] if _is_gemma4(stored) else [])
-
-
 def _is_gemma4(stored: StoredModel) -> bool:
     return stored.spec.family.startswith("gemma4") and bool(
         stored.tokenizer.spec["model"].get("byte_fallback")
@@ -93,9 +87,10 @@ def add_tokenizer(writer: GGUFWriter, stored: StoredModel, report: Reporter) -> 
     writer.add_token_types(types)
     _warn_of_stripping(stored, report)
 
-    leading = start_ids(stored)
-    writer.add_add_bos_token(bool(leading))
-    if tokenizer.backend.encode("").ids[len(leading_ids(tokenizer)) :] == [stored.stop_ids[0]]:
+    leading = leading_ids(tokenizer)
+    # For Gemma 4, llama.cpp adds it whatever the file says, and Ollama's chat would have it twice.
+    writer.add_add_bos_token(bool(leading) and not (_is_gemma4(stored) and tokenizer.chat_template))
+    if tokenizer.backend.encode("").ids[len(leading) :] == [stored.stop_ids[0]]:
         writer.add_add_eos_token(True)
     writer.add_bos_token_id(leading[0] if leading else tokenizer.start_id)
     # GGUF has three places for a token that ends generation.

@@ -9,8 +9,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import write_text
 from snuglm.data.chat.conversations import Message
-from snuglm.data.chat.renderer import Renderer
-from snuglm.weights.export.gguf_tokenizer import start_ids
+from snuglm.data.chat.renderer import Renderer, leading_ids
 from snuglm.weights.stored import StoredModel
 
 SYSTEM, FIRST, REPLY, SECOND = (
@@ -67,7 +66,7 @@ def _go_template(stored: StoredModel) -> str | None:
     """None unless the model's template only puts fixed text around each message."""
     tokenizer = stored.tokenizer
     # llama.cpp adds this itself.
-    start = tokenizer.backend.decode(start_ids(stored), skip_special_tokens=False)
+    start = tokenizer.backend.decode(leading_ids(tokenizer), skip_special_tokens=False)
 
     def frame(*messages: Message) -> list[str]:
         text = Renderer(tokenizer).text(messages, prompt=True).removeprefix(start)
