@@ -38,11 +38,15 @@ def children_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def compare(title: str, model: object, folder: Path, ollama) -> bool:
-    ours, whole = folder / "ours/m.gguf", folder / "bf16.gguf"
-    snug("export", model, "--out", whole, "--dtype", "bf16")
+def export(model: object, folder: Path) -> dict:
+    whole = snug("export", model, "--out", folder / "bf16.gguf", "--dtype", "bf16")["path"]
     began = children_seconds()
-    result = snug("export", model, "--out", ours, "--dtype", "q4_k_m")
+    result = snug("export", model, "--out", folder / "ours/m.gguf", "--dtype", "q4_k_m")
+    return result | {"whole": whole, "cpu": children_seconds() - began}
+
+
+def compare(title: str, result: dict, ollama) -> bool:
+    ours, whole = Path(result["path"]), Path(result["whole"])
     between = children_seconds()
     theirs, differences = differences_from_llama_quantize(ours, whole, "q4_k_m")
     ended = children_seconds()
@@ -54,20 +58,21 @@ def compare(title: str, model: object, folder: Path, ollama) -> bool:
 
     command, chat = ollama
     assert command("create", "m", "-f", result["modelfile"]).returncode == 0
-    options = {"temperature": 0, "num_predict": 12, "num_thread": 1}
+    # A random model's greedy reply repeats one token, which may be no whole character.
+    options = {"temperature": 0 if title == SMOL else 1, "seed": 0, "num_predict": 12, "num_thread": 1}
     answer = chat({"messages": [{"role": "user", "content": QUESTION}], "options": options, "keep_alive": 0})
     said = answer.get("message", {}).get("content", "")
     met = [
         abs(sizes[0] / sizes[1] - 1) <= 0.03,
         abs(scores[0] / scores[1] - 1) <= 0.01,
-        "Paris" in said and answer["done_reason"] == "stop" if model == SMOL else bool(said),
+        "Paris" in said and answer["done_reason"] == "stop" if title == SMOL else bool(said),
     ]
     print(
         f"{title}: {dict(types)}\n"
         f"  size        {sizes[0]:,} and {sizes[1]:,} bytes: {verdict(met[0])}\n"
         f"  perplexity  {scores[0]:.4f} and {scores[1]:.4f}, in bf16 {scores[2]:.4f}: {verdict(met[1])}\n"
         f"  tensors     {len(differences)} of {types.total()} differ in type or bytes\n"
-        f"  CPU time    {between - began:.1f} and {ended - between:.1f} s\n"
+        f"  CPU time    {result['cpu']:.1f} and {ended - between:.1f} s\n"
         f"  our memory  {result['rss'] / 1e6:.0f} MB\n"
         f"  Ollama      {answer.get('error') or said!r}: {verdict(met[2])}",
         flush=True,
@@ -78,10 +83,10 @@ def compare(title: str, model: object, folder: Path, ollama) -> bool:
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary, running_ollama(Path(temporary)) as ollama:
         folder = Path(temporary)
-        met = [
-            compare(SMOL, SMOL, folder / "smol", ollama),
-            compare("Random, width 1024", write_model(folder / "model", RANDOM), folder / "random", ollama),
-        ]
+        models = {SMOL: SMOL, "Random, width 1024": write_model(folder / "model", RANDOM)}
+        # These come first, since a process's peak memory starts at that of its parent.
+        results = [export(model, folder / str(number)) for number, model in enumerate(models.values())]
+        met = [compare(title, result, ollama) for title, result in zip(models, results, strict=True)]
     sys.exit(not all(met))
 
 
