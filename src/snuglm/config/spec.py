@@ -20,7 +20,8 @@ FAMILIES = {
     "llama": {},
 }
 # A weight's role is one of these, "router", "vector" or "buffer". GPT-2 stores its matrices transposed.
-TABLE_ROLES, BLOCK_ROLES = ("embedding", "head", "table"), ("matrix", "transposed", "experts")
+# A "direct" matrix is used past its module, where an adapter would be missed.
+TABLE_ROLES, BLOCK_ROLES = ("embedding", "head", "table"), ("matrix", "transposed", "experts", "direct")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Foreign:
     tensors: tuple[tuple[str, tuple[int, ...], str], ...]  # Name, shape and role.
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    caches: bool = True  # False if it cannot go on from a cache, and reads its text again for each token.
     attention_only: bool = True  # False if any layer carries a state, or a convolution, along the tokens.
     multiplied: int = 0  # The weights of the blocks that one token is multiplied by.
     # In fp32: the bytes that a block keeps for backward, on average and at most, and its temporaries.

@@ -1,6 +1,7 @@
 """A `FrozenWeight` dressed as a tensor, so that transformers' modules use it unchanged."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,13 @@ from snuglm.model.frozen import FrozenWeight
 
 # These need no weights.
 QUESTIONS = {"size", "dim", "numel", "is_floating_point", "element_size", "__len__", "__hash__", "__repr__"}
-PRODUCTS = {"matmul", "mm", "__matmul__"}
+PRODUCTS = {"matmul", "mm", "bmm", "__matmul__"}
+CASTS = {"to", "type", "float", "contiguous", "detach", "data"}
+IN_PLACE = r"[a-z_]*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__"
+
+
+class Unusable(Exception):
+    """Says what a model does that would make its results wrong here."""
 
 
 class _Product(Function):
@@ -57,6 +64,8 @@ class StandIn(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if name in QUESTIONS:
                 return function(*args, **kwargs)
+            if re.fullmatch(IN_PLACE, name) and isinstance(args[0], StandIn):
+                raise Unusable("it rewrites its weights as it runs")
             result = _without_a_copy(name, args, kwargs)
             if result is not None:
                 return result
@@ -66,6 +75,11 @@ class StandIn(Tensor):
     def _dense(self) -> Tensor:
         whole = self.frozen.dense(torch.float32)
         return whole.T if self.transposed else whole.view(self.shape)
+
+    def _expert(self, index: int) -> "StandIn":
+        _, rows, columns = self.shape
+        part = self.frozen.part(index * rows, (index + 1) * rows)
+        return StandIn.of(part, (rows, columns), self.product_dtype)
 
     def _product(self, x: Tensor, flipped: bool, bias: Tensor | None) -> Tensor:
         """x @ self, or `flipped`, x @ self.T."""
@@ -92,10 +106,16 @@ def _without_a_copy(name: str, args: Any, kwargs: Any) -> Tensor | None:
         ids, table = args[:2]
         rows = table.frozen.lookup(ids.flatten()).view(*ids.shape, -1)
         return table.after_lookup(rows, ids) if table.after_lookup else rows
+    if name in CASTS and isinstance(args[0], StandIn):
+        asked = (*args[1:], *kwargs.values())
+        if all(not isinstance(each, Tensor) and each in (torch.float32, args[0].device) for each in asked):
+            return args[0]
     if kwargs:
         return None
     if name in PRODUCTS and matrix(1):
         return args[1]._product(args[0], False, None)
+    if name in PRODUCTS and isinstance(args[1], StandIn) and args[0].shape[:-2] == args[1].shape[:-2]:
+        return torch.stack([args[1]._expert(at)._product(x, False, None) for at, x in enumerate(args[0])])
     if name == "addmm" and matrix(2):
         return args[2]._product(args[1], False, args[0])
     first = args[0]
@@ -104,8 +124,5 @@ def _without_a_copy(name: str, args: Any, kwargs: Any) -> Tensor | None:
     if name == "__getitem__" and isinstance(first, StandIn) and first.ndim == 3:
         index = args[1]
         if isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0):
-            start, rows = int(index) * first.shape[1], first.shape[1]
-            return StandIn.of(
-                first.frozen.part(start, start + rows), tuple(first.shape[1:]), first.product_dtype
-            )
+            return first._expert(int(index))
     return None

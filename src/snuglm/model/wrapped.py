@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +22,10 @@ from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.projection import Weights
 from snuglm.model.recompute import recomputed
-from snuglm.model.stand_in import StandIn
+from snuglm.model.stand_in import StandIn, Unusable
 
-# The names under which the families take and return what they remember.
-STATE_NAMES = ("past_key_values", "cache_params", "state")
+# The names under which the families take and return what they remember. The first is the newest.
+STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 def parse_config(text: str) -> Any:
@@ -46,6 +47,21 @@ def transformers_model(config_text: str) -> Any:
             attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             experts_implementation="eager",
         ).eval()
+
+
+def first_buffers(config_text: str, names: list[str]) -> dict[str, Tensor]:
+    """As transformers computes them, in a model whose parameters stay on the meta device."""
+    if not names:
+        return {}
+    model = transformers_model(config_text)
+    for name in names:
+        path, _, key = name.rpartition(".")
+        model.get_submodule(path)._buffers[key] = torch.zeros_like(model.get_buffer(name), device="cpu")
+    for module in model.modules():
+        module._is_hf_initialized = False
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    return {name: model.get_buffer(name) for name in names}
 
 
 @contextlib.contextmanager
@@ -79,7 +95,7 @@ class Wrapped(CausalLM):
         inner = transformers_model(self.foreign.config)
         # Its children become ours, so that the parameters keep their names.
         object.__setattr__(self, "inner", inner)
-        self._modules.update(inner._modules)
+        self._modules, self._parameters, self._buffers = inner._modules, inner._parameters, inner._buffers
         for name, role in spec.roles().items():
             if role == "buffer":  # Stored, so it is loaded like a weight, and never trained.
                 owner, key = self._owner(name)
@@ -90,13 +106,16 @@ class Wrapped(CausalLM):
         names = {parameter: name for name, parameter in self.named_parameters()}
         for alias, parameter in self.named_parameters(remove_duplicate=False):
             self._owners.setdefault(names[parameter], []).append(self._owner(alias))
-        self._read_by_head: Tensor | None = None
+        self._read_by_head: list[Tensor] = []
         self._head_output: Tensor | None = None
         inner.get_output_embeddings().forward = self._stop_at_head
         for index, block in enumerate(self.blocks):
             block.forward = functools.partial(self._run_block, index, block, block.forward)
 
     inner: Any
+
+    def train(self, mode: bool = True) -> Self:
+        return self
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -132,21 +151,10 @@ class Wrapped(CausalLM):
             self.get_submodule(name).register_forward_hook(_add_adapter)
 
     def make_buffers(self, device: torch.device) -> None:
-        """A second model, whose parameters stay on the meta device, computes them as transformers does."""
-        twin = transformers_model(self.foreign.config)
-        names = [
-            name for name, _ in twin.named_buffers(remove_duplicate=False) if name not in self.spec.roles()
-        ]
-        for name in names:
-            path, _, key = name.rpartition(".")
-            twin.get_submodule(path)._buffers[key] = torch.zeros_like(twin.get_buffer(name), device="cpu")
-        for module in twin.modules():
-            module._is_hf_initialized = False
-        with torch.random.fork_rng(devices=[]):
-            twin.initialize_weights()
-        for name in names:
+        names = [name for name, _ in self.named_buffers(remove_duplicate=False)]
+        for name, buffer in first_buffers(self.foreign.config, names).items():
             owner, key = self._owner(name)
-            owner._buffers[key] = twin.get_buffer(name).to(device)
+            owner._buffers[key] = buffer.to(device)
 
     def output_weights(self) -> Weights:
         head = self.inner.get_output_embeddings()
@@ -180,25 +188,35 @@ class Wrapped(CausalLM):
             tokens = torch.cat([torch.cat([*cache.tokens, tokens], dim=1)[:, : cache.length], tokens], dim=1)
             cache.tokens = []
         cache.tokens.append(tokens)
-        x, output = self.run(tokens, use_cache=True, **state)
-        cache.state = {name: output[name] for name in STATE_NAMES if output.get(name) is not None}
+        if self.foreign.caches:
+            x, cache.state = self.run_cached(tokens, state, cache.length)
+        else:
+            x = self.run(tokens)[0]
         cache.length += count
         return x[:, -count:]
 
+    def run_cached(self, tokens: Tensor, state: dict[str, Any], start: int) -> tuple[Tensor, dict[str, Any]]:
+        """With a `state`, the tokens begin at `start`, which some families cannot tell from the state."""
+        if state and self._takes_positions:
+            positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
+            state = state | {"position_ids": positions[None]}
+        x, output = self.run(tokens, use_cache=True, **state)
+        return x, {name: value for name, value in output.items() if name in STATE_NAMES}
+
     def run(self, tokens: Tensor, head_output: Tensor | None = None, **options: Any) -> tuple[Tensor, Any]:
         """What the head is given, and the model's output. The head itself is skipped."""
-        self._head_output = head_output
+        self._head_output, self._read_by_head = head_output, []
         outside = (
             [each for each in self.inner.modules() if each not in self._in_blocks] if self._narrow else []
         )
         with self._computing(outside, tokens.device), quiet(), _without_a_wait():
             output = self.inner(input_ids=tokens, return_dict=True, **{"use_cache": False} | options)
-        x, self._read_by_head = self._read_by_head, None
-        assert x is not None, "The model did not call its head."
-        return x, output
+        if [x.shape[:-1] for x in self._read_by_head] != [tokens.shape]:
+            raise Unusable("it does not give its head one state for each token")
+        return self._read_by_head.pop(), output
 
     def _stop_at_head(self, x: Tensor, *others: Any, **options: Any) -> Tensor:
-        self._read_by_head = x
+        self._read_by_head.append(x)
         return x.new_zeros(*x.shape[:-1], 1) if self._head_output is None else self._head_output
 
     def _run_block(
@@ -211,6 +229,10 @@ class Wrapped(CausalLM):
         return (
             recomputed(compute) if index < self.recomputed_blocks and torch.is_grad_enabled() else compute()
         )
+
+    @functools.cached_property
+    def _takes_positions(self) -> bool:
+        return "position_ids" in inspect.signature(self.inner.forward).parameters
 
     @functools.cached_property
     def _in_blocks(self) -> set[nn.Module]:

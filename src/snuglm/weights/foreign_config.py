@@ -1,5 +1,6 @@
 """The spec of a model that transformers runs, from its config alone. One that cannot work is refused here."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -7,13 +8,16 @@ from typing import Any, NoReturn
 
 import transformers
 from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from snuglm.config.spec import Foreign, ModelSpec
 from snuglm.core.errors import UserError, first_line
 from snuglm.core.events import Notice, Reporter
+from snuglm.model.stand_in import Unusable
 from snuglm.model.wrapped import parse_config, transformers_model
 from snuglm.weights.foreign_probe import probed
+from snuglm.weights.foreign_trial import tried
 
 # These could name code or further files to load.
 NEVER_READ = re.compile(r"_.*|auto_map|configuration_files|custom_pipelines|.*_implementation")
@@ -34,7 +38,7 @@ def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> 
             refuse(f"model_type = {family} needs the model's own code (auto_map), which snuglm never runs")
         refuse(f"transformers {version} does not know model_type = {family}; a newer one may")
     names = [str(name) for name in values.get("architectures") or []]
-    if names and not any(name.endswith(GENERATES) and hasattr(transformers, name) for name in names):
+    if names and not any(map(_generates, names)):
         refuse(f"architectures = {names} is not a causal language model of transformers")
     if values.get("quantization_config"):
         refuse("its weights are quantized (quantization_config); give the original, with --base-dtype nf4")
@@ -42,16 +46,15 @@ def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> 
         report(Notice(f"{place} names code of its own, which is not run; transformers' {family} is."))
     try:
         whole = parse_config(json.dumps(_without_code(values)))
-        config = whole.get_text_config(decoder=True)
+        config = _text_config(whole)
         if whole.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             refuse(f"model_type = {family} is not a causal language model")
-        if getattr(config, "use_bidirectional_attention", None) in (True, "all") or _is_encoder(config):
-            refuse("its attention is not causal, so it would see the tokens that it is to predict")
         if config is not whole:
             report(Notice(f"{place} is multimodal. Only its text model is used, and exported."))
-            config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
         config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-        return probed(_described(config.to_json_string()))
+        return spec_of(config.to_json_string())
+    except Unusable as why:
+        refuse(f"this {family} model cannot be used, since {why}")
     except UserError:
         raise
     except Exception as error:  # A family's code can fail in any way on a config that it does not expect.
@@ -59,6 +62,26 @@ def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> 
         raise UserError(
             f"{place}: this {family} model cannot be run ({cause}). Mend the file, or choose another model."
         ) from error
+
+
+@functools.lru_cache(maxsize=8)
+def spec_of(config_text: str) -> ModelSpec:
+    return probed(tried(_described(config_text)))
+
+
+def _generates(architecture: str) -> bool:
+    """Not a classifier or a bare encoder, which has no head to predict tokens with."""
+    return architecture.endswith(GENERATES) or architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+
+def _text_config(whole: Any) -> Any:
+    """That of the text model alone, wherever transformers has a class for it."""
+    text = whole.get_text_config(decoder=True)
+    if text is whole or type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return whole
+    if hasattr(whole, "tie_word_embeddings"):
+        text.tie_word_embeddings = whole.tie_word_embeddings
+    return text
 
 
 def _without_code(values: Any) -> Any:
@@ -71,31 +94,34 @@ def _without_code(values: Any) -> Any:
     }
 
 
-def _is_encoder(config: Any) -> bool:
-    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
+def _is_mamba(mixer: nn.Module) -> bool:
+    """Its fused kernel multiplies by out_proj itself, so peft refuses an adapter there."""
+    return hasattr(mixer, "A_log") and hasattr(mixer, "D")
 
 
 def _described(text: str) -> ModelSpec:
     model = transformers_model(text)
-    config, embedding, head = model.config, model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    if head is None or not lists:
+        raise Unusable("it has no head, or no list of blocks")
     blocks = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
 
     def role(name: str, shape: tuple[int, ...]) -> str:
         owner = model.get_submodule(name.rpartition(".")[0])
-        if len(shape) < 2 or isinstance(owner, nn.Conv1d):
+        if len(shape) < 2 or isinstance(owner, nn.Conv1d | nn.Conv2d | nn.Conv3d):
             return "vector"
         if owner is embedding or owner is head:
             return "embedding" if owner is embedding else "head"
         if isinstance(owner, nn.Embedding):
             return "table"
         if not name.startswith(f"{blocks}."):
-            return "vector"
+            return "table" if isinstance(owner, nn.Linear) else "vector"
         if ROUTER.search(name):
             return "router"
-        if isinstance(owner, nn.Linear | Conv1D):
+        if name.endswith(".out_proj.weight") and _is_mamba(model.get_submodule(name.rsplit(".", 2)[0])):
+            return "direct"
+        if isinstance(owner, nn.Linear | Conv1D) and name.endswith(".weight"):
             return "matrix" if isinstance(owner, nn.Linear) else "transposed"
         return "experts" if len(shape) == 3 and min(shape) > 1 else "vector"
 
@@ -103,15 +129,16 @@ def _described(text: str) -> ModelSpec:
     stored = model.state_dict()
     tensors += [(name, tuple(each.shape), "buffer") for name, each in model.named_buffers() if name in stored]
 
+    config = model.config.get_text_config(decoder=True)
+    sizes = config.to_dict()  # As an attribute, a size that differs between the layers is refused.
+
     def size(*keys: str, otherwise: int) -> int:
-        found = (getattr(config, key, None) for key in keys)
+        found = (sizes.get(config.attribute_map.get(key, key)) for key in keys)
         return next((each for each in found if isinstance(each, int) and each > 0), otherwise)
 
     vocab_size, width = head.weight.shape[0], size("hidden_size", otherwise=head.weight.shape[1])
     heads = size("num_attention_heads", otherwise=1)
     kv_heads = size("num_key_value_heads", otherwise=heads)
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    stateful = kinds or getattr(model, "_is_stateful", False) or any(isinstance(each, nn.Conv1d) for each in model.modules())
     return ModelSpec(
         vocab_size=vocab_size,
         layers=len(lists[blocks]),
@@ -123,5 +150,5 @@ def _described(text: str) -> ModelSpec:
         context=size(*CONTEXT_KEYS, otherwise=UNLIMITED_CONTEXT),
         tie=head.weight is embedding.weight,
         qk_norm=False,
-        foreign=Foreign(config.model_type, text, blocks, tuple(tensors), attention_only=not stateful),
+        foreign=Foreign(model.config.model_type, text, blocks, tuple(tensors)),
     )

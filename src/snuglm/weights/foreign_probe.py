@@ -1,7 +1,4 @@
-"""One pass through a model of transformers with no weights, to learn what its config does not say.
-
-It shows that the family runs here, what it does to its logits, and what a block keeps for backward.
-"""
+"""One pass through a model of transformers with no weights, to count its work and what a block keeps."""
 
 import dataclasses
 import math
@@ -16,16 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snuglm.config.adapter import Adapter
-from snuglm.config.execution import Kernels
-from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
+from snuglm.config.spec import BLOCK_ROLES, ModelSpec
 from snuglm.model.frozen import FrozenWeight
-from snuglm.model.weights import empty_model, materialise
+from snuglm.weights.foreign_trial import CPU, weightless
 
 # No model has such a size, so a tensor that is this long twice over holds attention's scores.
 # Families that work in chunks pad to 64 or 256 tokens.
 TOKENS, TOKENS_IF_CHUNKED = 62, 250
-CPU = torch.device("cpu")
-RAMP = (1e-3, -30.0, -3.0, 1.0, 10.0, 100.0, 1e7)
 
 
 class _Absent(FrozenWeight):
@@ -73,17 +67,11 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
 
+@torch.inference_mode(False)
 def probed(spec: ModelSpec) -> ModelSpec:
     assert spec.foreign is not None
-    model: Any = empty_model(spec, Kernels(), torch.float32, Adapter(rank=1, alpha=1))
     work: Counter[str] = Counter()
-    for name, shape in spec.shapes().items():
-        if spec.roles()[name] in (*TABLE_ROLES, *BLOCK_ROLES):
-            held = shape[::-1] if spec.roles()[name] == "transposed" else shape
-            model.hold(name, _Absent((math.prod(held[:-1]), held[-1]), work))
-    materialise(model, CPU)
-    for parameter in model.parameters():
-        parameter.detach().zero_()
+    model = weightless(spec, lambda shape, name: _Absent(shape, work), Adapter(rank=1, alpha=1))
     chunked = 'chunk_size"' in spec.foreign.config
     tokens = min(spec.context, TOKENS_IF_CHUNKED if chunked else TOKENS)
     counter, before = _LiveBytes(tokens), Counter[str]()
@@ -110,15 +98,11 @@ def probed(spec: ModelSpec) -> ModelSpec:
     for block in model.blocks:
         block.register_forward_pre_hook(enter)
         block.register_forward_hook(leave)
-    ramp = torch.tensor(RAMP).view(1, 1, -1)
-    with torch.inference_mode(False), torch.enable_grad(), counter:
-        logits = model.run(torch.zeros(1, tokens, dtype=torch.long), ramp.clone())[1].logits
-    scale, cap = _scale_and_cap(ramp.flatten(), logits.detach().flatten().float())
+    with torch.enable_grad(), counter:
+        model.run(torch.zeros(1, tokens, dtype=torch.long))
     saved, pairs, temporary = zip(*blocks, strict=True)
     foreign = dataclasses.replace(
         spec.foreign,
-        logit_scale=scale,
-        logit_cap=cap,
         multiplied=work["multiplied"] // tokens or spec.count(*BLOCK_ROLES),
         saved_per_token=int(statistics.mean(saved)) // tokens,
         most_saved_per_token=max(saved) // tokens,
@@ -126,14 +110,3 @@ def probed(spec: ModelSpec) -> ModelSpec:
         temporary_per_token=max(temporary) // tokens,
     )
     return dataclasses.replace(spec, foreign=foreign)
-
-
-def _scale_and_cap(given: Tensor, found: Tensor) -> tuple[float, float | None]:
-    if found.shape == given.shape:
-        scale = float(f"{found[0] / given[0]:.6g}")
-        if torch.allclose(found, given * scale, rtol=1e-4):
-            return float(found[3] / given[3]), None
-        cap = float(found[-1])
-        if torch.allclose(found, torch.tanh(given * scale / cap) * cap, rtol=1e-4):
-            return scale, cap
-    raise NotImplementedError("it changes its logits by more than a scale and a cap")

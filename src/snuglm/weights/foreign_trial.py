@@ -1,0 +1,173 @@
+"""A few tokens through a model of transformers on made-up weights, to learn how it behaves.
+
+Nothing here knows a family. A model that would learn or score wrongly is found out by what it does.
+"""
+
+import dataclasses
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snuglm.config.adapter import Adapter
+from snuglm.config.execution import Kernels
+from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
+from snuglm.model.frozen import FrozenWeight
+from snuglm.model.stand_in import Unusable
+from snuglm.model.weights import empty_model, materialise
+from snuglm.model.wrapped import first_buffers
+
+CPU = torch.device("cpu")
+TOKENS, SHARED = 12, 7
+RAMP = (1e-3, -30.0, -3.0, 1.0, 10.0, 100.0, 1e7)
+# Their states are all that a model without recurrence or convolution caches.
+KEYS_AND_VALUES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
+class MadeUp(FrozenWeight):
+    """Takes no memory and next to no time: each output is one of the inputs. Counts how it is used."""
+
+    def __init__(self, shape: tuple[int, int], name: str, uses: Counter[str], offset: int = 0) -> None:
+        super().__init__(shape, torch.float32, CPU)
+        self.name, self.uses, self.offset = name, uses, offset
+
+    def picked(self, x: Tensor, count: int) -> Tensor:
+        start = zlib.crc32(f"{self.name}{self.offset}".encode())
+        places = torch.arange(start, start + count)
+        return x.index_select(1, (places + places // x.shape[1]) % x.shape[1])
+
+    def linear(self, x: Tensor) -> Tensor:
+        self.uses[self.name] += 1
+        return self.picked(x, self.shape[0])
+
+    def times(self, x: Tensor, total: Tensor | None = None) -> Tensor:
+        self.uses[self.name] += 1
+        return self.picked(x, self.shape[1])
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        self.uses[self.name] += 1
+        return torch.arange(self.shape[1]).sin().div(self.shape[1]).to(dtype).expand(self.shape)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return torch.outer(ids + 1.0, torch.arange(1.0, self.shape[1] + 1).sqrt()).sin()
+
+    def part(self, start: int, stop: int) -> FrozenWeight:
+        return MadeUp((stop - start, self.shape[1]), self.name, self.uses, start)
+
+
+def weightless(
+    spec: ModelSpec, weight: Callable[[tuple[int, int], str], FrozenWeight], adapter: Adapter | None = None
+) -> Any:
+    """The model with `weight` in place of each matrix, and any plausible values in the little that is left."""
+    assert spec.foreign is not None
+    model, roles = empty_model(spec, Kernels(), torch.float32, adapter, frozen=True), spec.roles()
+    for name, shape in spec.shapes().items():
+        if roles[name] in (*TABLE_ROLES, *BLOCK_ROLES) or (roles[name] == "router" and len(shape) == 2):
+            held = shape[::-1] if roles[name] == "transposed" else shape
+            model.hold(name, weight((math.prod(held[:-1]), held[-1]), name))
+    materialise(model, CPU)
+    buffers = first_buffers(spec.foreign.config, [name for name in roles if roles[name] == "buffer"])
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if name in buffers:
+            parameter.copy_(buffers[name])
+        elif name.endswith("bias") or not parameter.is_floating_point():
+            parameter.zero_()
+        elif parameter.ndim < 2:
+            parameter.uniform_(0.5, 1, generator=generator)
+        else:
+            parameter.detach().normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
+    return model
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def tried(spec: ModelSpec) -> ModelSpec:
+    """With what was learned. Raises `Unusable`."""
+    assert spec.foreign is not None
+    uses: Counter[str] = Counter()
+    model = weightless(spec, lambda shape, name: MadeUp(shape, name, uses))
+    versions = [parameter._version for parameter in model.parameters()]
+    generator = torch.Generator().manual_seed(0)
+    rows, others = torch.randint(spec.vocab_size // 4, spec.vocab_size // 2, (2, 2, TOKENS), generator=generator)
+    others[1, :SHARED] = rows[1, :SHARED]
+
+    calls = _count_plain_calls(model)
+    ramp = torch.tensor(RAMP).repeat(spec.vocab_size)[: spec.vocab_size].view(1, 1, -1)
+    hidden, output = model.run(rows, ramp.clone())
+    scale, cap = _scale_and_cap(ramp, output.logits.float())
+    direct = {name for name in spec.matrices() if calls[name] != uses[f"{name}.weight"]}
+    if versions != [parameter._version for parameter in model.parameters()]:
+        raise Unusable("it rewrites its weights as it runs")
+    if not hidden.isfinite().all():
+        raise Unusable("it computes values that are not finite")
+    if not _near(model.run(others)[0][1, :SHARED], hidden[1, :SHARED], 1e-4):
+        raise Unusable("it is not causal: what it predicts depends on later tokens, or on other examples")
+    if not _near(model.run(rows[1:, :SHARED])[0][0], hidden[1, :SHARED]):
+        raise Unusable("what it predicts depends on how far an example is padded")
+
+    caches, attention_only = _cache_use(model, rows[1:], hidden[1])
+    tensors = tuple(
+        (name, shape, "direct" if role == "matrix" and name.removesuffix(".weight") in direct else role)
+        for name, shape, role in spec.foreign.tensors
+    )
+    foreign = dataclasses.replace(
+        spec.foreign,
+        tensors=tensors,
+        logit_scale=scale,
+        logit_cap=cap,
+        caches=caches,
+        attention_only=attention_only,
+    )
+    return dataclasses.replace(spec, foreign=foreign)
+
+
+def _near(found: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
+    return bool((found - expected).norm() <= share * expected.norm())
+
+
+def _count_plain_calls(model: Any) -> Counter[str]:
+    """An adapter adds to a module's output. That is right only if each use of its matrix is such a call."""
+    calls: Counter[str] = Counter()
+
+    def count(module: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        weight = module.weight.frozen
+        if inputs and isinstance(output, Tensor) and inputs[0].shape[-1] == weight.shape[1]:
+            plain = weight.picked(inputs[0].reshape(-1, weight.shape[1]), weight.shape[0])
+            if plain.view(*inputs[0].shape[:-1], weight.shape[0]).equal(output):
+                calls[weight.name.removesuffix(".weight")] += 1
+
+    for name in model.spec.matrices():
+        model.get_submodule(name).register_forward_hook(count)
+    return calls
+
+
+def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[bool, bool]:
+    """Whether it goes on rightly from its cache by one token, and whether by several."""
+    caches = False
+    try:
+        _, state = model.run_cached(row[:, :SHARED], {}, 0)
+        x, state = model.run_cached(row[:, SHARED : SHARED + 1], state, SHARED)
+        caches = bool(state) and _near(x[0], expected[SHARED : SHARED + 1])
+        kinds = {type(layer).__name__ for each in state.values() for layer in getattr(each, "layers", [None])}
+        if not caches or kinds - KEYS_AND_VALUES:
+            return caches, False
+        return True, _near(model.run_cached(row[:, SHARED + 1 :], state, SHARED + 1)[0][0], expected[SHARED + 1 :])
+    except Exception:  # However a family's cache fails, reading the text again is always right.
+        return caches, False
+
+
+def _scale_and_cap(given: Tensor, found: Tensor) -> tuple[float, float | None]:
+    if found.shape == given.shape:
+        given, found = given.flatten(), found.flatten()
+        scale = float(f"{found[0] / given[0]:.6g}")
+        if torch.allclose(found, given * scale, rtol=1e-4):
+            return float(found[RAMP.index(1.0)]), None
+        cap = float(found.max())
+        if torch.allclose(found, torch.tanh(given * scale / cap) * cap, rtol=1e-4):
+            return scale, cap
+    raise Unusable("it changes its logits by more than a scale and a cap")

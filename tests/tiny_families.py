@@ -1,0 +1,271 @@
+"""A tiny random model of any family, made by transformers, and what must hold of it in snuglm.
+
+The tests run these checks on a few families, and benchmarks/families.py on all.
+"""
+
+import contextlib
+import itertools
+import re
+
+import peft
+import torch
+import torch.nn.functional as F
+import transformers
+from models import small_tokenizer, some_ids, write_rows
+from runs import assert_identical, checkpoints, metrics, tensors
+from support import prose, snug
+
+import snuglm
+from snuglm.config.adapter import Adapter
+from snuglm.config.execution import Kernels
+from snuglm.core.events import silent
+from snuglm.model.weights import empty_model, materialise
+from snuglm.weights.holding import hold_frozen, needs_holding
+from snuglm.weights.locate import open_model
+
+CPU = torch.device("cpu")
+NAMED = (
+    *("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
+    *("mistral", "ministral", "ministral3", "phi3", "smollm3", "lfm2", "granite", "granitemoehybrid"),
+    *("olmo2", "olmo3", "gpt_oss", "gpt2", "gpt_neox"),
+)
+LAYERS, MOST_PARAMETERS = 4, 20_000_000
+# By the whole name of a setting. The first that matches counts.
+SIZES = {
+    r"(unpadded_)?vocab_size(_per_layer_input)?": 384,
+    r"hidden_size|d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|.*embedding_size": 32,
+    r"num_hidden_layers|n_layers?|num_layers|(num_)?(en|de)coder_layers|num_blocks|depth": LAYERS,
+    r"mamba_(n|num)_heads": 8,
+    r".*(key_value|kv)_heads|num_query_groups|linear_num_key_heads": 2,
+    r".*heads|n_head": 4,
+    r"qk_head_dim": 16,
+    r".*head_?dim|.*d_head|dim_head|kv_channels|query_pre_attn_scalar|attention_head_size": 8,
+    r"rotary_dim|.*(dt|time_step)_rank": 4,
+    r".*_per_tok|moe_topk|moe_k|top_k_experts": 2,
+    r"(num|n|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
+    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"mamba_d_ssm": 64,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d_inner|dff|dim_ff|feed_forward_size": 48,
+    r".*_rank|.*_lowrank|.*state_size|mamba_d_state|hidden_size_per_layer_input|ple_embed_dim": 16,
+    r"sliding_window(_size)?|(attention_)?window_size|(mamba_|attention_)?chunk_size": 8,
+    r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|max_target_positions": 128,
+    r"ngram_vocab_size_base": 256,
+    r"num_kv_shared_layers": 0,
+}
+MIXED = ["sliding_attention", "full_attention"] * 2
+GEMMA4 = {"layer_types": MIXED, "global_head_dim": 16, "final_logit_softcapping": 2.0}
+# What a family's defaults leave off, or no rule can guess.
+OPTIONS = {
+    "gemma3_text": {"final_logit_softcapping": 2.0},
+    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2},
+    "gemma4_unified_text": GEMMA4,
+    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "logits_scaling": 3.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "qwen3_moe": {"head_dim": 8},
+}
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def shrunken(config):
+    """The settings that make this config tiny."""
+    found = {}
+    for key, value in config.to_dict().items():
+        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
+        unset = value is None and re.search("experts|key_value_heads", key)
+        if key in config.sub_configs and value:
+            found[key] = shrunken(getattr(config, key))
+        elif size is not None and (unset or (type(value) is int and value > 0)):
+            found[key] = size
+        elif key in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
+            found[key] = 0
+    return found
+
+
+def tiny_configs(family, **changes):
+    """Ways to shrink a family's default config, the most telling first."""
+    kind = transformers.CONFIG_MAPPING[family]
+    default = kind()
+    sizes = shrunken(default)
+    kinds = list(dict.fromkeys(getattr(default, "layer_types", None) or ()))
+    layers = [{"layer_types": list(itertools.islice(itertools.cycle(kinds), LAYERS))}] if kinds[1:] else []
+    decoder = {"is_decoder": True} if hasattr(default, "is_decoder") else {}
+    heads = ({}, {"num_key_value_heads": 4}, {"head_dim": 8})
+    for mixed, head in itertools.product([*layers, {}], heads):
+        with contextlib.suppress(Exception):
+            yield kind(**sizes | decoder | mixed | head | OPTIONS.get(family, {}) | changes)
+
+
+def tiny_model(folder, family, loader=transformers.AutoModelForCausalLM, **changes):
+    """Save a random model whose every weight matters, and return it as transformers reads it back."""
+    fault = ValueError("No tiny config is valid.")
+    for config in tiny_configs(family, **changes):
+        try:
+            with torch.device("meta"):
+                assert loader.from_config(config).num_parameters() < MOST_PARAMETERS, "It is still large."
+            torch.manual_seed(0)
+            model = loader.from_config(config).eval().requires_grad_(False)
+            for name, weight in model.named_parameters():
+                if weight.is_floating_point():
+                    weight.add_(torch.randn_like(weight), alpha=0.1 if "norm" in name else 0.15)
+            assert logits_of(model, some_ids(30)).isfinite().all(), "Its logits are not finite."
+        except Exception as error:
+            fault = error
+            continue
+        model.save_pretrained(folder)
+        small_tokenizer().save(folder)
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+        return in_transformers(folder, loader)
+    raise fault
+
+
+def in_transformers(folder, loader=transformers.AutoModelForCausalLM):
+    model, faults = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(faults.values()), faults
+    return model.eval().requires_grad_(False)
+
+
+def logits_of(model, ids):
+    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def assert_near(ours, theirs, share=1e-4):
+    """To a share of the largest value, since the families' logits differ a thousandfold in size."""
+    torch.testing.assert_close(ours, theirs, atol=share * float(theirs.abs().max()) + 1e-8, rtol=0)
+
+
+def conversations(path, count=12):
+    lines = prose(3).splitlines()
+    turns = [(line.split()[0], line[: 12 + 2 * at]) for at, line in enumerate(lines[:count])]
+    roles = ("user", "assistant")
+    rows = [[{"role": r, "content": c} for r, c in zip(roles, turn, strict=True)] for turn in turns]
+    return write_rows(path, [{"messages": row} for row in rows])
+
+
+def tune(folder, out, *flags, steps=4):
+    data = conversations(out.parent / "chats.jsonl")
+    fixed = ["--steps", steps, "--batch-size", 3, "--precision", "fp32", "--device", "cpu", "--json", "--debug"]
+    return snug("sft", "--init", folder, "--data", data, "--out", out, *fixed, *flags).json
+
+
+def export(run, out, *flags):
+    return snug("export", run, "--out", out, "--json", "--debug", *flags).json
+
+
+def frozen_model(folder, adapter=None, dtype="fp32", offload="none"):
+    stored = open_model(str(folder))
+    model = empty_model(stored.spec, Kernels(), torch.float32, adapter, frozen=True)
+    if needs_holding(model, dtype, offload):
+        hold_frozen(model, stored, dtype, offload, CPU, silent)
+    materialise(model, CPU)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            parameter.detach().normal_(0, 0.05, generator=generator)
+        else:
+            parameter.copy_(stored.weight(name))
+    return model
+
+
+def gradients(model, ids):
+    ids = torch.tensor(ids)
+    model.zero_grad()
+    loss = model.cross_entropy(model.hidden(ids[None, :-1]), ids[1:])
+    loss.backward()
+    return loss.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+@torch.no_grad()
+def check_logits(folder, reference):
+    """Alone, padded beside another row, packed behind another example, and continued from a cache."""
+    model, ids = frozen_model(folder), some_ids(30)
+    expected, row, other = logits_of(reference, ids), torch.tensor([ids]), torch.tensor([ids[::-1]])
+    assert_near(model.logits(model.hidden(row)), expected)
+    padded = torch.cat((other, F.pad(row[:, :20], (0, 10))))
+    assert_near(model.logits(model.hidden(padded))[30:50], expected[:20], 1e-3)
+    assert_near(model.logits(model.hidden(torch.cat((other, row), 1), lengths=[30, 30]))[30:], expected)
+    cache = model.new_cache(64, CPU)
+    for start, stop in ((0, 11), (11, 12), (12, 13), (13, 24), (24, 25), (9, 12)):
+        cache.length = start
+        assert_near(model.logits(model.hidden(row[:, start:stop], cache=cache)), expected[start:stop], 1e-3)
+
+
+def check_gradients(folder, reference):
+    """Against peft's, with and without recomputation."""
+    model, ids = frozen_model(folder, Adapter(rank=2, alpha=6)), some_ids(30)
+    targets = list(model.spec.matrices())
+    config = peft.LoraConfig(
+        r=2, lora_alpha=6, target_modules=targets, fan_in_fan_out=bool(model.spec.count("transposed"))
+    )
+    theirs = peft.get_peft_model(in_transformers(folder), config).eval()
+    pairs = {
+        f"{name}.lora_{half}": theirs.get_parameter(f"base_model.model.{name}.lora_{half.upper()}.default.weight")
+        for name in targets
+        for half in "ab"
+    }
+    for name, parameter in pairs.items():
+        parameter.detach().copy_(model.get_parameter(name).detach())
+    expected = F.cross_entropy(logits_of(theirs, ids[:-1]), torch.tensor(ids[1:]), reduction="sum")
+    expected.backward()
+    for model.recomputed_blocks in (0, len(model.blocks)):
+        loss, found = gradients(model, ids)
+        assert_near(loss, expected.detach())
+        assert found.keys() == {name for name, parameter in pairs.items() if parameter.grad is not None}
+        for name, gradient in found.items():
+            assert_near(gradient, pairs[name].grad, 5e-3)
+
+
+def check_nf4(folder, reference):
+    """Against transformers on weights that bitsandbytes has rounded. Streaming must change nothing."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    adapter, ids, rounded = Adapter(rank=2, alpha=4), some_ids(30), in_transformers(folder)
+    model = frozen_model(folder, dtype="nf4")
+    for name, role in model.spec.roles().items():
+        if role in ("matrix", "transposed", "experts"):
+            weight = rounded.get_parameter(name).T if role == "transposed" else rounded.get_parameter(name)
+            codes = quantize_4bit(weight.reshape(1, -1), blocksize=64, quant_type="nf4")
+            weight.copy_(dequantize_4bit(*codes).view(weight.shape))
+    with torch.no_grad():
+        assert_near(model.logits(model.hidden(torch.tensor([ids]))), logits_of(rounded, ids))
+    for dtype in ("fp32", "nf4"):
+        resident, streamed = (gradients(frozen_model(folder, adapter, dtype, to), ids) for to in ("none", "disk"))
+        torch.testing.assert_close(streamed, resident, atol=1e-5, rtol=1e-4)
+
+
+def check_tuning(folder, reference, *flags):
+    """It learns, resumes bit for bit, and its export gives its logits in transformers. Returns the run."""
+    import shutil
+
+    place = folder.with_name(f"{folder.name}-{'-'.join(map(str, flags))}".replace("|", ""))
+    place.mkdir()
+    whole, resumed, ids = place / "whole", place / "resumed", some_ids(30)
+    flags = (*flags, "--save-every", 2)
+    tune(folder, whole, *flags)
+    shutil.copytree(whole, resumed)
+    shutil.rmtree(checkpoints(resumed)[-1])
+    assert checkpoints(resumed)
+    tune(folder, resumed, *flags)
+    assert_identical(whole, resumed)
+    assert len(metrics(whole)) == 4
+    export(whole, place / "merged", "--dtype", "fp32")
+    tuned = logits_of(in_transformers(place / "merged"), ids)
+    assert_near(snuglm.load(whole, device="cpu", report=silent).logits(ids), tuned)
+    assert not torch.allclose(tuned, logits_of(reference, ids))
+    if any("lora" in name for name in tensors(whole)):
+        export(whole, place / "adapter", "--format", "peft", "--dtype", "fp32")
+        assert_near(logits_of(in_peft(place / "adapter"), ids), tuned, 1e-3)
+    return whole
+
+
+def in_peft(folder):
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.eval().requires_grad_(False)
