@@ -30,6 +30,8 @@ REAL = ("openai-community/gpt2", "EleutherAI/pythia-70m")
 CHECKS = {
     "logits": tiny.check_logits,
     "gradients": tiny.check_gradients,
+    "export": tiny.check_export,
+    "bf16": tiny.check_bf16,
     "nf4": tiny.check_nf4,
     "lora": lambda *model: tiny.check_tuning(*model, "--lora-rank", 2),
     "full": tiny.check_tuning,

@@ -6,6 +6,8 @@ The tests run these checks on a few families, and benchmarks/families.py on all.
 import contextlib
 import itertools
 import re
+import shutil
+from unittest import mock
 
 import peft
 import torch
@@ -13,11 +15,13 @@ import torch.nn.functional as F
 import transformers
 from models import small_tokenizer, some_ids, write_rows
 from runs import assert_identical, checkpoints, metrics, tensors
+from safetensors.torch import load_file
 from support import prose, snug
 
 import snuglm
 from snuglm.config.adapter import Adapter
 from snuglm.config.execution import Kernels
+from snuglm.config.spec import BLOCK_ROLES
 from snuglm.core.events import silent
 from snuglm.model.weights import empty_model, materialise
 from snuglm.weights.holding import hold_frozen, needs_holding
@@ -68,6 +72,11 @@ OPTIONS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "qwen3_moe": {"head_dim": 8},
+    "dots1": {"n_shared_experts": 1},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48, "moe_num_experts": 4, "moe_top_k": 2},
+    },
 }
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -160,9 +169,9 @@ def export(run, out, *flags):
     return snug("export", run, "--out", out, "--json", "--debug", *flags).json
 
 
-def frozen_model(folder, adapter=None, dtype="fp32", offload="none"):
+def frozen_model(folder, adapter=None, dtype="fp32", offload="none", precision="fp32"):
     stored = open_model(str(folder))
-    model = empty_model(stored.spec, Kernels(), torch.float32, adapter, frozen=True)
+    model = empty_model(stored.spec, Kernels(precision=precision), torch.float32, adapter, frozen=True)
     if needs_holding(model, dtype, offload):
         hold_frozen(model, stored, dtype, offload, CPU, silent)
     materialise(model, CPU)
@@ -201,14 +210,18 @@ def check_logits(folder, reference):
 def check_gradients(folder, reference):
     """Against peft's, with and without recomputation."""
     model, ids = frozen_model(folder, Adapter(rank=2, alpha=6)), some_ids(30)
-    targets = list(model.spec.matrices())
+    theirs, matrices = in_transformers(folder), model.spec.matrices()
+    paths = {name.replace(".language_model.", "."): name for name, _ in theirs.named_modules()}
     config = peft.LoraConfig(
-        r=2, lora_alpha=6, target_modules=targets, fan_in_fan_out=bool(model.spec.count("transposed"))
+        r=2,
+        lora_alpha=6,
+        target_modules=[paths[name] for name in matrices],
+        fan_in_fan_out=bool(model.spec.count("transposed")),
     )
-    theirs = peft.get_peft_model(in_transformers(folder), config).eval()
+    peft.inject_adapter_in_model(config, theirs)
     pairs = {
-        f"{name}.lora_{half}": theirs.get_parameter(f"base_model.model.{name}.lora_{half.upper()}.default.weight")
-        for name in targets
+        f"{name}.lora_{half}": theirs.get_parameter(f"{paths[name]}.lora_{half.upper()}.default.weight")
+        for name in matrices
         for half in "ab"
     }
     for name, parameter in pairs.items():
@@ -225,12 +238,13 @@ def check_gradients(folder, reference):
 
 def check_nf4(folder, reference):
     """Against transformers on weights that bitsandbytes has rounded. Streaming must change nothing."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # It would fetch a kernel.
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     adapter, ids, rounded = Adapter(rank=2, alpha=4), some_ids(30), in_transformers(folder)
     model = frozen_model(folder, dtype="nf4")
     for name, role in model.spec.roles().items():
-        if role in ("matrix", "transposed", "experts"):
+        if role in BLOCK_ROLES:
             weight = rounded.get_parameter(name).T if role == "transposed" else rounded.get_parameter(name)
             codes = quantize_4bit(weight.reshape(1, -1), blocksize=64, quant_type="nf4")
             weight.copy_(dequantize_4bit(*codes).view(weight.shape))
@@ -243,8 +257,6 @@ def check_nf4(folder, reference):
 
 def check_tuning(folder, reference, *flags):
     """It learns, resumes bit for bit, and its export gives its logits in transformers. Returns the run."""
-    import shutil
-
     place = folder.with_name(f"{folder.name}-{'-'.join(map(str, flags))}".replace("|", ""))
     place.mkdir()
     whole, resumed, ids = place / "whole", place / "resumed", some_ids(30)
@@ -264,6 +276,30 @@ def check_tuning(folder, reference, *flags):
         export(whole, place / "adapter", "--format", "peft", "--dtype", "fp32")
         assert_near(logits_of(in_peft(place / "adapter"), ids), tuned, 1e-3)
     return whole
+
+
+def check_export(folder, reference):
+    """Its tensors are those that transformers saves, under the same names."""
+    out = folder.with_name("copy")
+    export(folder, out)
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (out, folder)), rtol=0, atol=0)
+
+
+def check_bf16(folder, reference):
+    """Products in bf16, and trained weights in bf16 beside products of either type."""
+    ids, stored = some_ids(30), open_model(str(folder))
+    expected = F.cross_entropy(logits_of(reference, ids[:-1]), torch.tensor(ids[1:]), reduction="sum")
+    models = [frozen_model(folder, Adapter(rank=2, alpha=0.01), "bf16", precision="bf16")]
+    for precision, dtype in (("bf16", torch.float32), ("bf16", torch.bfloat16), ("fp32", torch.bfloat16)):
+        models.append(empty_model(stored.spec, Kernels(precision=precision), dtype))
+        materialise(models[-1], CPU)
+        for name, parameter in models[-1].named_parameters():
+            parameter.detach().copy_(stored.weight(name))
+    for model in models:
+        model.recomputed_blocks = 1
+        loss, found = gradients(model, ids)
+        assert_near(loss, expected, 0.03)
+        assert found and all(gradient.isfinite().all() for gradient in found.values())
 
 
 def in_peft(folder):

@@ -15,13 +15,11 @@ Settings = InfoJob
 
 def show(info: "Info") -> None:
     spec = info.spec
+    layout = info.architecture.capitalize() + (", scaled rotary positions" if spec.rope_scaling else "")
     rows = [
         ("Model", info.name),
-        ("Shape", spec.describe()),
-        (
-            "Layout",
-            info.architecture.capitalize() + (", scaled rotary positions" if spec.rope_scaling else ""),
-        ),
+        ("Shape", info.shape),
+        ("Layout", f"{info.architecture}, run by transformers' modules" if info.wrapped else layout),
         ("Weights", f"{info.parameters:,} in {info.dtype}, {format_size(info.weight_bytes)}"),
         ("Chat template", "yes" if info.chat_template else "none"),
         ("Stops at", " ".join(info.stop_tokens)),

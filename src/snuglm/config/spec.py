@@ -42,10 +42,12 @@ class Foreign:
     config: str  # Its config.json.
     blocks: str  # The name of its list of blocks.
     tensors: tuple[tuple[str, tuple[int, ...], str], ...]  # Name, shape and role.
+    head: str = "lm_head"  # The name of that module.
     logit_scale: float = 1.0
     logit_cap: float | None = None
     caches: bool = True  # False if it cannot go on from a cache, and reads its text again for each token.
     attention_only: bool = True  # False if any layer carries a state, or a convolution, along the tokens.
+    fixed_context: bool = False  # Whether it has positions for no more tokens than its context.
     multiplied: int = 0  # The weights of the blocks that one token is multiplied by.
     # In fp32: the bytes that a block keeps for backward, on average and at most, and its temporaries.
     saved_per_token: int = 0
@@ -94,6 +96,13 @@ class ModelSpec:
         if self.foreign:
             return self.foreign.model_type
         return next(name for name, traits in FAMILIES.items() if traits.items() <= vars(self).items())
+
+    def check_context(self, tokens: int) -> None:
+        if self.foreign and self.foreign.fixed_context and tokens > self.context:
+            raise UserError(
+                f"This {self.family} model has positions for {self.context:,} tokens, not {tokens:,}. "
+                f"Keep --context, or the text, to {self.context}."
+            )
 
     def window_of(self, layer: int) -> int:
         """How many tokens a position of this layer sees, itself included; 0 means all before it."""

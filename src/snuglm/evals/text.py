@@ -45,6 +45,7 @@ class Score:
 def evaluate(job: EvalJob, report: Reporter = silent) -> Score:
     stored = open_model(job.model, report)
     context = job.context or stored.spec.context
+    stored.spec.check_context(context)
     if context > stored.spec.context:
         report(Notice(f"--context {context} is beyond the {stored.spec.context} it was trained with.", True))
     loaded, log, totals = load_stored(stored, job.loading, report, decoding=False), ReadLog(report), Totals()

@@ -65,6 +65,7 @@ class Pretraining(Method):
         if base:
             self._check_fits_base(base)
             shape = replace(shape, context=shape.context or min(base.spec.context, LONGEST_CONTINUED_CONTEXT))
+            base.spec.check_context(shape.context or 0)
             traits = self.base_traits(base.spec)
         vocab_size = base.spec.vocab_size if base else dataset.vocab_size
         plan = planner.pretraining(shape, vocab_size, dataset.train.tokens, traits)

@@ -168,6 +168,7 @@ class Sft(Method):
         assert self.base is not None
         job, most_seconds = self.job, self.resolved.most_seconds
         context = job.context or default_context(self.base.spec)
+        self.base.spec.check_context(context)
         data = self.data(context)
         traits = self.base_traits(replace(self.base.spec, context=max(self.base.spec.context, context)))
         # The plan is for a batch of the longest conversations; an ordinary one is shorter.

@@ -121,8 +121,10 @@ def _without_a_copy(name: str, args: Any, kwargs: Any) -> Tensor | None:
     first = args[0]
     if name in ("T", "mT", "t") and matrix(0):
         return StandIn.of(first.frozen, tuple(first.shape[::-1]), first.product_dtype, not first.transposed)
-    if name == "__getitem__" and isinstance(first, StandIn) and first.ndim == 3:
-        index = args[1]
-        if isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0):
-            return first._expert(int(index))
+    if name == "__getitem__" and isinstance(first, StandIn) and first.ndim == 3 and is_one_index(args[1]):
+        return first._expert(int(args[1]))
     return None
+
+
+def is_one_index(index: object) -> bool:
+    return isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 import transformers
+import transformers.integrations.hub_kernels
 import transformers.masking_utils
 from torch import Tensor, nn
 
@@ -22,7 +23,7 @@ from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.projection import Weights
 from snuglm.model.recompute import recomputed
-from snuglm.model.stand_in import StandIn, Unusable
+from snuglm.model.stand_in import StandIn, Unusable, is_one_index
 
 # The names under which the families take and return what they remember. The first is the newest.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -40,13 +41,19 @@ def transformers_model(config_text: str) -> Any:
     """On the meta device. The kernels are named here, since a config could name some to download."""
     config = parse_config(config_text)
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    with torch.device("meta"), quiet():
+    no_downloads = _replaced(transformers.integrations.hub_kernels, "get_kernel", _refuse_kernel)
+    with torch.device("meta"), quiet(), no_downloads:
         return kind._from_config(
             config,
             dtype=torch.float32,
             attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             experts_implementation="eager",
         ).eval()
+
+
+def _refuse_kernel(name: str, *others: Any, **options: Any) -> None:
+    """Some families fetch one from the Hub as they are built, and without it use PyTorch's."""
+    raise ImportError(f"snuglm never runs downloaded code, such as the kernel {name}")
 
 
 def first_buffers(config_text: str, names: list[str]) -> dict[str, Tensor]:
@@ -183,6 +190,8 @@ class Wrapped(CausalLM):
         """A recurrent state cannot be taken back, and some families go on from one only token by token."""
         count, held = tokens.shape[1], sum(each.shape[1] for each in cache.tokens)
         goes_on = cache.state and cache.length == held and (count == 1 or self.foreign.attention_only)
+        if held <= self._rotary_switch < held + count:
+            goes_on = False
         state, cache.state = cache.state if goes_on else {}, {}  # If interrupted, it is not trusted again.
         if not goes_on:
             tokens = torch.cat([torch.cat([*cache.tokens, tokens], dim=1)[:, : cache.length], tokens], dim=1)
@@ -201,15 +210,19 @@ class Wrapped(CausalLM):
             positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
             state = state | {"position_ids": positions[None]}
         x, output = self.run(tokens, use_cache=True, **state)
-        return x, {name: value for name, value in output.items() if name in STATE_NAMES}
+        remembered = {name: value for name, value in output.items() if name in STATE_NAMES}
+        return x, {self._state_argument or name: value for name, value in remembered.items()}
 
     def run(self, tokens: Tensor, head_output: Tensor | None = None, **options: Any) -> tuple[Tensor, Any]:
         """What the head is given, and the model's output. The head itself is skipped."""
+        self.spec.check_context(tokens.shape[1])
         self._head_output, self._read_by_head = head_output, []
         outside = (
             [each for each in self.inner.modules() if each not in self._in_blocks] if self._narrow else []
         )
-        with self._computing(outside, tokens.device), quiet(), _without_a_wait():
+        # transformers reads the positions back from the device to see if rows are packed. Ours never are.
+        unpacked = _replaced(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+        with self._computing(outside, tokens.device), quiet(), unpacked:
             output = self.inner(input_ids=tokens, return_dict=True, **{"use_cache": False} | options)
         if [x.shape[:-1] for x in self._read_by_head] != [tokens.shape]:
             raise Unusable("it does not give its head one state for each token")
@@ -223,7 +236,8 @@ class Wrapped(CausalLM):
         self, index: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         def compute() -> Any:
-            with self._computing(list(block.modules()) if self._narrow else [], self._device), quiet():
+            modules = list(block.modules()) if self._narrow or self._trained_experts else []
+            with self._computing(modules, self._device), quiet():
                 return forward(*args, **kwargs)
 
         return (
@@ -235,6 +249,23 @@ class Wrapped(CausalLM):
         return "position_ids" in inspect.signature(self.inner.forward).parameters
 
     @functools.cached_property
+    def _state_argument(self) -> str | None:
+        taken = inspect.signature(self.inner.forward).parameters
+        return next((name for name in STATE_NAMES if name in taken), None)
+
+    @functools.cached_property
+    def _rotary_switch(self) -> int:
+        """Past this many tokens LongRoPE changes its frequencies, and so every key in a cache."""
+        rotary = getattr(self.inner.config, "rope_parameters", None) or {}
+        return rotary["original_max_position_embeddings"] if rotary.get("rope_type") == "longrope" else -1
+
+    @functools.cached_property
+    def _trained_experts(self) -> set[tuple[nn.Module, str]]:
+        roles = self.spec.roles()
+        trained = (name for name, parameter in self.named_parameters() if parameter.requires_grad)
+        return {self._owner(name) for name in trained if roles.get(name) == "experts"}
+
+    @functools.cached_property
     def _in_blocks(self) -> set[nn.Module]:
         return {module for block in self.blocks for module in block.modules()}
 
@@ -244,16 +275,19 @@ class Wrapped(CausalLM):
         return self.dtype != torch.bfloat16 and any(p.dtype == torch.bfloat16 for p in self.parameters())
 
     @contextlib.contextmanager
-    def _computing(self, narrow_modules: list[nn.Module], device: torch.device) -> Iterator[None]:
-        """Products in the model's type. The modules' parameters are shadowed by fp32 copies meanwhile."""
-        self._device, copies = device, {}
+    def _computing(self, modules: list[nn.Module], device: torch.device) -> Iterator[None]:
+        """Products in the model's type. Meanwhile narrow weights and experts are shadowed in the modules."""
+        self._device, widened = device, functools.cache(Tensor.float)  # Tied weights share one copy.
         with contextlib.ExitStack() as undo:
-            for module in narrow_modules:
+            for module in modules:
                 for key, parameter in module.named_parameters(recurse=False):
-                    if parameter.dtype == torch.bfloat16:
-                        if parameter not in copies:
-                            copies[parameter] = parameter.float()
-                        vars(module)[key] = copies[parameter]
+                    shadow: Tensor = parameter
+                    if self._narrow and parameter.dtype == torch.bfloat16:
+                        shadow = widened(parameter)
+                    if (module, key) in self._trained_experts:
+                        shadow = _Experts.of(shadow)
+                    if shadow is not parameter:
+                        vars(module)[key] = shadow
                         undo.callback(vars(module).pop, key)
             if self.dtype != torch.float32 and device.type != "meta":
                 undo.enter_context(torch.autocast(device.type, self.dtype, cache_enabled=False))
@@ -265,12 +299,27 @@ def _add_adapter(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Ten
     return torch.add(output, F.linear(low, module.lora_b.to(output.dtype)), alpha=module.lora_scale)
 
 
+class _Experts(Tensor):
+    """A stack that is taken apart once. Indexed, each expert would get a gradient as large as all of it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    parts: tuple[Tensor, ...]
+
+    @classmethod
+    def of(cls, stack: Tensor) -> "_Experts":
+        made = stack.as_subclass(cls)
+        made.parts = stack.unbind()
+        return made
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.parts[int(index)] if is_one_index(index) else super().__getitem__(index)
+
+
 @contextlib.contextmanager
-def _without_a_wait() -> Iterator[None]:
-    """transformers reads the positions back from the device to see if rows are packed. Ours never are."""
-    masks = transformers.masking_utils
-    find, masks.find_packed_sequence_indices = masks.find_packed_sequence_indices, lambda positions: None
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    was = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        masks.find_packed_sequence_indices = find
+        setattr(owner, name, was)

@@ -1,6 +1,6 @@
 """What a model or a run is, without loading its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snuglm.config.execution import BYTES
 from snuglm.config.model_jobs import InfoJob
@@ -28,7 +28,9 @@ class Info:
     name: str
     architecture: str
     parameters: int
-    spec: ModelSpec
+    spec: ModelSpec  # Only the sizes, for a family that transformers runs.
+    wrapped: bool  # Whether it is one.
+    shape: str
     dtype: str
     weight_bytes: int
     chat_template: bool
@@ -52,7 +54,9 @@ def describe(job: InfoJob, report: Reporter = silent) -> Info:
         name=name,
         architecture=spec.family,
         parameters=spec.parameters,
-        spec=spec,
+        spec=replace(spec, foreign=None),
+        wrapped=spec.foreign is not None,
+        shape=spec.describe(),
         dtype=dtype,
         weight_bytes=spec.parameters * BYTES[dtype],
         chat_template=bool(tokenizer.chat_template),

@@ -45,7 +45,7 @@ def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> 
     if values.get("auto_map"):
         report(Notice(f"{place} names code of its own, which is not run; transformers' {family} is."))
     try:
-        whole = parse_config(json.dumps(_without_code(values)))
+        whole = parse_config(json.dumps(without_code(values)))
         config = _text_config(whole)
         if whole.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             refuse(f"model_type = {family} is not a causal language model")
@@ -69,6 +69,12 @@ def spec_of(config_text: str) -> ModelSpec:
     return probed(tried(_described(config_text)))
 
 
+def with_settings(spec: ModelSpec, **changes: Any) -> ModelSpec:
+    """Of the same model with some values of its config.json changed."""
+    assert spec.foreign is not None
+    return spec_of(json.dumps(json.loads(spec.foreign.config) | changes))
+
+
 def _generates(architecture: str) -> bool:
     """Not a classifier or a bare encoder, which has no head to predict tokens with."""
     return architecture.endswith(GENERATES) or architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
@@ -84,11 +90,11 @@ def _text_config(whole: Any) -> Any:
     return text
 
 
-def _without_code(values: Any) -> Any:
+def without_code(values: Any) -> Any:
     if not isinstance(values, Mapping):
         return values
     return {
-        key: _without_code(value)
+        key: without_code(value)
         for key, value in values.items()
         if key == "__float__" or not NEVER_READ.fullmatch(key)
     }
@@ -139,6 +145,9 @@ def _described(text: str) -> ModelSpec:
     vocab_size, width = head.weight.shape[0], size("hidden_size", otherwise=head.weight.shape[1])
     heads = size("num_attention_heads", otherwise=1)
     kv_heads = size("num_key_value_heads", otherwise=heads)
+    # Without rotary positions, a model makes its table or its biases for the context that it names.
+    fixed = bool(size(*CONTEXT_KEYS, otherwise=0)) and not sizes.get("rope_parameters")
+    head_name = next(name for name, module in model.named_modules() if module is head)
     return ModelSpec(
         vocab_size=vocab_size,
         layers=len(lists[blocks]),
@@ -150,5 +159,5 @@ def _described(text: str) -> ModelSpec:
         context=size(*CONTEXT_KEYS, otherwise=UNLIMITED_CONTEXT),
         tie=head.weight is embedding.weight,
         qk_norm=False,
-        foreign=Foreign(model.config.model_type, text, blocks, tuple(tensors)),
+        foreign=Foreign(model.config.model_type, text, blocks, tuple(tensors), head_name, fixed_context=fixed),
     )

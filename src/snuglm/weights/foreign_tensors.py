@@ -1,11 +1,12 @@
 """A checkpoint's tensors under the names of the model that transformers builds for it.
 
-transformers knows how each family's files differ from its modules. Here that is applied to one tensor, or to
-one expert, at a time.
+transformers knows how each family's files differ from its modules. Here that is applied, in either direction,
+to one tensor or one expert at a time.
 """
 
 import copy
 import functools
+import json
 import math
 import re
 from collections import defaultdict
@@ -13,13 +14,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from snuglm.config.spec import ModelSpec
-from snuglm.model.wrapped import transformers_model
+from snuglm.model.wrapped import parse_config, quiet, transformers_model
 from snuglm.store.tensors import StoredTensor
+from snuglm.weights.foreign_config import without_code
 
 # Where a multimodal checkpoint keeps its text model.
 TEXT_PREFIX = re.compile(r"(?<![^.])(language_model|text_model)\.")
@@ -68,6 +71,64 @@ def foreign_tensors(
     return found, unused
 
 
+def as_published(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+    """As `save_pretrained` writes them, which is what other programs read: each expert apart, for example."""
+    assert spec.foreign is not None
+    model = transformers_model(spec.foreign.config)
+    transforms = get_model_conversion_mapping(model, add_legacy=False)
+    model._weight_conversions = [each for each in transforms if not isinstance(each, loading.PrefixChange)]
+
+    def revert(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        made = loading.revert_weight_conversion(model, {name: tensor})
+        return {key: made[key] for key in sorted(made, key=loading.dot_natural_key)}
+
+    def lazily(like: Tensor, name: str, key: str, expert: int | None = None) -> StoredTensor:
+        def make() -> Tensor:
+            source = tensors[name]
+            if expert is None:
+                return revert(name, source.whole())[key]
+            rows = source.shape[1]
+            return revert(name, source.read(expert * rows, (expert + 1) * rows, None)[None])[key]
+
+        return StoredTensor.computed(tuple(like.shape), tensors[name].dtype, make)
+
+    described = {name: _described(tensor) for name, tensor in tensors.items()}
+    published = loading.revert_weight_conversion(model, described)
+    renamed = {tensor: key for key, tensor in published.items()}
+    found = {}
+    for name, like in described.items():
+        if like in renamed:
+            found[renamed[like]] = tensors[name]
+            continue
+        try:
+            parts = revert(name, like)
+        except (ValueError, KeyError, IndexError):  # It is published joined to others.
+            return tensors
+        apart = like.ndim == 3 and len(parts) % len(like) == 0 and all(p.ndim == 2 for p in parts.values())
+        of_one = list(revert(name, like[:1])) if apart else []
+        for at, (key, part) in enumerate(parts.items()):
+            expert, place = divmod(at, max(1, len(of_one)))
+            found[key] = lazily(part, name, of_one[place], expert) if apart else lazily(part, name, key)
+    same = {key: each.shape for key, each in found.items()} == {k: v.shape for k, v in published.items()}
+    return found if same else tensors  # transformers reads its modules' own names too.
+
+
+def names_in_whole(config: Mapping[str, Any]) -> dict[str, str]:
+    """Where the text model's modules are in the multimodal one that transformers loads for this config."""
+    whole = parse_config(json.dumps(without_code(config)))
+    kinds = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    kind = next((each[type(whole)] for each in kinds if type(whole) in each), None)
+    if kind is None or not isinstance(whole, kind.config_class):  # It loads only the text model.
+        return {}
+    with torch.device("meta"), quiet():
+        model = kind._from_config(whole, attn_implementation="eager")
+    return {TEXT_PREFIX.sub("", name, 1): name for name, _ in model.named_modules() if TEXT_PREFIX.search(name)}
+
+
+def _described(tensor: StoredTensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device="meta")
+
+
 def _convert(model: Any, converter: Any, name: str, sources: Sources, read: Any) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for pattern, keys in sources.items():
@@ -78,9 +139,6 @@ def _convert(model: Any, converter: Any, name: str, sources: Sources, read: Any)
 
 
 def _converted(convert: Any, sources: Sources, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    def described(key: str) -> Tensor:
-        return torch.empty(stored[key].shape, dtype=getattr(torch, stored[key].dtype), device="meta")
-
     def lazily(target: str, like: Tensor, chosen: Sources) -> StoredTensor:
         def make() -> Tensor:
             return convert(chosen, lambda key: stored[key].whole())[target]
@@ -90,7 +148,7 @@ def _converted(convert: Any, sources: Sources, stored: Mapping[str, StoredTensor
     found = {}
     count = len(next(iter(sources.values())))
     experts = [{pattern: keys[at : at + 1] for pattern, keys in sources.items()} for at in range(count)]
-    for target, like in convert(sources, described).items():
+    for target, like in convert(sources, lambda key: _described(stored[key])).items():
         if count > 1 and like.ndim == 3 and len(like) == count:
             found[target] = _stacked([lazily(target, like[:1], each) for each in experts])
         else:

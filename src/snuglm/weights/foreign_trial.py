@@ -34,6 +34,7 @@ class MadeUp(FrozenWeight):
     def __init__(self, shape: tuple[int, int], name: str, uses: Counter[str], offset: int = 0) -> None:
         super().__init__(shape, torch.float32, CPU)
         self.name, self.uses, self.offset = name, uses, offset
+        self.last_row = 0  # The highest that the last lookup asked for.
 
     def picked(self, x: Tensor, count: int) -> Tensor:
         start = zlib.crc32(f"{self.name}{self.offset}".encode())
@@ -53,6 +54,7 @@ class MadeUp(FrozenWeight):
         return torch.arange(self.shape[1]).sin().div(self.shape[1]).to(dtype).expand(self.shape)
 
     def lookup(self, ids: Tensor) -> Tensor:
+        self.last_row = int(ids.max())
         return torch.outer(ids + 1.0, torch.arange(1.0, self.shape[1] + 1).sqrt()).sin()
 
     def part(self, start: int, stop: int) -> FrozenWeight:
@@ -101,6 +103,7 @@ def tried(spec: ModelSpec) -> ModelSpec:
     hidden, output = model.run(rows, ramp.clone())
     scale, cap = _scale_and_cap(ramp, output.logits.float())
     direct = {name for name in spec.matrices() if calls[name] != uses[f"{name}.weight"]}
+    positions = _positions(model)
     if versions != [parameter._version for parameter in model.parameters()]:
         raise Unusable("it rewrites its weights as it runs")
     if not hidden.isfinite().all():
@@ -122,8 +125,20 @@ def tried(spec: ModelSpec) -> ModelSpec:
         logit_cap=cap,
         caches=caches,
         attention_only=attention_only,
+        fixed_context=bool(positions) or (spec.foreign.fixed_context and attention_only),
     )
-    return dataclasses.replace(spec, foreign=foreign)
+    return dataclasses.replace(spec, foreign=foreign, context=min([spec.context, *positions]))
+
+
+def _positions(model: Any) -> list[int]:
+    """How many tokens each table of positions has rows for. Some do not begin at their first row."""
+    owners = (name.rpartition(".") for name, role in model.spec.roles().items() if role == "table")
+    tables = [getattr(model.get_submodule(path), key).frozen for path, _, key in owners]
+    return [
+        table.shape[0] - skipped
+        for table in tables
+        if 0 <= (skipped := table.last_row + 1 - TOKENS) < 4 and table.shape[0] >= model.spec.context
+    ]
 
 
 def _near(found: Tensor, expected: Tensor, share: float = 1e-3) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from snuglm.config.execution import TORCH_NAMES
-from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
+from snuglm.config.spec import BLOCK_ROLES, HEAD, TABLE_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged, read_versioned, sha256_of
@@ -43,8 +43,7 @@ def open_folder(folder: Path, name: str, report: Reporter, to_tune: bool = False
             report(
                 Notice(f"{name} has {len(unused):,} tensors that are not used, such as {unused[0]}.", True)
             )
-    else:
-        spec = _settle_head(spec, entries, name, report)
+    spec = _settle_head(spec, entries, name, report)
     _check_tensors(spec, entries, name)
     tokenizer = Tokenizer.load(folder)
     added = [tokenizer.special_ids[text] + 1 for text in template_tokens(tokenizer)] if to_tune else []
@@ -55,7 +54,9 @@ def open_folder(folder: Path, name: str, report: Reporter, to_tune: bool = False
     ends = [
         each for each in (declared if isinstance(declared, list) else [declared]) if isinstance(each, int)
     ]
-    types = {STORED_TYPES[entries[key].dtype] for key, role in spec.roles().items() if role != "buffer"}
+    # Many families keep a few gains and routers in fp32 beside narrow matrices.
+    counted = (*TABLE_ROLES, *BLOCK_ROLES) if spec.foreign else set(spec.roles().values())
+    types = {STORED_TYPES[entries[key].dtype] for key, role in spec.roles().items() if role in counted}
     stored = StoredModel(
         name=name,
         folder=folder,
@@ -107,13 +108,18 @@ def _tensors(file: Path) -> dict[str, StoredTensor]:
 
 def _settle_head(spec: ModelSpec, entries: dict[str, StoredTensor], name: str, report: Reporter) -> ModelSpec:
     """A tied matrix may be stored under either name, or both. If they differ, transformers unties them."""
-    if not spec.tie or HEAD not in entries:
+    key = f"{spec.foreign.head}.weight" if spec.foreign else HEAD
+    if not spec.tie or key not in entries:
         return spec
-    head = entries[HEAD]
-    if entries.setdefault(EMBEDDING, head) is head or _equal(head, entries[EMBEDDING]):
-        del entries[HEAD]
+    head = entries[key]
+    if entries.setdefault(spec.embedding, head) is head or _equal(head, entries[spec.embedding]):
+        del entries[key]
         return spec
     report(Notice(f"{name} says that its head is tied but stores a different one, which is used.", True))
+    if spec.foreign:
+        from snuglm.weights.foreign_config import with_settings
+
+        return with_settings(spec, tie_word_embeddings=False)
     return dataclasses.replace(spec, tie=False)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from snuglm.config.adapter import Adapter
+from snuglm.core.errors import UserError
 from snuglm.store.tensors import StoredTensor
 from snuglm.weights.stored import StoredModel
 
@@ -52,22 +53,29 @@ def with_vocabulary(base: StoredModel, size: int) -> StoredModel:
     spec = base.spec
     if size <= spec.vocab_size:
         return base
-    tables = {spec.embedding, spec.head, spec.head.removesuffix("weight") + "bias"}
-    if foreign := spec.foreign:
-        tensors = tuple(
-            (n, (size, *shape[1:]) if n in tables else shape, role) for n, shape, role in foreign.tensors
+    if spec.foreign:
+        from snuglm.weights.foreign_config import with_settings
+
+        # Gemma 4 has a second table, with a size of its own.
+        sizes = json.loads(spec.foreign.config).items()
+        keys = [key for key, value in sizes if key.startswith("vocab_size") and value == spec.vocab_size]
+        spec = with_settings(spec, **dict.fromkeys(keys, size))
+    else:
+        spec = dataclasses.replace(spec, vocab_size=size)
+    was = base.spec.shapes()
+    tables = {name: shape for name, shape in spec.shapes().items() if shape != was[name]}
+    if spec.vocab_size != size or any(shape != (size, *was[name][1:]) for name, shape in tables.items()):
+        raise UserError(
+            f"The chat template of {base.name} uses tokens that have no embedding, and this {spec.family} "
+            "model cannot be given more. Use a template without them."
         )
-        config = json.dumps(json.loads(foreign.config) | {"vocab_size": size})
-        spec = dataclasses.replace(spec, foreign=dataclasses.replace(foreign, tensors=tensors, config=config))
 
     @functools.cache
     def tensor(name: str) -> StoredTensor:
         return _lengthened(base.tensor(name), size) if name in tables else base.tensor(name)
 
     added = base.added_rows + size - base.spec.vocab_size
-    return dataclasses.replace(
-        base, spec=dataclasses.replace(spec, vocab_size=size), tensor=tensor, added_rows=added
-    )
+    return dataclasses.replace(base, spec=spec, tensor=tensor, added_rows=added)
 
 
 def _lengthened(table: StoredTensor, size: int) -> StoredTensor:

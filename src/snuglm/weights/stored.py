@@ -38,7 +38,7 @@ class StoredModel:
     spec: ModelSpec
     tokenizer: Tokenizer
     tensor: Callable[[str], StoredTensor]  # By its name in `spec.shapes()`, with any adapter merged in.
-    dtype: str  # fp32, bf16 or fp16: the narrowest type that holds every weight exactly.
+    dtype: str  # fp32, bf16 or fp16: the narrowest type that holds every matrix exactly.
     native: bool  # Whether snuglm trained it from scratch.
     stop_ids: tuple[int, ...]
     hash_weights: Callable[[], str]

@@ -1,6 +1,7 @@
 """A plain Hugging Face folder, and a PEFT adapter."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from snuglm.core.files import write_text
 from snuglm.store.tensors import StoredTensor
 from snuglm.weights.export.tensors import in_shards, with_progress, write_safetensors
 from snuglm.weights.hf_config import config_of
-from snuglm.weights.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from snuglm.weights.hf_folder import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_json
 from snuglm.weights.stored import StoredModel
 
 DEFAULT_SHARD_MB = 5000.0
@@ -26,13 +27,22 @@ def write_folder(
     _write_json(folder / CONFIG, config_of(spec, dtype) | _start_and_stop(stored))
     _write_companions(stored, folder, card)
 
-    source = with_progress(stored.tensor, spec.shapes(), report)
-    buffers = [name for name, role in spec.roles().items() if role == "buffer"]
-    shards = list(in_shards(spec.shapes(), dtype, shard_mb * 1e6))
+    tensors: Mapping[str, StoredTensor] = {name: stored.tensor(name) for name in spec.shapes()}
+    exact = {tensors[name] for name, role in spec.roles().items() if role == "buffer"}
+    if spec.foreign:
+        from snuglm.weights.foreign_tensors import as_published
+
+        # What the family stores wider than its matrices stays so.
+        exact |= {each for each in tensors.values() if each.dtype == "float32" and stored.dtype != "fp32"}
+        tensors = as_published(spec, tensors)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    source = with_progress(tensors.__getitem__, shapes, report)
+    kept = {name for name, tensor in tensors.items() if tensor in exact}
+    shards = list(in_shards(shapes, dtype, shard_mb * 1e6))
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
-        write_safetensors(folder / name, shard, source, dtype, buffers)
+        write_safetensors(folder / name, shard, source, dtype, kept)
         places |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         sizes = {"total_parameters": spec.parameters, "total_size": spec.parameters * BYTES[dtype]}
@@ -47,8 +57,9 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: str, card: str) -> N
         )
     spec, adapter, learned = stored.spec, run.record.recipe.adapter, run.checkpoint.stored_tensors()
     modules = list(adapter.adapted(spec.matrices()))
+    moved = _names_in_base(run.base)
     tensors = {
-        f"{PEFT_PREFIX}{module}.lora_{half.upper()}.weight": learned[f"{module}.lora_{half}"]
+        f"{PEFT_PREFIX}{moved.get(module, module)}.lora_{half.upper()}.weight": learned[f"{module}.lora_{half}"]
         for module in modules
         for half in "ab"
     }
@@ -56,22 +67,33 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: str, card: str) -> N
     for table in tables if adapter.tokens else ():
         # peft keeps the rows as they have become, and not what was added to them.
         rows = stored.tensor(f"{table}.weight").rows_at(adapter.tokens)
-        tensors[f"{PEFT_PREFIX}{table}.token_adapter.trainable_tokens_delta"] = StoredTensor.of(rows)
+        key = f"{PEFT_PREFIX}{moved.get(table, table)}.token_adapter.trainable_tokens_delta"
+        tensors[key] = StoredTensor.of(rows)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     write_safetensors(folder / "adapter_model.safetensors", shapes, tensors.__getitem__, dtype)
     config = adapter.peft_config() | {
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": run.base.name,
         "bias": "none",
-        "target_modules": _targets(spec, modules),
+        "target_modules": _targets(spec, [moved.get(module, module) for module in modules]),
         "inference_mode": True,
     }
     if spec.count("transposed"):
         config["fan_in_fan_out"] = True
     if adapter.tokens:
-        config["trainable_token_indices"] = dict.fromkeys(tables, adapter.tokens)
+        config["trainable_token_indices"] = {moved.get(table, table): adapter.tokens for table in tables}
     _write_json(folder / "adapter_config.json", config)
     _write_companions(stored, folder, card)
+
+
+def _names_in_base(base: StoredModel) -> dict[str, str]:
+    """peft puts an adapter on all of a multimodal base, where the text model's modules have longer names."""
+    config = {} if base.run else read_json(base.folder / CONFIG)
+    if not base.spec.foreign or config.get("model_type", base.spec.family) == base.spec.family:
+        return {}
+    from snuglm.weights.foreign_tensors import names_in_whole
+
+    return names_in_whole(config)
 
 
 def _targets(spec: ModelSpec, modules: list[str]) -> list[str]:
