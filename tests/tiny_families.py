@@ -27,6 +27,9 @@ from snuglm.model.weights import empty_model, materialise
 from snuglm.weights.holding import hold_frozen, needs_holding
 from snuglm.weights.locate import open_model
 
+with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # It would fetch a kernel.
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
 CPU = torch.device("cpu")
 NAMED = (
     *("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
@@ -238,9 +241,6 @@ def check_gradients(folder, reference):
 
 def check_nf4(folder, reference):
     """Against transformers on weights that bitsandbytes has rounded. Streaming must change nothing."""
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # It would fetch a kernel.
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
     adapter, ids, rounded = Adapter(rank=2, alpha=4), some_ids(30), in_transformers(folder)
     model = frozen_model(folder, dtype="nf4")
     for name, role in model.spec.roles().items():
@@ -305,3 +305,21 @@ def check_bf16(folder, reference):
 def in_peft(folder):
     model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return model.eval().requires_grad_(False)
+
+
+def check_multimodal(folder, reference):
+    """The text model's logits, and exports that give the tuned ones, alone and on the whole model."""
+    ids, whole = some_ids(30), transformers.AutoModelForImageTextToText
+    run, merged, adapter = (folder.with_name(name) for name in ("run", "merged", "adapter"))
+    assert_near(snuglm.load(folder, device="cpu", report=silent).logits(ids), logits_of(reference, ids))
+    tune(folder, run, "--lora-rank", 2, steps=2)
+    tuned = snuglm.load(run, device="cpu", report=silent).logits(ids)
+    assert not torch.allclose(tuned, logits_of(reference, ids), atol=1e-3)
+    export(run, merged, "--dtype", "fp32")
+    assert_near(logits_of(in_transformers(merged), ids), tuned)
+    export(run, adapter, "--format", "peft", "--dtype", "fp32")
+    if type(reference.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        adapted = in_peft(adapter)
+    else:
+        adapted = peft.PeftModel.from_pretrained(in_transformers(folder, whole), adapter)
+    assert_near(logits_of(adapted, ids).detach(), tuned, 1e-3)

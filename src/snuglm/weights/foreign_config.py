@@ -41,12 +41,17 @@ def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> 
     if names and not any(map(_generates, names)):
         refuse(f"architectures = {names} is not a causal language model of transformers")
     if values.get("quantization_config"):
-        refuse("its weights are quantized (quantization_config); give the original, with --base-dtype nf4")
+        raise UserError(
+            f"{place}: its weights are quantized (quantization_config). Give a copy in bf16, fp16 or fp32; "
+            "--base-dtype nf4 tunes that in 4 bits."
+        )
     if values.get("auto_map"):
         report(Notice(f"{place} names code of its own, which is not run; transformers' {family} is."))
     try:
         whole = parse_config(json.dumps(without_code(values)))
         config = _text_config(whole)
+        if "text_config" in values and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            refuse(f"transformers {version} has no causal language model for the text part of {family}")
         if whole.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             refuse(f"model_type = {family} is not a causal language model")
         if config is not whole:

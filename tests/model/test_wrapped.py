@@ -1,0 +1,54 @@
+"""Families that transformers runs, against transformers and peft. benchmarks/families.py has them all."""
+
+import functools
+
+import pytest
+import tiny_families as tiny
+import torch
+import torch.nn.functional as F
+from models import logits_of, some_ids
+
+from snuglm.data.batches import Example
+from snuglm.engine.microbatch import PassLimits, split_batch
+from snuglm.runtime.group import Group
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    @functools.cache
+    def made(name):
+        folder = tmp_path_factory.mktemp(name) / "model"
+        return folder, tiny.tiny_model(folder, name)
+
+    return made
+
+
+# Keys shared between layers and a cap; Mamba layers, experts and a scale; transposed matrices.
+@pytest.mark.parametrize("name", ["gemma4_text", "granitemoehybrid", "gpt2"])
+def test_logits_and_lora_gradients_are_those_of_transformers_and_peft(family, name):
+    tiny.check_logits(*family(name))
+    tiny.check_gradients(*family(name))
+
+
+def test_experts_work_in_4_bits_and_streamed(family):
+    tiny.check_nf4(*family("gpt_oss"))
+
+
+def test_examples_of_a_batch_do_not_see_each_other_in_recurrent_layers(family):
+    folder, reference = family("granitemoehybrid")
+    model, ids = tiny.frozen_model(folder), torch.tensor(some_ids(60))
+    rows = ids.split([16, 15, 15, 9, 5])
+    limits = PassLimits(rows=4, context=32, packs=model.packs)
+    parts = split_batch([Example(row.numpy()) for row in rows], limits, Group(), tiny.CPU)
+    assert max(len(part.examples) for part in parts) > 1
+    found = sum(model.cross_entropy(part.hidden(model), part.targets) for part in parts)
+    alone = (F.cross_entropy(logits_of(reference, r[:-1].tolist()), r[1:], reduction="sum") for r in rows)
+    tiny.assert_near(found, sum(alone), 1e-5)
+
+
+def test_a_hybrid_with_experts_tunes_resumes_and_exports(family):
+    tiny.check_tuning(*family("granitemoehybrid"))
+
+
+def test_an_adapter_on_transposed_matrices_tunes_resumes_and_exports(family):
+    tiny.check_tuning(*family("gpt2"), "--lora-rank", 2)
