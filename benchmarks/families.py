@@ -3,6 +3,7 @@
     python benchmarks/families.py                        # logits of all families
     python benchmarks/families.py --checks all --named   # everything, on the families that the tests name
     python benchmarks/families.py --checks all --real    # everything, on the real GPT-2 and Pythia
+    python benchmarks/families.py --multimodal           # the text part of multimodal checkpoints
 
 A family passes, or is refused from its config. Anything else is a failure, and the exit status is 1.
 """
@@ -26,6 +27,7 @@ from snuglm.weights.locate import model_config, open_model
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny_families as tiny
 
+MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "mistral3", "llama4", "llava")
 REAL = ("openai-community/gpt2", "EleutherAI/pythia-70m")
 CHECKS = {
     "logits": tiny.check_logits,
@@ -35,6 +37,7 @@ CHECKS = {
     "nf4": tiny.check_nf4,
     "lora": lambda *model: tiny.check_tuning(*model, "--lora-rank", 2),
     "full": tiny.check_tuning,
+    "processes": tiny.check_processes,
 }
 
 
@@ -43,6 +46,8 @@ def outcome(name: str, folder: Path, checks: list[str], verbose: bool) -> tuple[
         if name in REAL:
             folder.symlink_to(open_model(name).folder)
             reference = tiny.in_transformers(folder)
+        elif checks == ["multimodal"]:
+            reference = tiny.tiny_model(folder, name, transformers.AutoModelForImageTextToText)
         else:
             reference = tiny.tiny_model(folder, name)
     except Exception as error:
@@ -56,7 +61,7 @@ def outcome(name: str, folder: Path, checks: list[str], verbose: bool) -> tuple[
     faults = []
     for check in checks:
         try:
-            CHECKS[check](folder, reference)
+            (tiny.check_multimodal if check == "multimodal" else CHECKS[check])(folder, reference)
         except Exception as error:
             if verbose:
                 traceback.print_exc(-6)
@@ -70,9 +75,12 @@ def main() -> int:
     parser.add_argument("--checks", nargs="+", default=["logits"], choices=[*CHECKS, "all"])
     parser.add_argument("--named", action="store_const", const=tiny.NAMED, dest="group")
     parser.add_argument("--real", action="store_const", const=REAL, dest="group")
+    parser.add_argument("--multimodal", action="store_true", help="Check whole checkpoints of such families.")
     parser.add_argument("--verbose", action="store_true", help="Show tracebacks.")
     args = parser.parse_args()
     checks = list(CHECKS) if "all" in args.checks else args.checks
+    if args.multimodal:
+        checks, args.group = ["multimodal"], MULTIMODAL
     transformers.logging.set_verbosity(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")

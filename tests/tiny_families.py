@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import small_tokenizer, some_ids, write_rows
-from runs import assert_identical, checkpoints, metrics, tensors
+from runs import FP32, assert_close, assert_identical, checkpoints, in_processes, metrics, run_commands, tensors
 from safetensors.torch import load_file
 from support import prose, snug
 
@@ -43,12 +43,13 @@ SIZES = {
     r"hidden_size|d_model|n_embd|emb_dim|embedding_dim|word_embed_proj_dim|lru_width|.*embedding_size": 32,
     r"num_hidden_layers|n_layers?|num_layers|(num_)?(en|de)coder_layers|num_blocks|depth": LAYERS,
     r"mamba_(n|num)_heads": 8,
+    r"indexer_kv_heads": 1,
     r".*(key_value|kv)_heads|num_query_groups|linear_num_key_heads": 2,
     r".*heads|n_head": 4,
     r"qk_head_dim": 16,
     r".*head_?dim|.*d_head|dim_head|kv_channels|query_pre_attn_scalar|attention_head_size": 8,
     r"rotary_dim|.*(dt|time_step)_rank": 4,
-    r".*_per_tok|moe_topk|moe_k|top_k_experts": 2,
+    r".*_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
     r"(num|n|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
     r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
     r"mamba_d_ssm": 64,
@@ -61,6 +62,7 @@ SIZES = {
 }
 MIXED = ["sliding_attention", "full_attention"] * 2
 GEMMA4 = {"layer_types": MIXED, "global_head_dim": 16, "final_logit_softcapping": 2.0}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 8, "budget": 16, "compress_ratio": 4}
 # What a family's defaults leave off, or no rule can guess.
 OPTIONS = {
     "gemma3_text": {"final_logit_softcapping": 2.0},
@@ -75,6 +77,11 @@ OPTIONS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "qwen3_moe": {"head_dim": 8},
+    "qwen4_exp_text": {f"indexer_{key}": n for key, n in INDEXER.items()},
+    "zaya": {"num_experts_per_tok": 1},
+    "kolibri1_1": {"head_dim": 16},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_head_dim": 16, "kv_channels": 8},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -279,10 +286,31 @@ def check_tuning(folder, reference, *flags):
 
 
 def check_export(folder, reference):
-    """Its tensors are those that transformers saves, under the same names."""
-    out = folder.with_name("copy")
+    """Its tensors are those that transformers saves, under the same names, unless it is only a part."""
+    out, ids = folder.with_name("copy"), some_ids(30)
     export(folder, out)
-    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (out, folder)), rtol=0, atol=0)
+    copy = in_transformers(out)
+    assert_near(logits_of(copy, ids), logits_of(reference, ids))
+    # Older checkpoints, which are linked and not made here, have other names and store masks.
+    is_whole = copy.config.model_type == transformers.AutoConfig.from_pretrained(folder).model_type
+    if is_whole and not folder.is_symlink():
+        ours, theirs = (load_file(each / "model.safetensors") for each in (out, folder))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def check_processes(folder, reference):
+    """Two processes, sharded or not, learn what one does."""
+    data, together = conversations(folder.with_name("chats.jsonl")), []
+    for name, flags in {"full": [], "lora": ["--lora-rank", 2]}.items():
+        command = ["sft", "--init", folder, "--data", data, "--steps", 2, "--batch-size", 3, *FP32, *flags]
+        command += ["--device", "cpu", "--micro-batch", 1, "--grad-checkpoint", "--json", "--out"]
+        one = folder.with_name(f"{name}-alone")
+        assert snug(*command, one).code == 0
+        together += [(one, command, folder.with_name(name + mode), mode) for mode in ("--shard", "--no-shard")]
+    in_processes(2, folder.parent, run_commands, *([*command, out, mode] for _, command, out, mode in together))
+    for one, _, out, _ in together:
+        assert_close(out, one, 0.02)
+        assert_near(*(torch.tensor([row["loss"] for row in metrics(run)]) for run in (out, one)))
 
 
 def check_bf16(folder, reference):

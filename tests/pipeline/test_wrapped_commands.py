@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import in_transformers, logits_of, small_tokenizer
-from runs import FP32, assert_close, in_processes, metrics, run_commands
+from runs import FP32
 from support import prose, snug
 
 GREEDY = ["--temperature", 0, "--max-tokens", 8, "--device", "cpu", "--json"]
@@ -15,13 +15,15 @@ GREEDY = ["--temperature", 0, "--max-tokens", 8, "--device", "cpu", "--json"]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wrapped") / "model"
-    tiny.tiny_model(folder, "lfm2_moe")
+    tiny.tiny_model(folder, "lfm2_moe", eos_token_id=small_tokenizer().eos_id, tie_word_embeddings=False)
     return folder
 
 
 def continued(folder, ids):
     made = in_transformers(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=8)
-    return small_tokenizer().decode(made[0, len(ids) :].tolist())
+    reply = made[0, len(ids) :].tolist()
+    assert len(set(reply)) > 1
+    return small_tokenizer().decode(reply)
 
 
 def test_generate_and_chat_give_the_greedy_text_of_transformers(folder):
@@ -39,7 +41,7 @@ def test_eval_gives_the_loss_of_transformers(folder, tmp_path):
         ids = [small_tokenizer().start_id, *small_tokenizer().encode(prose(number, number))]
         total += F.cross_entropy(logits_of(reference, ids[:-1]), torch.tensor(ids[1:]), reduction="sum")
     found = snug("eval", folder, "--text", tmp_path, "--device", "cpu", "--json").json
-    assert found["loss"] == pytest.approx(total / found["tokens"], rel=1e-4)
+    assert found["loss"] == pytest.approx(float(total) / found["tokens"], rel=1e-4)
 
 
 def test_info_describes_it_and_grow_refuses_it(folder, tmp_path):
@@ -50,14 +52,12 @@ def test_info_describes_it_and_grow_refuses_it(folder, tmp_path):
     assert not (tmp_path / "grown").exists()
 
 
-def test_train_goes_on_from_it_and_two_processes_equal_one(folder, prose_folder, tmp_path):
+def test_train_goes_on_from_it(folder, prose_folder, tmp_path):
     assert snug("prepare", prose_folder, "--tokenizer", folder, "--out", tmp_path / "data").code == 0
-    train = ["train", "--init", folder, "--data", tmp_path / "data", "--steps", 3, *FP32]
-    train += ["--context", 16, "--batch-size", 3, "--micro-batch", 1, "--device", "cpu", "--out"]
-    outcome = snug(*train, tmp_path / "one")
-    assert outcome.code == 0, outcome.err
-    modes = ("--shard", "--no-shard")
-    in_processes(2, tmp_path, run_commands, *([*train, tmp_path / mode, mode] for mode in modes))
-    for mode in modes:
-        assert_close(tmp_path / mode, tmp_path / "one")
-        assert metrics(tmp_path / mode)[-1]["loss"] == pytest.approx(metrics(tmp_path / "one")[-1]["loss"], rel=1e-4)
+    train = ["train", "--init", folder, "--data", tmp_path / "data", "--out", tmp_path / "run", *FP32]
+    train += ["--steps", 4, "--context", 16, "--batch-size", 4, "--device", "cpu", "--json"]
+    refused = snug(*train, "--dropout", 0.1)
+    assert refused.code == 2 and "--dropout" in refused.err
+    assert snug(*train).code == 0
+    text = ["--text", prose_folder / "0.txt", "--context", 64, "--json"]
+    assert snug("eval", tmp_path / "run", *text).json["loss"] < snug("eval", folder, *text).json["loss"]

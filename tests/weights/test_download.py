@@ -105,8 +105,8 @@ def test_each_failure_names_its_cause(tmp_path, hub, monkeypatch):
     for name in ("pickled", "other"):
         reference_model(tmp_path / name)
     (tmp_path / "pickled/model.safetensors").rename(tmp_path / "pickled/pytorch_model.bin")
-    edit_json(tmp_path / "other/config.json", model_type="mamba")
-    causes = {"other": "mamba", "gated": "gated model", "absent": "no such model", "pickled": "pickled ones"}
+    edit_json(tmp_path / "other/config.json", model_type="t5")
+    causes = {"other": "t5", "gated": "gated model", "absent": "no such model", "pickled": "pickled ones"}
     for name, cause in causes.items():
         outcome = snug("generate", f"someone/{name}")
         assert outcome.code == 2 and cause in outcome.err

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import tiny_families as tiny
-import transformers
 from models import edit_json, some_ids
 from support import snug
 
@@ -37,10 +36,13 @@ def test_what_cannot_work_is_refused_with_the_reason(values, reason):
         read_spec(values, "config.json", silent)
 
 
-def test_a_model_that_sees_later_tokens_is_found_out_by_running_it():
-    assert read_spec(tiny_config("bert"), "config.json", silent).family == "bert"
-    with pytest.raises(UserError, match="not causal"):
-        read_spec(tiny_config("bert", is_decoder=False), "config.json", silent)
+def test_a_model_that_would_be_wrong_is_found_out_by_running_it():
+    assert read_spec(tiny_config("camembert"), "config.json", silent).family == "camembert"
+    for values in (tiny_config("camembert", is_decoder=False), tiny_config("xlnet")):
+        with pytest.raises(UserError, match="not causal"):
+            read_spec(values, "config.json", silent)
+    with pytest.raises(UserError, match="its head does more"):
+        read_spec(tiny_config("dory"), "config.json", silent)
 
 
 def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
@@ -52,8 +54,7 @@ def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
 
 
 def test_a_published_size_is_described_without_weights():
-    config = transformers.GPT2Config()
-    spec = read_spec(config.to_dict(), "config.json", silent)
+    spec = read_spec({"model_type": "gpt2"}, "config.json", silent)
     assert (spec.parameters, spec.context) == (124_439_808, 1024)
     with pytest.raises(UserError, match="positions for 1,024 tokens"):
         spec.check_context(1025)

@@ -66,18 +66,10 @@ def test_shards_in_bf16(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
-        (
-            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
-            "partial_rotary_factor",
-        ),
+        ({"attention_bias": True}, "q_proj.bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"layer_types": ["linear_attention", "full_attention"]}, "layer_types"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"intermediate_size": 128}, "gate_proj"),
@@ -90,6 +82,20 @@ def test_what_we_cannot_compute_is_refused_by_name(tmp_path, changes, named):
     edit_json(tmp_path / "config.json", **changes)
     outcome = snug("generate", tmp_path)
     assert outcome.code == 2 and named in outcome.err
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hidden_act": "gelu"},
+        {"attention_bias": True},
+        {"mlp_bias": True},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}},
+    ],
+)
+def test_a_llama_that_our_own_model_does_not_cover_is_run_by_transformers(tmp_path, changes):
+    reference = reference_model(tmp_path, "llama", **changes)
+    assert_close(load(tmp_path).logits(some_ids()), logits_of(reference, some_ids()))
 
 
 def test_an_unknown_setting_is_pointed_out(tmp_path):
@@ -109,7 +115,7 @@ def test_unusable_weight_files(tmp_path):
     path = tmp_path / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file({name: tensor.to(torch.int8) for name, tensor in weights.items()}, path)
-    assert "I8" in snug("generate", tmp_path).err
+    assert "int8" in snug("generate", tmp_path).err
     path.write_bytes(path.read_bytes()[:-100])
     assert "cut short" in snug("generate", tmp_path).err
     path.unlink()

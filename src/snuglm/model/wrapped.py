@@ -41,14 +41,22 @@ def transformers_model(config_text: str) -> Any:
     """On the meta device. The kernels are named here, since a config could name some to download."""
     config = parse_config(config_text)
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if hasattr(config, "rescale_every"):  # RWKV would rescale its weights in place, except in training mode.
+        config.rescale_every = 0
     no_downloads = _replaced(transformers.integrations.hub_kernels, "get_kernel", _refuse_kernel)
     with torch.device("meta"), quiet(), no_downloads:
-        return kind._from_config(
+        model = kind._from_config(
             config,
             dtype=torch.float32,
             attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             experts_implementation="eager",
-        ).eval()
+        )
+    # The head goes last, so that a tied matrix is known by the embedding's name.
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    for name, child in list(model.named_children()):
+        if head in child.modules() and embedding not in child.modules():
+            model._modules[name] = model._modules.pop(name)
+    return model.eval()
 
 
 def _refuse_kernel(name: str, *others: Any, **options: Any) -> None:

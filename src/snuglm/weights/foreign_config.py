@@ -110,10 +110,23 @@ def _is_mamba(mixer: nn.Module) -> bool:
     return hasattr(mixer, "A_log") and hasattr(mixer, "D")
 
 
+def _text_lists(model: Any) -> dict[str, nn.ModuleList]:
+    """Its lists of modules, but for those of a tower for images or sound, which has a config of its own."""
+    text = model.config.get_text_config(decoder=True)
+    others = [each for key in model.config.sub_configs if (each := getattr(model.config, key)) is not text]
+    towers = tuple(
+        f"{name}."
+        for name, module in model.named_modules()
+        if any(each is not None and getattr(module, "config", None) is each for each in others)
+    )
+    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    return {name: each for name, each in lists.items() if not name.startswith(towers)}
+
+
 def _described(text: str) -> ModelSpec:
     model = transformers_model(text)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    lists = _text_lists(model)
     if head is None or not lists:
         raise Unusable("it has no head, or no list of blocks")
     blocks = max(lists, key=lambda name: sum(p.numel() for p in lists[name].parameters()))

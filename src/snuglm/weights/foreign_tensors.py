@@ -4,6 +4,7 @@ transformers knows how each family's files differ from its modules. Here that is
 to one tensor or one expert at a time.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -20,6 +21,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from snuglm.config.spec import ModelSpec
+from snuglm.core.errors import UserError, first_line
 from snuglm.model.wrapped import parse_config, quiet, transformers_model
 from snuglm.store.tensors import StoredTensor
 from snuglm.weights.foreign_config import without_code
@@ -33,7 +35,7 @@ Sources = dict[str, list[str]]
 
 
 def foreign_tensors(
-    spec: ModelSpec, stored: Mapping[str, StoredTensor]
+    spec: ModelSpec, stored: Mapping[str, StoredTensor], place: str
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     """The tensors that were found, and the keys that the model has no place for."""
     assert spec.foreign is not None
@@ -60,7 +62,13 @@ def foreign_tensors(
             groups[name][pattern].append(key)
     for name, sources in groups.items():
         converter = next(each for each in converters if next(iter(sources)) in each.source_patterns)
-        found |= _converted(functools.partial(_convert, model, converter, name), sources, stored)
+        try:
+            found |= _converted(functools.partial(_convert, model, converter, name), sources, stored)
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            raise UserError(
+                f"{place}: a tensor that makes up {name} is missing or has the wrong shape "
+                f"({first_line(error)}). Copy, download or export the model again."
+            ) from error
     expected = [re.compile(each) for each in model._keys_to_ignore_on_load_unexpected or ()]
     unused = [key for key in unused if not any(each.search(key) for each in (DERIVED, *expected))]
     # A tied weight may be stored under any of its names.
@@ -92,23 +100,37 @@ def as_published(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> Mappin
 
         return StoredTensor.computed(tuple(like.shape), tensors[name].dtype, make)
 
+    def jointly(like: Tensor, names: list[str], key: str) -> StoredTensor:
+        def make() -> Tensor:
+            return loading.revert_weight_conversion(model, {name: tensors[name].whole() for name in names})[key]
+
+        return StoredTensor.computed(tuple(like.shape), tensors[names[0]].dtype, make)
+
     described = {name: _described(tensor) for name, tensor in tensors.items()}
     published = loading.revert_weight_conversion(model, described)
     renamed = {tensor: key for key, tensor in published.items()}
     found = {}
+    joined: dict[str, list[str]] = defaultdict(list)  # By the module that holds them, such as q, k and v.
     for name, like in described.items():
         if like in renamed:
             found[renamed[like]] = tensors[name]
             continue
         try:
             parts = revert(name, like)
-        except (ValueError, KeyError, IndexError):  # It is published joined to others.
-            return tensors
+        except (ValueError, KeyError, IndexError):
+            parts = {}
+        if not parts or any(key not in published or published[key].shape != p.shape for key, p in parts.items()):
+            joined[name.rsplit(".", 2)[0]].append(name)
+            continue
         apart = like.ndim == 3 and len(parts) % len(like) == 0 and all(p.ndim == 2 for p in parts.values())
         of_one = list(revert(name, like[:1])) if apart else []
         for at, (key, part) in enumerate(parts.items()):
             expert, place = divmod(at, max(1, len(of_one)))
             found[key] = lazily(part, name, of_one[place], expert) if apart else lazily(part, name, key)
+    for names in joined.values():
+        with contextlib.suppress(ValueError, KeyError, IndexError):
+            parts = loading.revert_weight_conversion(model, {name: described[name] for name in names})
+            found |= {key: jointly(part, names, key) for key, part in parts.items()}
     same = {key: each.shape for key, each in found.items()} == {k: v.shape for k, v in published.items()}
     return found if same else tensors  # transformers reads its modules' own names too.
 

@@ -3,7 +3,9 @@
 Nothing here knows a family. A model that would learn or score wrongly is found out by what it does.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import zlib
 from collections import Counter
@@ -51,7 +53,9 @@ class MadeUp(FrozenWeight):
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         self.uses[self.name] += 1
-        return torch.arange(self.shape[1]).sin().div(self.shape[1]).to(dtype).expand(self.shape)
+        # Each row is the one before, moved by one. Equal rows would be undone by the next norm.
+        values = torch.randn(sum(self.shape), generator=torch.Generator().manual_seed(self.offset))
+        return values.mul(self.shape[1] ** -0.5).to(dtype).as_strided(self.shape, (1, 1))
 
     def lookup(self, ids: Tensor) -> Tensor:
         self.last_row = int(ids.max())
@@ -77,7 +81,9 @@ def weightless(
     for name, parameter in model.named_parameters():
         if name in buffers:
             parameter.copy_(buffers[name])
-        elif name.endswith("bias") or not parameter.is_floating_point():
+        elif not parameter.is_floating_point():
+            parameter.zero_()
+        elif name.endswith("bias") and parameter.shape != (spec.vocab_size,):  # One on the logits must show.
             parameter.zero_()
         elif parameter.ndim < 2:
             parameter.uniform_(0.5, 1, generator=generator)
@@ -101,6 +107,7 @@ def tried(spec: ModelSpec) -> ModelSpec:
     calls = _count_plain_calls(model)
     ramp = torch.tensor(RAMP).repeat(spec.vocab_size)[: spec.vocab_size].view(1, 1, -1)
     hidden, output = model.run(rows, ramp.clone())
+    _check_head(model, hidden[:1, :1])
     scale, cap = _scale_and_cap(ramp, output.logits.float())
     direct = {name for name in spec.matrices() if calls[name] != uses[f"{name}.weight"]}
     positions = _positions(model)
@@ -128,6 +135,14 @@ def tried(spec: ModelSpec) -> ModelSpec:
         fixed_context=bool(positions) or (spec.foreign.fixed_context and attention_only),
     )
     return dataclasses.replace(spec, foreign=foreign, context=min([spec.context, *positions]))
+
+
+def _check_head(model: Any, x: Tensor) -> None:
+    """The chunked loss takes the head's place, and does one product."""
+    head, (weight, bias) = model.inner.get_output_embeddings(), model.output_weights()[:2]
+    plain = weight.linear(x[0]) + (0 if bias is None else bias)
+    if not _near(type(head).forward(head, x).flatten(), plain.flatten()):
+        raise Unusable("its head does more than multiply by a matrix")
 
 
 def _positions(model: Any) -> list[int]:
@@ -163,17 +178,23 @@ def _count_plain_calls(model: Any) -> Counter[str]:
 
 def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[bool, bool]:
     """Whether it goes on rightly from its cache by one token, and whether by several."""
-    caches = False
-    try:
+
+    def goes_on(*stops: int) -> set[str]:
+        """The kinds of layer in its cache, or none if it goes wrong."""
         _, state = model.run_cached(row[:, :SHARED], {}, 0)
-        x, state = model.run_cached(row[:, SHARED : SHARED + 1], state, SHARED)
-        caches = bool(state) and _near(x[0], expected[SHARED : SHARED + 1])
-        kinds = {type(layer).__name__ for each in state.values() for layer in getattr(each, "layers", [None])}
-        if not caches or kinds - KEYS_AND_VALUES:
-            return caches, False
-        return True, _near(model.run_cached(row[:, SHARED + 1 :], state, SHARED + 1)[0][0], expected[SHARED + 1 :])
-    except Exception:  # However a family's cache fails, reading the text again is always right.
-        return caches, False
+        for start, stop in itertools.pairwise((SHARED, *stops)):
+            if not state:
+                return set()
+            x, state = model.run_cached(row[:, start:stop], state, start)
+            if not _near(x[0], expected[start:stop]):
+                return set()
+        return {type(layer).__name__ for each in state.values() for layer in getattr(each, "layers", [None])}
+
+    kinds, several = set(), False
+    with contextlib.suppress(Exception):  # However a family's cache fails, reading the text again is right.
+        kinds = goes_on(SHARED + 1, SHARED + 2)
+        several = bool(kinds and kinds <= KEYS_AND_VALUES and goes_on(TOKENS))
+    return bool(kinds), several
 
 
 def _scale_and_cap(given: Tensor, found: Tensor) -> tuple[float, float | None]:

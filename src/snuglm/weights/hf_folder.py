@@ -38,7 +38,7 @@ def open_folder(folder: Path, name: str, report: Reporter, to_tune: bool = False
     if spec.foreign:
         from snuglm.weights.foreign_tensors import foreign_tensors
 
-        entries, unused = foreign_tensors(spec, entries)
+        entries, unused = foreign_tensors(spec, entries, name)
         if unused and "text_config" not in config:
             report(
                 Notice(f"{name} has {len(unused):,} tensors that are not used, such as {unused[0]}.", True)
