@@ -78,10 +78,9 @@ OPTIONS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "qwen3_moe": {"head_dim": 8},
     "qwen4_exp_text": {f"indexer_{key}": n for key, n in INDEXER.items()},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4},
     "zaya": {"num_experts_per_tok": 1},
-    "kolibri1_1": {"head_dim": 16},
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_head_dim": 16, "kv_channels": 8},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},

@@ -10,6 +10,7 @@ from support import snug
 import snuglm
 from snuglm.core.errors import UserError
 from snuglm.core.events import silent
+from snuglm.weights.foreign_config import spec_of
 from snuglm.weights.hf_config import read_spec
 
 OWN_CODE = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
@@ -53,8 +54,9 @@ def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
     tiny.assert_near(snuglm.load(tmp_path, device="cpu").logits(some_ids()), tiny.logits_of(reference, some_ids()))
 
 
-def test_a_published_size_is_described_without_weights():
+def test_a_published_size_is_described_without_weights_and_cached():
     spec = read_spec({"model_type": "gpt2"}, "config.json", silent)
     assert (spec.parameters, spec.context) == (124_439_808, 1024)
     with pytest.raises(UserError, match="positions for 1,024 tokens"):
         spec.check_context(1025)
+    assert spec_of.__wrapped__(spec.foreign.config) == spec

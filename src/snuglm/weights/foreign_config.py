@@ -1,24 +1,30 @@
 """The spec of a model that transformers runs, from its config alone. One that cannot work is refused here."""
 
+import contextlib
 import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import torch
 import transformers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from snuglm.config.spec import Foreign, ModelSpec
-from snuglm.core.errors import UserError, first_line
+from snuglm.core.cache import cache_folder
+from snuglm.core.errors import SnugError, UserError, first_line
+from snuglm.core.files import from_plain, read_versioned, sha256_of_json, to_plain, write_versioned
 from snuglm.core.events import Notice, Reporter
 from snuglm.model.stand_in import Unusable
 from snuglm.model.wrapped import parse_config, transformers_model
 from snuglm.weights.foreign_probe import probed
 from snuglm.weights.foreign_trial import tried
 
+# Raise the version whenever what is found out about a model changes.
+KIND, VERSION = "spec", 1
 # These could name code or further files to load.
 NEVER_READ = re.compile(r"_.*|auto_map|configuration_files|custom_pipelines|.*_implementation")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
@@ -71,7 +77,18 @@ def foreign_spec(values: Mapping[str, Any], place: object, report: Reporter) -> 
 
 @functools.lru_cache(maxsize=8)
 def spec_of(config_text: str) -> ModelSpec:
-    return probed(tried(_described(config_text)))
+    """Finding it out takes seconds for a large model, so it is cached."""
+    key = sha256_of_json([VERSION, transformers.__version__, str(torch.__version__), config_text])
+    entry = cache_folder("specs") / f"{key}.json"
+    with contextlib.suppress(SnugError, KeyError, ValueError):
+        cached = read_versioned(entry, KIND, VERSION)
+        if cached["sha256"] == sha256_of_json(cached["spec"]):
+            return from_plain(ModelSpec, cached["spec"])
+    spec = probed(tried(_described(config_text)))
+    with contextlib.suppress(SnugError, OSError):
+        plain = to_plain(spec)
+        write_versioned(entry, KIND, VERSION, {"sha256": sha256_of_json(plain), "spec": plain})
+    return spec
 
 
 def with_settings(spec: ModelSpec, **changes: Any) -> ModelSpec:
@@ -150,6 +167,9 @@ def _described(text: str) -> ModelSpec:
         return "experts" if len(shape) == 3 and min(shape) > 1 else "vector"
 
     tensors = [(name, tuple(p.shape), role(name, tuple(p.shape))) for name, p in model.named_parameters()]
+    roles = {role for _, _, role in tensors}
+    if "embedding" not in roles or not (head.weight is embedding.weight or "head" in roles):
+        raise Unusable("its embedding or its head is tied to another of its matrices")
     stored = model.state_dict()
     tensors += [(name, tuple(each.shape), "buffer") for name, each in model.named_buffers() if name in stored]
 

@@ -99,6 +99,9 @@ def tried(spec: ModelSpec) -> ModelSpec:
     assert spec.foreign is not None
     uses: Counter[str] = Counter()
     model = weightless(spec, lambda shape, name: MadeUp(shape, name, uses))
+    for module in model.modules():
+        if hasattr(module, "A_log") and isinstance(getattr(module, "chunk_size", None), int):
+            module.chunk_size = TOKENS  # Mamba pads to its chunks, whose size changes only the time taken.
     versions = [parameter._version for parameter in model.parameters()]
     generator = torch.Generator().manual_seed(0)
     rows, others = torch.randint(spec.vocab_size // 4, spec.vocab_size // 2, (2, 2, TOKENS), generator=generator)
