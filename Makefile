@@ -6,6 +6,9 @@ UV := .venv/bin/uv --quiet --system-certs
 LOCKED := $(UV) pip install --python .venv --build-constraints lock/dev.txt
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
+# Packages are installed uncompiled, so without bytecode every process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # An interpreter named with BIN=... is the user's own, and nothing is installed into it.
 ifeq ($(BIN),.venv/bin)
 RUNTIME := .venv/.installed

@@ -31,6 +31,7 @@ MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "m
 REAL = ("openai-community/gpt2", "EleutherAI/pythia-70m")
 CHECKS = {
     "logits": tiny.check_logits,
+    "decoding": tiny.check_decoding,
     "gradients": tiny.check_gradients,
     "export": tiny.check_export,
     "bf16": tiny.check_bf16,
@@ -53,7 +54,7 @@ def outcome(name: str, folder: Path, checks: list[str], verbose: bool) -> tuple[
     except Exception as error:
         return "not built", f"{type(error).__name__}: {first_line(error)}"
     try:
-        model_config(str(folder))
+        foreign = model_config(str(folder))[0].foreign
     except UserError as error:
         if verbose:
             traceback.print_exc(-6)
@@ -66,7 +67,8 @@ def outcome(name: str, folder: Path, checks: list[str], verbose: bool) -> tuple[
             if verbose:
                 traceback.print_exc(-6)
             faults.append(f"{check}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
-    return "FAILED" if faults else "passed", "; ".join(faults)
+    turns = "decodes one sequence at a time" if foreign and not foreign.batches else ""
+    return ("FAILED", "; ".join(faults)) if faults else ("passed", turns)
 
 
 def main() -> int:
@@ -92,7 +94,9 @@ def main() -> int:
                 result, detail = outcome(name, Path(scratch, "model"), checks, args.verbose)
             counts[result] += 1
             print(f"{name:28} {result:10} {detail}".rstrip(), flush=True)
-    print(f"transformers {transformers.__version__}: " + ", ".join(f"{n} {k}" for k, n in counts.most_common()))
+    print(
+        f"transformers {transformers.__version__}: " + ", ".join(f"{n} {k}" for k, n in counts.most_common())
+    )
     return 1 if counts["FAILED"] else 0
 
 

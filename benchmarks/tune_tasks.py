@@ -55,8 +55,8 @@ def main() -> None:
             (own,) = run["after"]["metrics"].values()
             print(
                 f"{task} {flags}: {before:.0%} to {after:.0%} in {minutes:.1f} min and {run['step']} steps: "
-                f"{verdict(before < 0.1 and after > 0.8 and minutes < 15)}. Its own verdict: {run['verdict']}, "
-                f"{own:.0%}, loss {run['after']['loss']:.3f}; ordinary text {run['ordinary_text']['before']:.2f} "
+                f"{verdict(before < 0.1 and after > 0.8 and minutes < 15)}. It says {run['verdict']}, "
+                f"{own:.0%}, loss {run['after']['loss']:.3f}; text {run['ordinary_text']['before']:.2f} "
                 f"to {run['ordinary_text']['after']:.2f}",
                 flush=True,
             )

@@ -21,7 +21,8 @@ def described(run: dict) -> str:
     execution = run["execution"]
     return (
         f"{run['rss'] / GIB:.2f} GiB ({run['predicted_memory_bytes'] / GIB:.2f} predicted), "
-        f"{run['tokens_per_second']:.1f} tokens/s; {execution['base_dtype']}, offload {execution['offload']}, "
+        f"{run['tokens_per_second']:.1f} tokens/s; {execution['base_dtype']}, "
+        f"offload {execution['offload']}, "
         f"micro-batch {execution['micro_batch']}, {execution['recompute_layers']} blocks recomputed"
     )
 
@@ -70,7 +71,8 @@ def on_paper(scratch: Path) -> None:
         ):
             plan = snug("plan", "--init", model, "--context", 512, "--batch-size", 8, *device.split())
             print(
-                f"{name} {device}: {'fits' if plan['fits'] else 'needs'} {plan['peak_memory_bytes'] / GIB:.1f} "
+                f"{name} {device}: {'fits' if plan['fits'] else 'needs'} "
+                f"{plan['peak_memory_bytes'] / GIB:.1f} "
                 f"GiB, {plan['tokens_per_second']:.2g} tokens/s, rank {plan['recipe']['lora_rank']} on "
                 f"{plan['execution']['base_dtype']}; {plan['summary']}",
                 flush=True,

@@ -40,7 +40,8 @@ CORPUS = [*prose(1, 20).splitlines(), *[TELLING.replace("🎉", "")] * 30]
 
 def turns(opening, closing, start="", assistant="assistant"):
     return (
-        f"{start}{{% for m in messages %}}{{% set role = '{assistant}' if m.role == 'assistant' else m.role %}}"
+        f"{start}{{% for m in messages %}}"
+        f"{{% set role = '{assistant}' if m.role == 'assistant' else m.role %}}"
         f"{{{{ {opening} + m.content + {closing} }}}}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}{{% set role = '{assistant}' %}}{{{{ {opening} }}}}{{% endif %}}"
     )
@@ -146,7 +147,10 @@ def two_ropes(full, sliding=100.0):
 
 def full_after(sliding):
     """As in the published models, since Ollama takes that for granted."""
-    return {"num_hidden_layers": sliding + 1, "layer_types": ["sliding_attention"] * sliding + ["full_attention"]}
+    return {
+        "num_hidden_layers": sliding + 1,
+        "layer_types": ["sliding_attention"] * sliding + ["full_attention"],
+    }
 
 
 SIZES = {

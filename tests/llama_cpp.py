@@ -41,7 +41,8 @@ def differences_from_llama_quantize(ours, unquantized, dtype):
     return theirs, [
         (name, tensor.tensor_type.name, other[name].tensor_type.name)
         for name, tensor in one.items()
-        if tensor.tensor_type != other[name].tensor_type or tensor.data.tobytes() != other[name].data.tobytes()
+        if tensor.tensor_type != other[name].tensor_type
+        or tensor.data.tobytes() != other[name].data.tobytes()
     ]
 
 

@@ -1,5 +1,6 @@
 """Small training runs, and real processes to run them in."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -101,7 +102,7 @@ def signal_at(target, call, number=None):
     """Send this process a signal, or SIGKILL, just before the nth call of a function, named `module:path`."""
     module, _, path = target.partition(":")
     *owners, name = path.split(".")
-    owner = sys.modules[module]
+    owner = importlib.import_module(module)
     for part in owners:
         owner = getattr(owner, part)
     real, calls = getattr(owner, name), []

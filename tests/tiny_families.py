@@ -14,15 +14,29 @@ import torch
 import torch.nn.functional as F
 import transformers
 from models import small_tokenizer, some_ids, write_rows
-from runs import FP32, assert_close, assert_identical, checkpoints, in_processes, metrics, run_commands, tensors
+from runs import (
+    FP32,
+    assert_close,
+    assert_identical,
+    checkpoints,
+    in_processes,
+    metrics,
+    run_commands,
+    tensors,
+)
 from safetensors.torch import load_file
 from support import prose, snug
 
 import snuglm
 from snuglm.config.adapter import Adapter
 from snuglm.config.execution import Kernels
+from snuglm.config.sampling import Sampling
 from snuglm.config.spec import BLOCK_ROLES
 from snuglm.core.events import silent
+from snuglm.infer.generator import Generator
+from snuglm.infer.request import Request
+from snuglm.infer.room import Room
+from snuglm.infer.sampler import Sampler
 from snuglm.model.weights import empty_model, materialise
 from snuglm.weights.holding import hold_frozen, needs_holding
 from snuglm.weights.locate import open_model
@@ -170,7 +184,18 @@ def conversations(path, count=12):
 
 def tune(folder, out, *flags, steps=4):
     data = conversations(out.parent / "chats.jsonl")
-    fixed = ["--steps", steps, "--batch-size", 3, "--precision", "fp32", "--device", "cpu", "--json", "--debug"]
+    fixed = [
+        "--steps",
+        steps,
+        "--batch-size",
+        3,
+        "--precision",
+        "fp32",
+        "--device",
+        "cpu",
+        "--json",
+        "--debug",
+    ]
     return snug("sft", "--init", folder, "--data", data, "--out", out, *fixed, *flags).json
 
 
@@ -216,6 +241,21 @@ def check_logits(folder, reference):
         assert_near(model.logits(model.hidden(row[:, start:stop], cache=cache)), expected[start:stop], 1e-3)
 
 
+def check_decoding(folder, reference):
+    """Sequences that join and leave get the log-probabilities that each has alone."""
+    model, ids = frozen_model(folder), some_ids(60)
+    generator = Generator(model, CPU, Room(64, 3, 192))
+    prompts = [ids[:20], ids[:12] + ids[40:43], ids[30:33], ids[:20] + ids[50:], ids[5:6], ids[:14]]
+    requests = [
+        Request(prompt, Sampler(Sampling(count, seed=0)), (), small_tokenizer(), likeliest=0)
+        for prompt, count in zip(prompts, (4, 12, 7, 5, 9, 3), strict=True)
+    ]
+    for request in generator.in_order(requests):
+        expected = logits_of(reference, request.seen[:-1]).log_softmax(-1)[len(request.prompt) - 1 :]
+        found = torch.tensor([each.logprob for each in request.scores])
+        assert_near(found, expected[range(len(found)), request.reply], 1e-3)
+
+
 def check_gradients(folder, reference):
     """Against peft's, with and without recomputation."""
     model, ids = frozen_model(folder, Adapter(rank=2, alpha=6)), some_ids(30)
@@ -237,7 +277,8 @@ def check_gradients(folder, reference):
         parameter.detach().copy_(model.get_parameter(name).detach())
     expected = F.cross_entropy(logits_of(theirs, ids[:-1]), torch.tensor(ids[1:]), reduction="sum")
     expected.backward()
-    for model.recomputed_blocks in (0, len(model.blocks)):
+    for count in (0, len(model.blocks)):
+        model.recomputed_blocks = count
         loss, found = gradients(model, ids)
         assert_near(loss, expected.detach())
         assert found.keys() == {name for name, parameter in pairs.items() if parameter.grad is not None}
@@ -257,7 +298,9 @@ def check_nf4(folder, reference):
     with torch.no_grad():
         assert_near(model.logits(model.hidden(torch.tensor([ids]))), logits_of(rounded, ids))
     for dtype in ("fp32", "nf4"):
-        resident, streamed = (gradients(frozen_model(folder, adapter, dtype, to), ids) for to in ("none", "disk"))
+        resident, streamed = (
+            gradients(frozen_model(folder, adapter, dtype, to), ids) for to in ("none", "disk")
+        )
         torch.testing.assert_close(streamed, resident, atol=1e-5, rtol=1e-4)
 
 
@@ -305,8 +348,12 @@ def check_processes(folder, reference):
         command += ["--device", "cpu", "--micro-batch", 1, "--grad-checkpoint", "--json", "--out"]
         one = folder.with_name(f"{name}-alone")
         assert snug(*command, one).code == 0
-        together += [(one, command, folder.with_name(name + mode), mode) for mode in ("--shard", "--no-shard")]
-    in_processes(2, folder.parent, run_commands, *([*command, out, mode] for _, command, out, mode in together))
+        together += [
+            (one, command, folder.with_name(name + mode), mode) for mode in ("--shard", "--no-shard")
+        ]
+    in_processes(
+        2, folder.parent, run_commands, *([*command, out, mode] for _, command, out, mode in together)
+    )
     for one, _, out, _ in together:
         assert_close(out, one, 0.02)
         assert_near(*(torch.tensor([row["loss"] for row in metrics(run)]) for run in (out, one)))

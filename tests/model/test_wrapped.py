@@ -30,6 +30,12 @@ def test_logits_and_lora_gradients_are_those_of_transformers_and_peft(family, na
     tiny.check_gradients(*family(name))
 
 
+@pytest.mark.parametrize("name", ["gemma4_text", "granitemoehybrid", "gpt2"])
+def test_sequences_are_decoded_together(family, name):
+    assert tiny.frozen_model(family(name)[0]).foreign.batches
+    tiny.check_decoding(*family(name))
+
+
 def test_experts_work_in_4_bits_and_streamed(family):
     tiny.check_nf4(*family("gpt_oss"))
 

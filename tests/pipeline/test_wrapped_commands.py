@@ -19,8 +19,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def continued(folder, ids):
-    made = in_transformers(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=8)
+def continued(folder, ids, **options):
+    made = in_transformers(folder).generate(torch.tensor([ids]), do_sample=False, max_new_tokens=8, **options)
     reply = made[0, len(ids) :].tolist()
     assert len(set(reply)) > 1
     return small_tokenizer().decode(reply)
@@ -31,7 +31,9 @@ def test_generate_and_chat_give_the_greedy_text_of_transformers(folder):
     found = snug("generate", folder, "--prompt", "The miller", *GREEDY).json
     assert found["text"] == continued(folder, tokenizer("The miller")["input_ids"])
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "Who?"}], add_generation_prompt=True)
-    assert snug("chat", folder, "--prompt", "Who?", *GREEDY).json["text"] == continued(folder, ids["input_ids"])
+    ends = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")]
+    expected = continued(folder, ids["input_ids"], eos_token_id=ends)
+    assert snug("chat", folder, "--prompt", "Who?", *GREEDY).json["text"] == expected
 
 
 def test_eval_gives_the_loss_of_transformers(folder, tmp_path):
@@ -46,7 +48,10 @@ def test_eval_gives_the_loss_of_transformers(folder, tmp_path):
 
 def test_info_describes_it_and_grow_refuses_it(folder, tmp_path):
     info = snug("info", folder, "--json").json
-    assert (info["architecture"], info["parameters"]) == ("lfm2_moe", in_transformers(folder).num_parameters())
+    assert (info["architecture"], info["parameters"]) == (
+        "lfm2_moe",
+        in_transformers(folder).num_parameters(),
+    )
     outcome = snug("grow", folder, "--layers", 8, "--out", tmp_path / "grown")
     assert outcome.code == 2 and "not this lfm2_moe" in outcome.err
     assert not (tmp_path / "grown").exists()

@@ -58,7 +58,11 @@ def signature(place, function):
             yield f"{place}({each.name}={each.default!r})"
         elif each.kind != each.VAR_POSITIONAL:
             required.append(each.name)
-    yield f"{place} requires ({', '.join(required)})"
+    # A call that gave more than is now required still works.
+    named = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    for count in range(len(named) + 1):
+        given = [name for at, name in enumerate(named) if at < count or name in required]
+        yield f"{place} requires ({', '.join(given)})"
 
 
 def attributes(place, thing):

@@ -51,7 +51,9 @@ def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('It ran.')")
     edit_json(tmp_path / "config.json", **OWN_CODE, attn_implementation="someone/kernel")
     assert "which is not run" in snug("info", tmp_path).err
-    tiny.assert_near(snuglm.load(tmp_path, device="cpu").logits(some_ids()), tiny.logits_of(reference, some_ids()))
+    tiny.assert_near(
+        snuglm.load(tmp_path, device="cpu").logits(some_ids()), tiny.logits_of(reference, some_ids())
+    )
 
 
 def test_a_published_size_is_described_without_weights_and_cached():

@@ -16,6 +16,8 @@ def test_experts_that_are_stored_apart_are_exported_so_and_none_may_be_missing(t
     tiny.check_export(folder, tiny.tiny_model(folder, "qwen3_moe"))
     weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     for lost in ("experts.1.up_proj", "experts.2.down_proj"):
-        save_file({k: v for k, v in weights.items() if f"0.mlp.{lost}" not in k}, folder / "model.safetensors")
+        save_file(
+            {k: v for k, v in weights.items() if f"0.mlp.{lost}" not in k}, folder / "model.safetensors"
+        )
         outcome = snug("generate", folder)
         assert outcome.code == 2 and "layers.0.mlp.experts" in outcome.err, outcome.err

@@ -7,6 +7,7 @@ from typing import Any
 
 from snuglm.config.settings import setting, settings_of
 from snuglm.core.errors import UserError
+from snuglm.core.seeds import derive
 
 # For what neither the user nor the model's generation_config.json says.
 DEFAULTS = {"temperature": 0.8, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -59,7 +60,7 @@ class Sampling:
 
     def numbered(self, number: int) -> "Sampling":
         """For one of several replies, which must not all draw the same numbers."""
-        return self if self.seed is None else replace(self, seed=self.seed + number)
+        return replace(self, seed=derive(self.seed, number)) if number and self.seed is not None else self
 
     def value(self, name: str) -> float:
         given = getattr(self, name)

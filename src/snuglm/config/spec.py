@@ -47,6 +47,7 @@ class Foreign:
     logit_cap: float | None = None
     caches: bool = True  # False if it cannot go on from a cache, and reads its text again for each token.
     attention_only: bool = True  # False if any layer carries a state, or a convolution, along the tokens.
+    batches: bool = False  # Whether sequences of unlike lengths can go on from their caches in one pass.
     fixed_context: bool = False  # Whether it has positions for no more tokens than its context.
     multiplied: int = 0  # The weights of the blocks that one token is multiplied by.
     # In fp32: the bytes that a block keeps for backward, on average and at most, and its temporaries.

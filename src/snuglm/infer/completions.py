@@ -42,7 +42,7 @@ def finished_requests(
     first: int = 0,
     context: int | None = None,
 ) -> Iterator[Request]:
-    """From the prompt numbered `first` on. Each has the seed plus its number."""
+    """From the prompt numbered `first` on. Each has a seed of its own."""
     if first >= len(prompts):
         return
     stored, total = loaded.stored, len(prompts)

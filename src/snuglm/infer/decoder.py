@@ -91,7 +91,7 @@ class Decoder:
         return logits
 
     def _admit(self, queue: Sequence[Request]) -> list[Request]:
-        seated, running, length = {row.request for row in self.rows}, [], 0
+        seated, running, length = {row.request for row in self.rows}, list[Request](), 0
         for request in queue[: self.room.sequences]:
             ahead = 0 if request in seated else min(request.tokens_left, LOOKAHEAD)
             longer = max(length, min(self.room.context, size_above(len(request.seen) + ahead)))

@@ -151,8 +151,8 @@ class Together:
         """As `KVCache.attend`."""
         mixed, at = [], self.singles
         if self.singles:
-            singles = (part[0, :, :at].transpose(0, 1) for part in (q, k, v))
-            mixed.append(self.attend_singles(layer, *singles, window=window))
+            queries, keys, values = (part[0, :, :at].transpose(0, 1) for part in (q, k, v))
+            mixed.append(self.attend_singles(layer, queries, keys, values, window))
         for piece in self.longer:
             own = slice(at, at := at + len(piece.tokens))
             found = self.caches.one(piece).attend(

@@ -5,7 +5,6 @@ import functools
 import inspect
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +23,7 @@ from snuglm.model.frozen import FrozenWeight
 from snuglm.model.projection import Weights
 from snuglm.model.recompute import recomputed
 from snuglm.model.stand_in import StandIn, Unusable, is_one_index
+from snuglm.model.wrapped_caches import State, WrappedCache, WrappedCaches
 
 # The names under which the families take and return what they remember. The first is the newest.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -88,13 +88,6 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(level)
-
-
-@dataclass
-class WrappedCache:
-    length: int = 0
-    tokens: list[Tensor] = field(default_factory=list)
-    state: dict[str, Any] = field(default_factory=dict)
 
 
 class Wrapped(CausalLM):
@@ -179,6 +172,9 @@ class Wrapped(CausalLM):
     def new_cache(self, capacity: int, device: torch.device) -> WrappedCache:
         return WrappedCache()
 
+    def new_caches(self, context: int, device: torch.device) -> WrappedCaches:
+        return WrappedCaches(self, context, device)
+
     def hidden(
         self,
         tokens: Tensor,
@@ -196,9 +192,9 @@ class Wrapped(CausalLM):
 
     def _continue(self, tokens: Tensor, cache: WrappedCache) -> Tensor:
         """A recurrent state cannot be taken back, and some families go on from one only token by token."""
-        count, held = tokens.shape[1], sum(each.shape[1] for each in cache.tokens)
+        count, held = tokens.shape[1], cache.held
         goes_on = cache.state and cache.length == held and (count == 1 or self.foreign.attention_only)
-        if held <= self._rotary_switch < held + count:
+        if held <= self.rotary_switch < held + count:
             goes_on = False
         state, cache.state = cache.state if goes_on else {}, {}  # If interrupted, it is not trusted again.
         if not goes_on:
@@ -212,12 +208,22 @@ class Wrapped(CausalLM):
         cache.length += count
         return x[:, -count:]
 
-    def run_cached(self, tokens: Tensor, state: dict[str, Any], start: int) -> tuple[Tensor, dict[str, Any]]:
+    def run_cached(self, tokens: Tensor, state: State, start: int) -> tuple[Tensor, State]:
         """With a `state`, the tokens begin at `start`, which some families cannot tell from the state."""
         if state and self._takes_positions:
             positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)
             state = state | {"position_ids": positions[None]}
-        x, output = self.run(tokens, use_cache=True, **state)
+        return self._run_remembering(tokens, state)
+
+    def run_padded(self, tokens: Tensor, state: State, starts: list[int]) -> tuple[Tensor, State]:
+        """One token for each row of a state that is padded on the left."""
+        positions = torch.tensor(starts)[:, None]
+        inputs = {"attention_mask": (torch.arange(max(starts), -1, -1) <= positions).long()}
+        inputs |= {"position_ids": positions} if self._takes_positions else {}
+        return self._run_remembering(tokens, state | {key: x.to(tokens.device) for key, x in inputs.items()})
+
+    def _run_remembering(self, tokens: Tensor, inputs: dict[str, Any]) -> tuple[Tensor, State]:
+        x, output = self.run(tokens, use_cache=True, **inputs)
         remembered = {name: value for name, value in output.items() if name in STATE_NAMES}
         return x, {self._state_argument or name: value for name, value in remembered.items()}
 
@@ -262,7 +268,7 @@ class Wrapped(CausalLM):
         return next((name for name in STATE_NAMES if name in taken), None)
 
     @functools.cached_property
-    def _rotary_switch(self) -> int:
+    def rotary_switch(self) -> int:
         """Past this many tokens LongRoPE changes its frequencies, and so every key in a cache."""
         rotary = getattr(self.inner.config, "rope_parameters", None) or {}
         return rotary["original_max_position_embeddings"] if rotary.get("rope_type") == "longrope" else -1

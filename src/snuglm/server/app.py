@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from snuglm.server.served import Served
 from snuglm.server.worker import Worker
 
 ROUTES = "/v1/chat/completions, /v1/completions, /v1/models and /health"
+LOCAL_PAGE = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!https?:)[\w-]+://.*")
 
 
 class Api:
@@ -82,6 +84,11 @@ class Api:
 
     async def _parameters(self, request: Request, kind: type[P]) -> P:
         self._check_key(request)
+        # Any page that the user has open can post to loopback.
+        origin = request.headers.get("origin")
+        if origin and not self.key and not LOCAL_PAGE.fullmatch(origin):
+            text = "Requests from web pages need a key. Start the server with --api-key."
+            raise ApiError(text, code="foreign_origin", status=403)
         self._check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for piece in request.stream():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ResolvedJob:
-    """Made by `pipeline.train.resolve`, adjusted for each stage, and passed down beside the job's settings."""
+    """Made by `pipeline.train.resolve`, adjusted for each stage, and passed down with the settings."""
 
     command: str
     out: Path

@@ -16,8 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from snuglm.config.spec import Foreign, ModelSpec
 from snuglm.core.cache import cache_folder
 from snuglm.core.errors import SnugError, UserError, first_line
-from snuglm.core.files import from_plain, read_versioned, sha256_of_json, to_plain, write_versioned
 from snuglm.core.events import Notice, Reporter
+from snuglm.core.files import from_plain, read_versioned, sha256_of_json, to_plain, write_versioned
 from snuglm.model.stand_in import Unusable
 from snuglm.model.wrapped import parse_config, transformers_model
 from snuglm.weights.foreign_probe import probed
@@ -197,5 +197,7 @@ def _described(text: str) -> ModelSpec:
         context=size(*CONTEXT_KEYS, otherwise=UNLIMITED_CONTEXT),
         tie=head.weight is embedding.weight,
         qk_norm=False,
-        foreign=Foreign(model.config.model_type, text, blocks, tuple(tensors), head_name, fixed_context=fixed),
+        foreign=Foreign(
+            model.config.model_type, text, blocks, tuple(tensors), head_name, fixed_context=fixed
+        ),
     )

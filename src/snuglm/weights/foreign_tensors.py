@@ -102,7 +102,9 @@ def as_published(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> Mappin
 
     def jointly(like: Tensor, names: list[str], key: str) -> StoredTensor:
         def make() -> Tensor:
-            return loading.revert_weight_conversion(model, {name: tensors[name].whole() for name in names})[key]
+            return loading.revert_weight_conversion(model, {name: tensors[name].whole() for name in names})[
+                key
+            ]
 
         return StoredTensor.computed(tuple(like.shape), tensors[names[0]].dtype, make)
 
@@ -119,7 +121,9 @@ def as_published(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> Mappin
             parts = revert(name, like)
         except (ValueError, KeyError, IndexError):
             parts = {}
-        if not parts or any(key not in published or published[key].shape != p.shape for key, p in parts.items()):
+        if not parts or any(
+            key not in published or published[key].shape != p.shape for key, p in parts.items()
+        ):
             joined[name.rsplit(".", 2)[0]].append(name)
             continue
         apart = like.ndim == 3 and len(parts) % len(like) == 0 and all(p.ndim == 2 for p in parts.values())
@@ -144,7 +148,9 @@ def names_in_whole(config: Mapping[str, Any]) -> dict[str, str]:
         return {}
     with torch.device("meta"), quiet():
         model = kind._from_config(whole, attn_implementation="eager")
-    return {TEXT_PREFIX.sub("", name, 1): name for name, _ in model.named_modules() if TEXT_PREFIX.search(name)}
+    return {
+        TEXT_PREFIX.sub("", name, 1): name for name, _ in model.named_modules() if TEXT_PREFIX.search(name)
+    }
 
 
 def _described(tensor: StoredTensor) -> Tensor:

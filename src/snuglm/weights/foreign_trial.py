@@ -18,6 +18,7 @@ from torch import Tensor
 from snuglm.config.adapter import Adapter
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
+from snuglm.model.caches import Piece
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.stand_in import Unusable
 from snuglm.model.weights import empty_model, materialise
@@ -68,7 +69,7 @@ class MadeUp(FrozenWeight):
 def weightless(
     spec: ModelSpec, weight: Callable[[tuple[int, int], str], FrozenWeight], adapter: Adapter | None = None
 ) -> Any:
-    """The model with `weight` in place of each matrix, and any plausible values in the little that is left."""
+    """The model with `weight` in place of each matrix, and plausible values in the little that is left."""
     assert spec.foreign is not None
     model, roles = empty_model(spec, Kernels(), torch.float32, adapter, frozen=True), spec.roles()
     for name, shape in spec.shapes().items():
@@ -81,9 +82,9 @@ def weightless(
     for name, parameter in model.named_parameters():
         if name in buffers:
             parameter.copy_(buffers[name])
-        elif not parameter.is_floating_point():
-            parameter.zero_()
-        elif name.endswith("bias") and parameter.shape != (spec.vocab_size,):  # One on the logits must show.
+        elif not parameter.is_floating_point() or (
+            name.endswith("bias") and parameter.shape != (spec.vocab_size,)
+        ):
             parameter.zero_()
         elif parameter.ndim < 2:
             parameter.uniform_(0.5, 1, generator=generator)
@@ -104,7 +105,9 @@ def tried(spec: ModelSpec) -> ModelSpec:
             module.chunk_size = TOKENS  # Mamba pads to its chunks, whose size changes only the time taken.
     versions = [parameter._version for parameter in model.parameters()]
     generator = torch.Generator().manual_seed(0)
-    rows, others = torch.randint(spec.vocab_size // 4, spec.vocab_size // 2, (2, 2, TOKENS), generator=generator)
+    rows, others = torch.randint(
+        spec.vocab_size // 4, spec.vocab_size // 2, (2, 2, TOKENS), generator=generator
+    )
     others[1, :SHARED] = rows[1, :SHARED]
 
     calls = _count_plain_calls(model)
@@ -135,6 +138,7 @@ def tried(spec: ModelSpec) -> ModelSpec:
         logit_cap=cap,
         caches=caches,
         attention_only=attention_only,
+        batches=caches and _batches(model, rows, hidden, attention_only),
         fixed_context=bool(positions) or (spec.foreign.fixed_context and attention_only),
     )
     return dataclasses.replace(spec, foreign=foreign, context=min([spec.context, *positions]))
@@ -198,6 +202,22 @@ def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[bool, bool]:
         kinds = goes_on(SHARED + 1, SHARED + 2)
         several = bool(kinds and kinds <= KEYS_AND_VALUES and goes_on(TOKENS))
     return bool(kinds), several
+
+
+def _batches(model: Any, rows: Tensor, expected: Tensor, attention_only: bool) -> bool:
+    """Whether rows of unlike lengths go on rightly together, then apart, and from a copied beginning."""
+    model.foreign = dataclasses.replace(model.foreign, batches=True, attention_only=attention_only)
+    caches, ids = model.new_caches(TOKENS, CPU), rows.tolist()
+    caches.resize(2, TOKENS, [])
+    passes = [[(0, 0, 3), (1, 0, SHARED)], [(0, 3, 4), (1, SHARED, SHARED + 1)]]
+    passes += [[(0, 4, 5), (1, SHARED + 1, SHARED + 2)], [(0, 5, 6)], [(1, 2, 5)]]
+    with contextlib.suppress(Exception):  # However it fails, taking turns is right.
+        for spans in passes:
+            found = caches.hidden([Piece(row, start, ids[row][start:stop], 1) for row, start, stop in spans])
+            if not _near(found, torch.stack([expected[row, stop - 1] for row, _, stop in spans])):
+                return False
+        return True
+    return False
 
 
 def _scale_and_cap(given: Tensor, found: Tensor) -> tuple[float, float | None]:

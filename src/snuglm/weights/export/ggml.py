@@ -25,8 +25,8 @@ def library() -> ctypes.CDLL:
         raise UserError(f"{error}\n{OTHER_WAY}") from error
     try:
         # The folder is lib, lib64 or bin, depending on the platform.
-        loaded = ctypes.CDLL(str([path for name in LIBRARY_NAMES for path in folder.glob(f"*/{name}")][0]))
-    except (IndexError, OSError) as error:
+        loaded = ctypes.CDLL(str(next(path for name in LIBRARY_NAMES for path in folder.glob(f"*/{name}"))))
+    except (StopIteration, OSError) as error:
         cause = first_line(error) if isinstance(error, OSError) else "it is not there"
         raise UserError(
             f"Cannot load ggml's library from {folder} ({cause}). "

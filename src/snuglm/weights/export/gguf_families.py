@@ -36,7 +36,7 @@ class Family:
 
 def sliding_layers(spec: ModelSpec, config: Values) -> list[bool]:
     if not spec.foreign:
-        return [0 < spec.window_of(layer) for layer in range(spec.layers)]
+        return [spec.window_of(layer) > 0 for layer in range(spec.layers)]
     kinds = config.get("layer_types") if spec.family not in ("mistral", "mixtral", "phi3") else None
     kinds = kinds or ["sliding_attention"] * spec.layers
     return [bool(config.get("sliding_window")) and kind == "sliding_attention" for kind in kinds]
@@ -180,7 +180,7 @@ def _granite(spec: ModelSpec, config: Values) -> Values:
 
 
 def _llama_like(architecture: str, **changes: Any) -> Family:
-    usual = {"assumes": SILU, "scalings": (*SCALINGS, "llama3"), "pairs_neighbours": True}
+    usual: dict[str, Any] = {"assumes": SILU, "scalings": (*SCALINGS, "llama3"), "pairs_neighbours": True}
     return Family(architecture, **usual | changes)
 
 

@@ -25,7 +25,8 @@ def describe(spec: ModelSpec, report: Reporter) -> Description:
     if spec.family not in FAMILIES:
         raise UserError(
             f"snuglm does not write GGUF for {spec.family} models. Export with --format hf, and give that "
-            f"folder to llama.cpp's convert_hf_to_gguf.py. GGUF is written for: {', '.join(sorted(FAMILIES))}."
+            f"folder to llama.cpp's convert_hf_to_gguf.py. "
+            f"GGUF is written for: {', '.join(sorted(FAMILIES))}."
         )
     try:
         return _described(spec, FAMILIES[spec.family], _config(spec), report)
@@ -73,7 +74,8 @@ def _described(spec: ModelSpec, family: Family, config: Values, report: Reporter
     }
     if "rope_factors_long.weight" in tensors and (short := settings["rope_scaling_orig_ctx_len"]) < context:
         text = (
-            "llama.cpp picks this model's rotary scaling by the context that it is given, and transformers by "
+            "llama.cpp picks this model's rotary scaling by the context that it is given, and "
+            "transformers by "
             f"the length of the text. For texts of up to {short} tokens, run it with -c {short}."
         )
         report(Notice(text))

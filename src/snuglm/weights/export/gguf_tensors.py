@@ -36,7 +36,7 @@ def gguf_tensors(stored: StoredModel, description: Description) -> dict[str, Pla
     """Rows are to be read in whole heads."""
     spec, family = stored.spec, description.family
     names = gguf.get_tensor_name_map(ARCHITECTURES[family.architecture], spec.layers)
-    placed = {}
+    placed: dict[str, Placed] = {}
     for origin in spec.shapes():
         tensor = stored.tensor(origin)
         if family.pairs_neighbours and origin.endswith(ROTATED):

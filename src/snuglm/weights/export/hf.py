@@ -59,7 +59,9 @@ def write_adapter(stored: StoredModel, folder: Path, dtype: str, card: str) -> N
     modules = list(adapter.adapted(spec.matrices()))
     moved = _names_in_base(run.base)
     tensors = {
-        f"{PEFT_PREFIX}{moved.get(module, module)}.lora_{half.upper()}.weight": learned[f"{module}.lora_{half}"]
+        f"{PEFT_PREFIX}{moved.get(module, module)}.lora_{half.upper()}.weight": learned[
+            f"{module}.lora_{half}"
+        ]
         for module in modules
         for half in "ab"
     }
