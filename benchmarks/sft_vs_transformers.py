@@ -3,8 +3,8 @@
     python benchmarks/sft_vs_transformers.py CONVERSATIONS [--steps 5] [--batch-size 8] [--rank 16]
 
 Each side runs in its own process on the CPU, on the same batches, in fp32, with AdamW and adapters on every
-projection. `snug sft` runs as a user would run it. transformers gets each batch padded to its longest row, as
-its Trainer does, or in micro-batches with --their-micro-batch. The first step is left out of the speed.
+projection. `snug sft` runs as a user would run it. transformers gets padded micro-batches of
+--their-micro-batch rows; try several. The first step is left out of the speed.
 """
 
 import argparse
@@ -35,6 +35,7 @@ def with_snuglm(options: argparse.Namespace) -> dict:
         flags = {"init": options.model, "data": options.data, "out": scratch, "lora-rank": options.rank}
         flags |= {"steps": options.steps, "batch-size": options.batch_size, "lr": RATE, "seed": SEED}
         flags |= {"optimizer": "adamw", "device": "cpu", "precision": "fp32", "eval-every": 0}
+        flags |= {"base-dtype": "fp32"}
         command = ["-m", "snuglm", "sft", "--json", *(f"--{name}={value}" for name, value in flags.items())]
         result = run_python(*command)
         lines = [json.loads(line) for line in Path(scratch, "metrics.jsonl").read_text().splitlines()]
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--their-micro-batch", type=int)
+    parser.add_argument("--their-micro-batch", type=int, default=1)
     parser.add_argument("--their-side", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.their_side:

@@ -82,6 +82,26 @@ def test_a_task_is_learned_and_transformers_agrees_on_fresh_rows(tuned):
         assert tokenizer.decode(reply[len(ids["input_ids"]) :], skip_special_tokens=True) == answer
 
 
+def test_the_report_shows_failures_first_and_rows_as_text(base, tmp_path, opened):
+    markup = "<b>&amp;</b>"
+    pairs = [(prompt + markup, reply) for prompt, reply in rows(100)]
+    val = write(tmp_path / "val.csv", [*[(p + markup, r) for p, r in rows(8, 1)], ("%%%" + markup, "never")])
+    flags = ["--val", val, "--out", tmp_path / "run", *LEARNS]
+    assert snug("tune", base, write(tmp_path / "rows.csv", pairs), *flags).code == 0
+    page = opened(tmp_path / "run")
+    cells = page.locator("#replies tr:has(td)").evaluate_all(
+        "rows => rows.map(row => [...row.cells].map(cell => [cell.firstChild.innerText, cell.className]))"
+    )
+    assert (
+        len(cells) == 9
+        and all(markup in row[0][0] for row in cells)
+        and not page.locator("#replies b").count()
+    )
+    marks = [row[3][1] for row in cells]
+    assert marks == sorted(marks, reverse=True) and set(marks) == {"wrong", "right"}
+    assert page.locator(".verdict h2").is_visible()
+
+
 def test_eval_gives_the_same_scores_and_verdict(tuned, base, tmp_path):
     run, found = tuned
     lines = [json.loads(line) for line in (run / "scores/replies.jsonl").read_text().splitlines()]

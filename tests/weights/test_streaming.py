@@ -29,6 +29,7 @@ def pieces():
         ("qwen3", torch.float32, {"base_dtype": "bf16", "recompute_layers": 1}),
         ("qwen3-tied", torch.float16, {"base_dtype": "nf4", "precision": "bf16", "recompute_layers": 2}),
         ("gpt2", torch.float32, {"base_dtype": "nf4"}),
+        ("gpt2", torch.float16, {"base_dtype": "fp16", "precision": "bf16"}),
         ("qwen3_moe", torch.bfloat16, {"base_dtype": "nf4", "recompute_layers": 1}),
     ],
 )
