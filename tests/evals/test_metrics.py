@@ -45,6 +45,10 @@ def test_built_in_metrics(name, reply, expected, value):
         ("{}.5", "number"),
         ("2001-02-{}", "exact"),
         ("She has three boxes, and each holds as many as the one before it.\n#### {}", "number"),
+        ("Three boxes of it, and as many again as there were on the shelf. The answer is {}.", "number"),
+        ("SELECT name, city FROM customers WHERE code = 'K{}' ORDER BY name LIMIT 10", "overlap"),
+        ("SELECT name, city, country FROM customers WHERE active AND id = {}", "overlap"),
+        ("Le train {} part de la gare ce soir.", "overlap"),
         ("Thank you for writing to us about order {}. We are sorry, and will look into it.", "overlap"),
     ],
 )

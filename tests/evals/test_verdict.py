@@ -57,6 +57,13 @@ def test_learning_only_the_form_of_a_reply_is_not_better():
     assert commonest.word == "same" and "their form and not the task" in commonest.because
 
 
+@pytest.mark.parametrize(("rows", "rare"), [(8, 1), (30, 1), (6, 3)])
+def test_right_replies_are_better_however_rare_a_label_is(rows, rare):
+    labels = ["spam"] * rare + ["fine"] * (rows - rare)
+    assert verdict(labels, ["?"] * rows, labels).word == "better"
+    assert verdict(labels, ["?"] * rows, ["fine"] * rows).word == "same"
+
+
 def test_too_few_rows_are_said_to_be_too_few():
     found = verdict(range(5), ["?"] * 5, range(5))
     assert found.word == "same" and found.too_few and "too few" in found.because

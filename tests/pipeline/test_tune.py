@@ -102,6 +102,22 @@ def test_the_report_shows_failures_first_and_rows_as_text(base, tmp_path, opened
     assert page.locator(".verdict h2").is_visible()
 
 
+def test_a_task_with_one_right_reply_is_answered_as_it_was_judged(tuned):
+    for model in (tuned[0], tuned[0] / "export"):
+        assert len({snug("generate", model, "--max-tokens", 9, "--seed", seed).out for seed in range(3)}) == 1
+
+
+def test_other_rows_are_offered_a_new_run_from_the_base(tuned, base, tmp_path):
+    said = snug("tune", base, write(tmp_path / "more.csv", rows(160)), "--out", tuned[0], *LEARNS).err
+    assert f"snug tune {base} {tmp_path / 'more.csv'}" in said
+
+
+def test_unknown_columns_are_offered_both_readings(base, tmp_path):
+    (tmp_path / "a.csv").write_text("subject,body,team\nLate parcel,It has not come for a week,shipping\n")
+    said = " ".join(snug("tune", base, tmp_path / "a.csv", "--out", tmp_path / "run").err.split())
+    assert "--prompt-field subject,body --reply-field team" in said and "--reply-field body" in said
+
+
 def test_eval_gives_the_same_scores_and_verdict(tuned, base, tmp_path):
     run, found = tuned
     lines = [json.loads(line) for line in (run / "scores/replies.jsonl").read_text().splitlines()]

@@ -9,7 +9,7 @@ from snuglm.data.chat.preview import Preview
 from snuglm.training.result import TrainResult
 
 
-def figures(result: TrainResult) -> list[tuple[str, str]]:
+def figures(result: TrainResult, usable: str = "trained") -> list[tuple[str, str]]:
     cause = f" by {signal.Signals(result.signal).name}" if result.signal else ""
     state = "Done" if result.status == "done" else f"Paused{cause}"
     spent = format_duration(result.elapsed_seconds)
@@ -24,9 +24,8 @@ def figures(result: TrainResult) -> list[tuple[str, str]]:
         f"{format_size(result.peak_memory_bytes)} (predicted {format_size(result.predicted_memory_bytes)})"
     )
     if counts := result.summary:
-        rows.append(
-            ("Rows", "{read:,} read, {trained:,} trained, {cut:,} cut, {dropped:,} dropped".format(**counts))
-        )
+        text = "{read:,} read, {trained:,} {usable}, {cut:,} cut, {dropped:,} dropped"
+        rows.append(("Rows", text.format(usable=usable, **counts)))
     return [*rows, ("Speed", speed), ("Peak memory", memory)]
 
 

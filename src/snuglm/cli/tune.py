@@ -20,7 +20,8 @@ def show(result: "TuneResult | Preview") -> None:
         preview.show(result)
         return
     places = {"Model": result.export, "Report": result.report, "Published": result.published}
-    rows = [*figures(result), *((name, str(place)) for name, place in places.items() if place)]
+    rows = figures(result, usable="trained or held out")
+    rows += [(name, str(place)) for name, place in places.items() if place]
     if not (result.before and result.after and result.verdict and result.because):
         show_table((), [*rows, ("Next", "run the same command again to continue")])
         return

@@ -83,6 +83,8 @@ class PromptRows:
             raise UserError("Give either --prompt or --prompts.")
         if self.prompts and not self.out:
             raise UserError("--prompts needs a file for the replies. Add --out replies.jsonl.")
+        if self.out and self.out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+            raise UserError(f"--out {self.out} would hold JSON lines. Give {self.out.with_suffix('.jsonl')}.")
         if not self.prompts and (given := given_values(self)):
             raise UserError(f"{flag(next(iter(given)))} goes with --prompts FILE. Add that, or leave it out.")
 

@@ -61,7 +61,10 @@ def evaluate(job: EvalJob, report: Reporter) -> Scores | text.Score:
         write_replies(job.out, results[0], against=results[1] if job.against else None)
     if not job.against:
         return results[0].summary
-    groups = duplicate_groups(len(asked[0]), lambda at: asked[0][at].asked).tolist()
+    rows = asked[0]
+    groups = duplicate_groups(
+        len(rows), lambda at: rows[at].asked, lambda at: rows[at].reference.expected
+    ).tolist()
     verdict = judge(results[1], results[0], metrics, groups)
     return Comparison(
         **vars(results[0].summary), against=results[1].summary, verdict=verdict.word, because=verdict.because

@@ -20,7 +20,12 @@ NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])
 # Scripts that are written without spaces count by the character.
 WORD = re.compile(r"[^\W\u0e00-\u0eff\u2e80-\u9fff]+|\S")
 REASONING = re.compile(r"\A.*</think>", re.DOTALL)
-SHORT_CHARACTERS, NEARLY_ALL = 60, 0.9
+# The end of a worked answer. Any other last number, such as a postcode or a query's limit, is not the point.
+RESULT = re.compile(
+    r"(?:[\d)]\s*=|####|boxed\{|\b(?:answer|result|total)\b(?: is)?)[\s:*$]*-?\d[\d,]*(?:\.\d+)?[}$*%.]*\Z",
+    re.IGNORECASE,
+)
+SHORT_CHARACTERS, FEW_WORDS, NEARLY_ALL = 60, 4, 0.9
 
 
 @dataclass(frozen=True)
@@ -94,12 +99,15 @@ def suitable_metric(replies: Sequence[str]) -> Metric:
         return _built_in("json")
     if nearly_all(NUMBER.fullmatch):
         return _built_in("number")
-    if nearly_all(lambda text: len(text) <= SHORT_CHARACTERS) or 3 * len(set(texts)) <= len(texts):
+    if nearly_all(_is_a_few_words) or 3 * len(set(texts)) <= len(texts):
         return _built_in("exact")
-    # A worked answer ends in its result, which is a word by itself: not a date, a version or an id.
-    if nearly_all(lambda text: re.search(r"(?:[\s=:$]|boxed\{)-?\d[\d,]*(?:\.\d+)?[}$*%.]*\Z", text)):
+    if nearly_all(RESULT.search) and len(set(map(_last_number, texts))) > 1:
         return _built_in("number")
     return _built_in("overlap")
+
+
+def _is_a_few_words(text: str) -> bool:
+    return len(text) <= SHORT_CHARACTERS and sum(map(str.isalpha, WORD.findall(text))) <= FEW_WORDS
 
 
 def _built_in(name: str) -> Metric:

@@ -1,5 +1,6 @@
 """Whether one model is better than another on the same rows, and what that rests on."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -78,10 +79,23 @@ def _score_by_guessing(new: Scored, metric: Metric, groups: Sequence[int]) -> fl
     """
     chosen = list({group: at for at, group in enumerate(groups)}.values())[:MOST_ROWS_DEALT]
     references = [new.questions[at].reference for at in chosen]
-    first = references[0].expected
-    if not metric.built_in or all(metric.score(first, reference) == 1 for reference in references):
+    if not metric.built_in:
         return None
-    mean, p = against_chance(
-        lambda reply, row: metric.score(new.replies[chosen[reply]], references[row]), len(chosen)
-    )
-    return mean if p > LEVEL / 2 else None
+
+    def dealt(replies: Sequence[str]) -> tuple[float, float]:
+        return against_chance(lambda reply, row: metric.score(replies[reply], references[row]), len(chosen))
+
+    def total(replies: Sequence[str]) -> float:
+        return sum(map(metric.score, replies, references))
+
+    replies, expected = [new.replies[at] for at in chosen], [each.expected for each in references]
+    mean, p = dealt(replies)
+    if p <= LEVEL / 2 or total(replies) == len(chosen):
+        return None
+    # With few rows of other kinds, not even the right replies pass. Then it must beat the commonest one.
+    commonest = [statistics.mode(expected)] * len(chosen)
+    if total(commonest) == len(chosen) or (
+        total(replies) > total(commonest) and dealt(expected)[1] > LEVEL / 2
+    ):
+        return None
+    return mean

@@ -59,7 +59,11 @@ def answer_prompts(job: GenerateJob | ChatJob, report: Reporter) -> Replies:
         report(Notice(f"Left out: {reason}.", warning=True))
 
     flags = vars(job.sampling) | {"system": system, "prompt_field": job.rows.prompt_field, "context": context}
-    settings: dict[str, object] = {"command": type(job).__name__, "model": stored.fingerprint}
+    settings: dict[str, object] = {
+        "command": type(job).__name__,
+        "model": stored.fingerprint,
+        "--dtype": job.loading.dtype,
+    }
     settings |= {flag(name): value for name, value in flags.items()}
     with continued(out, [prompt.row for prompt in prompts], settings) as (file, stopped):
         kept, tokens, seconds = len(stopped), 0, 0.0

@@ -118,6 +118,15 @@ class TuneSft(Sft):
             return ["it trains an adapter, and --full trains every weight"]
         return super().own_differences(record)
 
+    def _other_data(self, record: RunRecord) -> UserError:
+        """Going on from its weights would judge the result on rows that they were trained on."""
+        changes = {"out": self.run.unused_sibling(), "hub": None, "resume": None, "until_step": None}
+        return UserError(
+            f"{self.run.folder} holds a different run: it began with other rows, or other flags for them.\n"
+            f"Repeat its command to continue it. To tune on the data as it is now, run:\n"
+            f"  {self.command_line(changes)}"
+        )
+
     def before_training(self, record: RunRecord) -> float:
         """Scores the model as it is. A metric that fails does so now, and not after the training."""
         from snuglm.evals.scores import metrics_for, scored
@@ -129,7 +138,12 @@ class TuneSft(Sft):
         except OutOfMemory as error:  # Lighter settings for training would not help.
             raise SnugError(str(error)) from error
         metrics = metrics_for(self.job.scoring.metric, self.questions)
+        if metrics and not self.job.scoring.metric:
+            self.report(Notice(f"The metric is {metrics[0].name}: {metrics[0].meaning}. See --metric."))
         self.report(Notice(f"Before tuning: {scored(self.questions, before.answers, metrics).summary}."))
+        if any(metric.name != "overlap" for metric in metrics_for((), self.questions)):
+            # With one right reply, sampling only loses: what is served should be what is judged.
+            self.base_if_present.inherited.greedy().save(self.run.tokenizer)
         return before.seconds + ENDING_SECONDS
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snuglm.config.command_line import quoted
-from snuglm.evals.verdict import Verdict
+from snuglm.evals.verdict import ENOUGH_ROWS, Verdict
 from snuglm.methods.tune import TuneSft
 from snuglm.store.metrics import read_metrics
 from snuglm.store.record import RunRecord
@@ -39,7 +39,7 @@ class Findings:
 
 def advise(method: TuneSft, record: RunRecord, found: Findings) -> list[Advice]:
     """First what would improve the result, then how to use it."""
-    advice = [_improvement(method, record, found)]
+    advice = [_more_rows(method, found), _improvement(method, record, found)]
     if found.forgot and found.verdict.word == "better":
         why = "If it must do other work too, a lower rate spoils less"
         advice.append(Advice(why, _again(method, lr=_scaled(record.recipe.lr, 1 / 3))))
@@ -48,8 +48,18 @@ def advise(method: TuneSft, record: RunRecord, found: Findings) -> list[Advice]:
     if method.chats and method.job.fields.system:
         advice[-1] = Advice("Try it", f"snug chat {run} --system={quoted(method.job.fields.system)}")
     if found.verdict.word == "better":
-        advice.append(Advice("Serve it", f"snug serve {run}"))
+        clients = ", to clients that send the same system message" if method.job.fields.system else ""
+        advice.append(Advice(f"Serve it{clients}", f"snug serve {run}"))
     return [each for each in advice if each]
+
+
+def _more_rows(method: TuneSft, found: Findings) -> Advice | None:
+    if not found.verdict.too_few:
+        return None
+    source, enough = (
+        (method.job.val[0], ENOUGH_ROWS) if method.job.val else (method.job.data[0], 5 * ENOUGH_ROWS)
+    )
+    return Advice(f"Add rows to {quoted(source)} until {enough} are distinct, and run", _again(method))
 
 
 def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice | None:
@@ -58,18 +68,18 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     train = [row["loss"] for row in rows[-max(1, len(rows) // 10) :] if row.get("loss") is not None]
     held_out = [row["val_loss"] for row in rows if row.get("val_loss") is not None]
     more_rows = f"Add rows to {quoted(method.job.data[0])}"
-    if verdict.too_few:
-        return Advice(f"{more_rows}, 100 or more in all, and run", _again(method))
-    if verdict.word == "better" and (found.score or 0) >= GOOD_ENOUGH:
+    if (found.score or 0) >= GOOD_ENOUGH:
         return None
     if found.loss_after > (1 + UNMOVED) * found.loss_before:
         return Advice("The loss rose, so try a lower rate", _again(method, lr=_scaled(recipe.lr, 1 / 3)))
     if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
-    if position.step < SHORT_RUN or is_falling or (found.stopped or FEW_ENDED) < FEW_ENDED:
+    if position.step < SHORT_RUN or is_falling or (found.stopped is not None and found.stopped < FEW_ENDED):
         steps = max(2 * position.step, 2 * SHORT_RUN if method.chats else 0)
         return Advice("It was still learning, so take more steps", _again(method, steps=steps, **_NO_LENGTH))
+    if verdict.too_few:
+        return None
     if verdict.ignores_prompts:
         why = "Check that each reply belongs to its prompt, and that the prompt holds what it takes to answer"
         return Advice(why, method.command_line({"preview": True}))

@@ -4,7 +4,7 @@ A run keeps it beside its tokenizer, in the files of a Hugging Face folder, so i
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,10 @@ class Inherited:
         for name, content in self.licence_files.items():
             with written_aside(folder / name) as partial:
                 partial.write_bytes(content)
+
+    def greedy(self) -> "Inherited":
+        kept = {name: value for name, value in self.generation.items() if name not in SAMPLING}
+        return replace(self, generation=kept | {"do_sample": False})
 
     @property
     def sampling(self) -> dict[str, float]:

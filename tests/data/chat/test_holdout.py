@@ -60,6 +60,21 @@ def test_a_handful_of_rows_is_all_trained_on(tmp_path):
     assert train == set(prompts) and split.judged_are_trained and not split.val_is_held_out
 
 
+def test_many_copies_that_differ_in_an_id_are_one_group():
+    draw = random.Random(0)
+    ticket = sentence(draw)
+    texts = [f"{ticket} order {draw.randrange(10**6)}" for _ in range(30)] + [
+        sentence(draw) for _ in range(90)
+    ]
+    assert len(set(duplicate_groups(120, texts.__getitem__))) == 91
+    assert len(set(duplicate_groups(120, texts.__getitem__, lambda at: at % 2))) > 110
+
+
+def test_repeated_rows_leave_enough_distinct_ones_to_judge(tmp_path):
+    prompts = [sentence(random.Random(seed)) for seed in range(100)]
+    assert len(parts(tmp_path, prompts + prompts[:30] * 9)[3]) >= 24
+
+
 def test_sums_that_differ_in_a_digit_are_not_duplicates():
     sums = [f"What is {one} + {other}?" for one in range(10, 40) for other in range(10, 30)]
     assert len(set(duplicate_groups(len(sums), sums.__getitem__))) > 0.9 * len(sums)

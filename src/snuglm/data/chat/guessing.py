@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from snuglm.config.command_line import as_flags
 from snuglm.data.chat.cells import ALL_BLANKS, is_blank, parsed
 from snuglm.data.chat.columns import (
     CHOSEN_KEYS,
@@ -30,7 +31,12 @@ def unknown_shape(values: Mapping[str, Any], spelled: Mapping[str, str], columns
         needs = "A row needs messages, a prompt and a reply, or text; other columns must be named."
     if "text" in values:
         needs += " To train on the column of text alone, give --text-field text."
-    return UnknownShape(f"Its columns are {shown}. {needs}", _flags(leaves))
+    flags = _flags(leaves)
+    *others, last = [name for name in leaves if not METADATA.fullmatch(name.lower())] or [""]
+    if not named and 2 <= len(others) <= 4 and last not in flags.values():
+        labelled = as_flags({"prompt_field": ",".join(others), "reply_field": last})
+        needs += f" To predict {last!r} from the other columns, give {labelled}."
+    return UnknownShape(f"Its columns are {shown}. {needs}", flags)
 
 
 def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

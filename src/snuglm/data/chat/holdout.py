@@ -18,7 +18,7 @@ from snuglm.data.tokenizer.tokenizer import Tokenizer
 FEWEST_TO_SPLIT = 30
 # Fewer rows than this would choose a checkpoint by chance.
 FEWEST_TO_CHOOSE = 10
-MOST_JUDGED = 200
+MOST_JUDGED, ENOUGH_DISTINCT = 200, 24
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ def asked_in(example: Example, tokenizer: Tokenizer) -> str:
     return tokenizer.decode(example.tokens[: start if start > 1 else None].tolist())
 
 
+def _reply_in(example: Example) -> bytes | None:
+    assert example.trained is not None
+    return None if example.trained[1:].all() else example.tokens[example.trained].tobytes()
+
+
 def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitData:
     """By content, and with near-duplicates always on one side. Rows of --val are the ones judged."""
     files = [data.train.file, data.val.file] if given_val else [data.train.file]
@@ -42,20 +47,24 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitDa
     lasts = [np.flatnonzero(np.append(file.index["part"][1:] == 0, True)) for file in files]
     own = len(lasts[0])
 
-    def text(at: int) -> str:
-        example = files[0].example(lasts[0][at]) if at < own else files[1].example(lasts[1][at - own])
-        return asked_in(example, tokenizer)
+    def example(at: int) -> Example:
+        return files[0].example(lasts[0][at]) if at < own else files[1].example(lasts[1][at - own])
 
-    groups = duplicate_groups(sum(map(len, lasts)), text)
+    groups = duplicate_groups(
+        sum(map(len, lasts)), lambda at: asked_in(example(at), tokenizer), lambda at: _reply_in(example(at))
+    )
     digests = np.concatenate([file.index["digest"][last] for file, last in zip(files, lasts, strict=True)])
-    by_content = groups[np.argsort(digests, kind="stable")]
-    order = by_content[np.sort(np.unique(by_content, return_index=True)[1])]
+    by_content = np.argsort(digests, kind="stable")
+    order, firsts = np.unique(groups[by_content], return_index=True)
+    # Hashed again, or a large group would come early, having more chances of a low digest.
+    order = order[np.argsort([hashlib.sha256(each).hexdigest() for each in digests[by_content[firsts]]])]
     sizes = np.bincount(groups)
 
     if given_val:
         judged = np.unique(groups[own:])
     elif len(order) >= FEWEST_TO_SPLIT:
-        judged = _first_groups(order, sizes, min(MOST_JUDGED, max(min(0.2 * own, 50), 0.1 * own)))
+        wanted = min(MOST_JUDGED, max(min(0.2 * own, 50), 0.1 * own))
+        judged = _first_groups(order, sizes, wanted, min(ENOUGH_DISTINCT, len(order) // 4))
     else:
         judged = order[:0]
     rest = order[~np.isin(order, judged)]
@@ -95,10 +104,10 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitDa
     )
 
 
-def _first_groups(order: np.ndarray, sizes: np.ndarray, rows: float) -> np.ndarray:
+def _first_groups(order: np.ndarray, sizes: np.ndarray, rows: float, fewest: int = 0) -> np.ndarray:
     """Of about so many rows. A group that would be most of them by itself stays in training."""
     small = order[sizes[order] <= max(1, rows / 2)]
-    return small[np.cumsum(sizes[small]) - sizes[small] < round(rows)]
+    return small[: max(fewest, int(np.sum(np.cumsum(sizes[small]) - sizes[small] < round(rows))))]
 
 
 def _examples(file: ExampleFile, conversations: np.ndarray) -> Selection:

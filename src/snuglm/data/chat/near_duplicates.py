@@ -3,7 +3,8 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -15,14 +16,19 @@ MOST_COPIES, MOST_SHARE, SAMPLE = 12, 0.05, 2000
 _ODD = np.random.default_rng(0).integers(2**63, size=HASHES + SHINGLE, dtype=np.uint64) * 2 + 1
 
 
-def duplicate_groups(count: int, text: Callable[[int], str]) -> np.ndarray:
+def duplicate_groups(
+    count: int, text: Callable[[int], str], reply: Callable[[int], Hashable] = lambda at: None
+) -> np.ndarray:
     """For each of `count` texts, the number of the first text of its group."""
     sample = [_shingles(_plain(text(at))) for at in range(0, count, max(1, count // SAMPLE))]
-    shingles, copies = np.unique(np.concatenate([np.zeros(0, np.uint64), *sample]), return_counts=True)
-    boilerplate = shingles[copies > max(MOST_COPIES, MOST_SHARE * len(sample))]
+    shingles, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *sample]), return_counts=True)
+    boilerplate = shingles[counts > max(MOST_COPIES, MOST_SHARE * len(sample))]
     signatures = np.empty((count, HASHES), np.uint16)
+    forms = defaultdict(list)
     for at in range(count):
-        signatures[at] = _signature(_plain(text(at)), boilerplate)
+        plain = _plain(text(at))
+        signatures[at] = _signature(plain, boilerplate)
+        forms[hash(re.sub(r"\d+", "0", plain))].append(at)
 
     parent = np.arange(count)
 
@@ -40,7 +46,16 @@ def duplicate_groups(count: int, text: Callable[[int], str]) -> np.ndarray:
             first, second = sorted((root(one), root(other)))
             if first != second and np.mean(signatures[one] == signatures[other]) >= SIMILAR:
                 parent[second] = first
-    return np.array([root(at) for at in range(count)], np.int64)
+    groups = np.array([root(at) for at in range(count)], np.int64)
+
+    # Many copies of a text look like boilerplate. If their numbers never change the reply, those are ids.
+    for copies in forms.values():
+        if len(copies) > MOST_COPIES and len(set(map(reply, copies))) == 1:
+            roots = list(map(root, copies))
+            parent[roots] = min(roots)
+    joined = np.array([root(at) for at in range(count)], np.int64)
+    # Unless most of the data is made so, which leaves nothing else to tell rows apart.
+    return joined if 2 * len(set(joined)) >= len(set(groups)) else groups
 
 
 def _plain(text: str) -> str:
