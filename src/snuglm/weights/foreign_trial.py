@@ -29,6 +29,12 @@ TOKENS, SHARED = 12, 7
 RAMP = (1e-3, -30.0, -3.0, 1.0, 10.0, 100.0, 1e7)
 # Their states are all that a model without recurrence or convolution caches.
 KEYS_AND_VALUES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+# Other caches may pool tokens in blocks, which padding would shift. The trial is too short to show that.
+JOINABLE = KEYS_AND_VALUES | {
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
 
 
 class MadeUp(FrozenWeight):
@@ -126,7 +132,7 @@ def tried(spec: ModelSpec) -> ModelSpec:
     if not _near(model.run(rows[1:, :SHARED])[0][0], hidden[1, :SHARED]):
         raise Unusable("what it predicts depends on how far an example is padded")
 
-    caches, attention_only = _cache_use(model, rows[1:], hidden[1])
+    kinds, attention_only = _cache_use(model, rows[1:], hidden[1])
     tensors = tuple(
         (name, shape, "direct" if role == "matrix" and name.removesuffix(".weight") in direct else role)
         for name, shape, role in spec.foreign.tensors
@@ -136,9 +142,9 @@ def tried(spec: ModelSpec) -> ModelSpec:
         tensors=tensors,
         logit_scale=scale,
         logit_cap=cap,
-        caches=caches,
+        caches=bool(kinds),
         attention_only=attention_only,
-        batches=caches and _batches(model, rows, hidden, attention_only),
+        batches=bool(kinds) and kinds <= JOINABLE and _batches(model, rows, hidden, attention_only),
         fixed_context=bool(positions) or (spec.foreign.fixed_context and attention_only),
     )
     return dataclasses.replace(spec, foreign=foreign, context=min([spec.context, *positions]))
@@ -183,8 +189,8 @@ def _count_plain_calls(model: Any) -> Counter[str]:
     return calls
 
 
-def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[bool, bool]:
-    """Whether it goes on rightly from its cache by one token, and whether by several."""
+def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[set[str], bool]:
+    """The kinds of layer in its cache, if it goes on rightly by one token, and whether it does by several."""
 
     def goes_on(*stops: int) -> set[str]:
         """The kinds of layer in its cache, or none if it goes wrong."""
@@ -201,7 +207,7 @@ def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[bool, bool]:
     with contextlib.suppress(Exception):  # However a family's cache fails, reading the text again is right.
         kinds = goes_on(SHARED + 1, SHARED + 2)
         several = bool(kinds and kinds <= KEYS_AND_VALUES and goes_on(TOKENS))
-    return bool(kinds), several
+    return kinds, several
 
 
 def _batches(model: Any, rows: Tensor, expected: Tensor, attention_only: bool) -> bool:
