@@ -105,7 +105,7 @@ class TuneSft(Sft):
             recipe = replace(recipe, batch_size=tune_defaults.batch_size(examples))
             reasons["batch_size"] = f"{recipe.batch_size}, to suit {examples:,} examples"
         if not (epochs or given.steps or given.minutes):
-            epochs = tune_defaults.epochs(examples, recipe.batch_size or 1, not self.chats)
+            epochs = tune_defaults.epochs(examples, recipe.batch_size or 1, data.mean_length, not self.chats)
             reasons["epochs"] = f"{epochs:g}, to suit {examples:,} examples"
         if given.lr is None and given.muon_lr is None and given.optimizer in (None, "adamw") and not job.full:
             recipe = replace(recipe, lr=tune_defaults.adapter_lr(traits.spec, not self.chats))
