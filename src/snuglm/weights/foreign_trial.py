@@ -31,6 +31,7 @@ RAMP = (1e-3, -30.0, -3.0, 1.0, 10.0, 100.0, 1e7)
 KEYS_AND_VALUES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 # Other caches may pool tokens in blocks, which padding would shift. The trial is too short to show that.
 JOINABLE = KEYS_AND_VALUES | {
+    "DummyLayer",
     "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
