@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32, 64])
     options = parser.parse_args()
     lines = options.file.read_text("utf-8").splitlines()[: options.rows]
     prompts = [json.loads(line)[options.field] for line in lines]

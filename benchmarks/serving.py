@@ -71,7 +71,7 @@ def clients(model: str, folder: Path) -> bool:
     for kind in ("bf16", "q8_0"):
         path = snug("export", model, "--out", folder / f"{kind}.gguf", "--dtype", kind)["path"]
         threads = psutil.cpu_count()
-        commands[f"llama-server {kind}"] = [program("llama-server"), "-m", path, "-np", 8, "-t", threads]
+        commands[f"llama-server {kind}"] = [program("server"), "-m", path, "-np", 8, "-t", threads]
     with contextlib.ExitStack() as stack:
         running = {name: stack.enter_context(server(*command))[0] for name, command in commands.items()}
         rounds = [
