@@ -21,7 +21,7 @@ LEVELS = (
 )
 CELLS_PER_UNIT, SMALLEST_SCALE = 64, 1e-38
 # So many blocks are decoded at once on a CPU, where they then stay in its cache.
-CACHED_BLOCKS = 2048
+CACHED_BLOCKS = 16384
 
 
 def quantize(weights: Tensor) -> Tensor:
@@ -58,12 +58,14 @@ def dequantize(blocks: Tensor, out: Tensor) -> None:
     if device.type != "cpu":
         torch.mul(pairs.index_select(0, codes.int().view(-1)).view(-1, BLOCK), scales, out=out)
         return
-    # A pair is looked up fastest as one 64-bit number.
+    # A pair is looked up fastest as one 64-bit number, and by `gather`, which uses every thread.
     table = pairs.view(torch.float64).view(-1)
     room = scratch("levels", CACHED_BLOCKS * BLOCK, torch.float32, device).view(-1, BLOCK)
+    index = scratch("codes", CACHED_BLOCKS * CODE_BYTES, torch.int64, device).view(-1, CODE_BYTES)
     for some, factors, target in zip(
         *(each.split(CACHED_BLOCKS) for each in (codes, scales, out)), strict=True
     ):
         levels = target if out.dtype == torch.float32 else room[: len(some)]
-        torch.index_select(table, 0, some.int().view(-1), out=levels.view(torch.float64).view(-1))
+        places = index[: len(some)].copy_(some)
+        torch.gather(table.expand(len(some), -1), 1, places, out=levels.view(torch.float64))
         target.copy_(levels.mul_(factors))
