@@ -68,10 +68,8 @@ def clients(model: str, folder: Path) -> bool:
     commands = {
         f"snug {kind}": [*SNUG, "serve", model, "--name", "m", "--dtype", kind] for kind in ("auto", "fp32")
     }
-    for kind in ("bf16", "q8_0"):
-        path = snug("export", model, "--out", folder / f"{kind}.gguf", "--dtype", kind)["path"]
-        threads = psutil.cpu_count()
-        commands[f"llama-server {kind}"] = [program("server"), "-m", path, "-np", 8, "-t", threads]
+    path = snug("export", model, "--out", folder / "model.gguf", "--dtype", "q8_0")["path"]
+    commands["llama-server q8_0"] = [program("server"), "-m", path, "-np", 8, "-t", psutil.cpu_count()]
     with contextlib.ExitStack() as stack:
         running = {name: stack.enter_context(server(*command))[0] for name, command in commands.items()}
         rounds = [
