@@ -21,6 +21,7 @@ RANDOM = {
     "experts": SMALL | {"model_type": "qwen3_moe", "num_experts": 32, "moe_intermediate_size": 512},
     "gemma": SMALL | {"model_type": "gemma3_text", "vocab_size": 65536, "head_dim": 128},
     "linear-attention": SMALL | {"model_type": "qwen3_5_text", "head_dim": 64},
+    "sinks": SMALL | {"model_type": "gpt_oss", "num_local_experts": 8, "intermediate_size": 512},
     "convolution": SMALL | {"model_type": "lfm2", "full_attn_idxs": [2]},
 }
 # The model, the tokens of a conversation, and the flags that both commands get.
@@ -38,6 +39,7 @@ CASES = [
     ("experts", 512, "--batch-size 2 --lora-rank 8 --base-dtype nf4"),
     ("gemma", 1024, "--batch-size 2 --lora-rank 16 --base-dtype bf16"),
     ("linear-attention", 512, "--batch-size 1 --lora-rank 16 --grad-checkpoint"),
+    ("sinks", 1024, "--batch-size 1 --lora-rank 4"),
     ("convolution", 512, "--batch-size 4 --lora-rank 16 --offload disk"),
 ]
 

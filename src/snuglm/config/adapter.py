@@ -69,7 +69,7 @@ class Adapter:
                 known = " ".join(dict.fromkeys(name.rpartition(".")[2] for name in matrices))
                 raise UserError(
                     f"--lora-targets {target} names no matrix in this model's blocks. Choose from: {known}. "
-                    "For the embedding and the head, use --lora-tokens."
+                    "For the embedding and the head, use --lora-tokens. A mixture's experts get no adapter."
                 )
             found |= named
         return found

@@ -1,6 +1,7 @@
 """Spreading a model over processes, and moving whole tensors in and out of it one at a time."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -29,13 +30,15 @@ def shard(model: CausalLM, device: torch.device, group: Group) -> None:
 
 def replicate(model: CausalLM) -> nn.Module:
     """DDP. The copies are equal already, so nothing is broadcast."""
-    return nn.parallel.DistributedDataParallel(
-        model,
-        init_sync=False,
-        gradient_as_bucket_view=True,
-        broadcast_buffers=False,
-        find_unused_parameters=model.spec.foreign is not None,
-    )
+    # The argument that replaces broadcast_buffers is not in PyTorch 2.11.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return nn.parallel.DistributedDataParallel(
+            model,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+            find_unused_parameters=model.spec.foreign is not None,
+        )
 
 
 def syncing(model: nn.Module, last: bool) -> contextlib.AbstractContextManager[Any]:

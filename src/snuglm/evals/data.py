@@ -50,6 +50,8 @@ def evaluate(job: EvalJob, report: Reporter) -> Scores | text.Score:
     results = []
     for stored, questions, task in zip(models, asked, ("Scoring", "Scoring the other"), strict=False):
         loaded = load_stored(stored, job.loading, report)
+        longest = max(len(example.tokens) for question in questions for example in question.examples)
+        text.require_room(loaded, [longest - 1], 0)
         answers = answer(
             loaded, questions, job.scoring.max_tokens or room_for_replies(questions), task, report
         )

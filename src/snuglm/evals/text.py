@@ -62,7 +62,7 @@ def evaluate(job: EvalJob, report: Reporter = silent) -> Score:
     documents = read_documents(job.text, job.reading, report, log=log)
     windows = _windows(_joined(documents), stored.tokenizer, context, totals)
     for batch in _batches(windows, context, batch_tokens):
-        _require_room(loaded, batch, batch_tokens)
+        require_room(loaded, [len(window) - 1 for window in batch], batch_tokens)
         totals.nats += summed_loss(loaded, [Example(np.array(window)) for window in batch], context)
         totals.tokens += sum(len(window) - 1 for window in batch)
         report(Progress("Scoring", None, f"{totals.tokens:,} tokens, loss {totals.nats / totals.tokens:.3f}"))
@@ -100,9 +100,8 @@ def _longest_window(loaded: LoadedModel, context: int, batch_tokens: int) -> int
     )
 
 
-def _require_room(loaded: LoadedModel, batch: list[list[int]], batch_tokens: int) -> None:
+def require_room(loaded: LoadedModel, lengths: list[int], batch_tokens: int) -> None:
     """By the windows that there are, since a long --context costs nothing on short documents."""
-    lengths = [len(window) - 1 for window in batch]
     longest, free = max(lengths), memory.free_bytes(loaded)
     needed = memory.scoring_bytes(loaded, sum(lengths), longest)
     if longest > ALWAYS_TRIED and needed > free:

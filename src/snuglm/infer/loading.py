@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from snuglm.config.adapter import is_adapter
-from snuglm.config.execution import BYTES
 from snuglm.config.model_jobs import Loading
 from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
@@ -44,9 +43,9 @@ def load_stored(
     device = activate(hardware, loading.memory_limit)
     if hardware.is_cpu and loading.memory_limit:
         tune_allocator(keep_freed=False)
-    # Merged, an adapter would be rounded away by 4 bits, and computed anew for every streamed piece.
+    # Merged, an adapter would be partly rounded away below fp32, and computed anew for each streamed piece.
     adapter, learned, frozen = None, {}, stored
-    if run and run.base and (dtype not in BYTES or offload != "none"):
+    if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
     kernels = policy.kernels(hardware, compute_dtype(hardware, dtype, base.dtype), spec.vocab_size)
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)

@@ -17,6 +17,11 @@ from snuglm.weights.export.hf import DEFAULT_SHARD_MB, write_adapter, write_fold
 from snuglm.weights.locate import model_config, open_model
 from snuglm.weights.stored import SourceRun, StoredModel
 
+ROUNDING = (
+    "The merged weights are then rounded to {}, which can lose part of what the adapter learned. "
+    "--dtype fp32 and --format peft keep all of it."
+)
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -34,8 +39,11 @@ def export(job: ExportJob, report: Reporter = silent) -> Exported:
     dtype = job.dtype or stored.dtype
     if stored.run and not RunFolder(stored.folder).position().done:
         report(Notice(f"The run is not finished; exporting step {stored.run.checkpoint.step:,}."))
-    if stored.run and job.kind != "peft" and (effect := _effect_of_merging(stored.run)):
-        report(Notice(effect))
+    if stored.run and stored.run.base and job.kind != "peft":
+        if effect := _effect_of_merging(stored.run, RunFolder(stored.folder).position()):
+            report(Notice(effect))
+        if dtype != "fp32":
+            report(Notice(ROUNDING.format(dtype)))
     if job.kind == "gguf":
         return _export_gguf(stored, job, dtype, report)
     destination = Destination(job.out, job.overwrite)
@@ -63,15 +71,18 @@ def export_folder(
     return deliver(stored, destination, settings, stored.spec.parameters * BYTES[dtype], write, report)
 
 
-def _effect_of_merging(run: SourceRun) -> str | None:
-    dtype, position = run.record.recipe.frozen_dtype, Position(**run.checkpoint.meta)
+def _effect_of_merging(run: SourceRun, position: Position) -> str | None:
+    dtype = run.record.recipe.frozen_dtype
     if dtype in BYTES:
         return None
     text = f"The adapter was trained on {dtype} weights, and is merged into the original ones."
-    if position.merged_val_loss is None or position.val_loss is None:
+    if position.merged_val_loss is None or position.rounded_val_loss is None:
         return f"{text} What that does to the loss is measured when a run with validation data ends."
-    before, after = position.val_loss, position.merged_val_loss
-    return f"{text} That takes the validation loss from {before:.4f} to {after:.4f}."
+    before, after = position.rounded_val_loss, position.merged_val_loss
+    when = (
+        "" if run.checkpoint.step == position.step else f", as measured at the last step, {position.step:,}"
+    )
+    return f"{text} That takes the validation loss from {before:.4f} to {after:.4f}{when}."
 
 
 def _card(stored: StoredModel, dtype: str, adapter: bool = False) -> str:

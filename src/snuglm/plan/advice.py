@@ -26,7 +26,7 @@ def without_memory_flags(flags: ExecutionFlags) -> ExecutionFlags:
 
 def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
     flags, hardware, execution, recipe = fitter.flags, fitter.machine.hardware, plan.execution, plan.recipe
-    to_fit = f"to fit in {format_size(plan.limit)}"
+    to_fit = f"to {'fit in' if plan.fits else 'come nearest to'} {format_size(plan.limit)}"
     reasons = {"precision": "{}: {}".format(*policy.precision(hardware, flags.precision))}
     if flags.nproc is None and execution.nproc < hardware.most_processes:
         why = "the others are unlike" if hardware.collectives else "this PyTorch has no NCCL to join them"
@@ -68,7 +68,7 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
 def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
     dtype, offload, reasons = plan.recipe.frozen_dtype, plan.execution.offload, {}
     size = format_size(policy.stored_frozen_bytes(plan.spec, dtype, fitter.stored_dtype))
-    if offload != "none" and fitter.flags.offload is None:
+    if offload != "none" and fitter.flags.offload is None and plan.fits:
         reasons["offload"] = (
             f"{offload}: streaming the {size} of frozen weights is the fastest way "
             f"to fit in {format_size(plan.limit)}, and changes nothing that is learned"
@@ -77,11 +77,15 @@ def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, st
         return reasons
     if dtype == fitter.stored_dtype:
         return reasons | {"base_dtype": f"{dtype}, as the model stores them, which loses nothing"}
+    hardware = fitter.machine.hardware
     exact = fitter.fastest_holding(wanted, frozenset(), [fitter.stored_dtype])
     why = f"no exact way fits in {format_size(plan.limit)}"
     if exact.fits:
         slower = exact.step_seconds / plan.step_seconds
         why = f"--base-dtype {fitter.stored_dtype} is exact, but would take {slower:.1f} times as long"
+        if exact.execution.offload == "disk" and not hardware.unified:
+            assumed = "assumed" if hardware.rated_flops else "free"
+            why += f", from disk, with {format_size(hardware.host_memory)} of host memory {assumed}"
     bits = 4 if dtype == "nf4" else 16
     text = f"{dtype}: the frozen weights are rounded to {bits} bits, which changes the result a little; {why}"
     return reasons | {"base_dtype": text}

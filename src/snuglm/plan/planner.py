@@ -150,7 +150,9 @@ class Planner:
         if draft.adapter and not adapter.lora_rank:
             limit = format_size(plan.limit)
             why = f"the most that fits in {limit}" if draft.lora_rank < USUAL_RANKS[0] else "the usual rank"
-            if not drafts[0].adapter:
+            if not plan.fits:
+                why = "the least that is tried"
+            elif not drafts[0].adapter:
                 why += f"; only adapters are trained, since training every weight does not fit in {limit}"
             reasons["lora_rank"] = f"{draft.lora_rank}: {why}"
         if self.recipe.batch_size is None:

@@ -76,11 +76,12 @@ class Position:
     best_loss: float | None = None
     tokens_per_second: float = 0.0
     peak_memory_bytes: int = 0
-    # Where the frozen weights were rounded: the last validation loss with the adapter on the original ones.
+    # With rounded frozen weights: the last step's validation loss on them, and on the original ones.
+    rounded_val_loss: float | None = since_version(2, None)
     merged_val_loss: float | None = since_version(2, None)
 
     def encode(self) -> dict[str, Any]:
         values = dict(vars(self))
-        if self.merged_val_loss is None:  # Earlier versions would not know the key.
-            del values["merged_val_loss"]
+        if self.merged_val_loss is None:  # Earlier versions would not know the keys.
+            del values["merged_val_loss"], values["rounded_val_loss"]
         return values

@@ -139,7 +139,7 @@ class Loop:
             return {}
         position.done, position.val_loss, position.val_bpb = final, score.loss, score.bpb
         if final and (merged := self.validator.score_on_original(self._interrupted)):
-            position.merged_val_loss = merged.loss
+            position.rounded_val_loss, position.merged_val_loss = score.loss, merged.loss
         if compared and self.record.keep_best:
             if score.loss < (math.inf if position.best_loss is None else position.best_loss):
                 position.best_step, position.best_loss = position.step, score.loss

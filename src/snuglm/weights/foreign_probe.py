@@ -50,7 +50,8 @@ class _Absent(FrozenWeight):
 class _LiveBytes(TorchDispatchMode):
     def __init__(self, tokens: int) -> None:
         super().__init__()
-        self.tokens, self.peak = tokens, 0
+        self.scores = ((tokens, tokens), (tokens, tokens + 1))  # An attention sink adds a column.
+        self.peak = 0
         self.live: Counter[str] = Counter()
         self.seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -59,7 +60,7 @@ class _LiveBytes(TorchDispatchMode):
         fresh = not any(each.alias_info for each in operator._schema.returns)
         for tensor in tree_leaves(result) if fresh else ():
             if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self.seen:
-                kind = "pairs" if tensor.shape[-2:] == (self.tokens, self.tokens) else "tokens"
+                kind = "pairs" if tensor.shape[-2:] in self.scores else "tokens"
                 self.seen.add(storage)
                 self.live[kind] += storage.nbytes()
                 weakref.finalize(storage, self.live.subtract, {kind: storage.nbytes()})
