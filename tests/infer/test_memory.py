@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import re
 
 import pytest
@@ -56,6 +57,15 @@ def test_eval_shortens_its_default_window_and_refuses_a_given_one(model, free):
     refused = snug(*long, "--context", CONTEXT)
     assert refused.code == 2
     assert snug(*long, "--context", re.search(r"Give --context (\d+)", refused.err)[1]).code == 0
+
+
+def test_eval_refuses_a_row_that_does_not_fit_and_its_advice_works(model, free, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Go on.", "response": prose(1, 500)}))
+    line = ["eval", model, "--data", tmp_path / "rows.jsonl", "--max-tokens", 1]
+    free(12 * MIB)
+    refused = snug(*line, "--context", CONTEXT)
+    assert refused.code == 2
+    assert snug(*line, "--context", re.search(r"Give --context (\d+)", refused.err)[1]).code == 0
 
 
 @pytest.mark.parametrize("flags", [["generate", "--max-tokens", 10**9], ["chat", "--context", CONTEXT]])

@@ -1,5 +1,6 @@
 """`sft` on weights that are quantized or streamed, from the command line to an export."""
 
+import json
 import weakref
 
 import pytest
@@ -87,6 +88,22 @@ def test_an_export_merges_into_the_original_weights_and_says_what_that_does(fold
     for offload in ("none", "disk"):
         logits = snuglm.load(resident, device="cpu", dtype="fp32", offload=offload).logits(some_ids())
         torch.testing.assert_close(logits, merged, atol=1e-4, rtol=0)
+
+
+def test_in_half_precision_the_adapter_is_not_rounded_away_and_an_export_says_that_it_is(resident, tmp_path):
+    held, streamed = (
+        snuglm.load(resident, device="cpu", dtype="bf16", offload=way) for way in ("none", "disk")
+    )
+    torch.testing.assert_close(held.logits(some_ids()), streamed.logits(some_ids()), atol=1e-6, rtol=0)
+    assert "rounded to bf16" in snug("export", resident, "--out", tmp_path / "half", "--dtype", "bf16").err
+
+
+def test_a_run_that_kept_an_earlier_checkpoint_says_what_merging_does(folder, tmp_path):
+    rows = [{"prompt": f"{n} {n * 7919 % 1013}?", "response": str(n * 104729 % 97)} for n in range(150)]
+    (tmp_path / "noise.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--base-dtype", "nf4", "--steps", 6, "--eval-every", 1, "--lr", 3, "--max-tokens", 2]
+    outcome = snug("tune", folder / "model", tmp_path / "noise.jsonl", "--out", tmp_path / "run", *flags)
+    assert "Validation was best at step" in outcome.err and "as measured at the last step, 6" in outcome.err
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "nf4"])

@@ -36,6 +36,11 @@ def test_sequences_are_decoded_together(family, name):
     tiny.check_decoding(*family(name))
 
 
+def test_the_scores_of_attention_with_sinks_are_counted(family):
+    spec = tiny.frozen_model(family("gpt_oss")[0]).spec
+    assert spec.foreign.saved_per_pair >= 4 * spec.heads and 0.5 <= spec.foreign.narrow_share < 1
+
+
 def test_experts_work_in_4_bits_and_streamed(family):
     tiny.check_nf4(*family("gpt_oss"))
 

@@ -55,6 +55,7 @@ class Foreign:
     most_saved_per_token: int = 0
     saved_per_pair: int = 0
     temporary_per_token: int = 0
+    narrow_share: float = 1.0  # Of `saved_per_token`, what is kept in half precision, where norms stay wide.
 
     def __hash__(self) -> int:
         return hash(self.config)

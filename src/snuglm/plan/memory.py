@@ -12,9 +12,6 @@ from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 
-# What a block of transformers keeps in half precision, over what it keeps in fp32. Norms stay wide.
-WIDE_SHARE_OF_AUTOCAST = 0.7
-
 
 @dataclass(frozen=True)
 class Memory:
@@ -122,7 +119,7 @@ def _moments(
     rows = min(tokens, policy.loss_rows(hardware, spec.vocab_size))
     logits = rows * spec.vocab_size * (4 if product == 4 else 8)
     loss = logits + 12 * spec.width * tokens
-    if in_pieces and table > piece:
+    if (in_pieces or (recipe.adapter and spec.foreign)) and table > piece:
         loss = min(logits // 4, 4 * tokens * piece // spec.width) + 20 * spec.width * tokens
     elif casts:
         loss += table * product
@@ -163,7 +160,7 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
         per_pair = foreign.saved_per_pair
         if policy.quadratic_attention(hardware, execution.precision):
             per_pair = max(per_pair, 4 * spec.heads)
-        share = 1 if execution.precision == "fp32" else WIDE_SHARE_OF_AUTOCAST
+        share = 1 if execution.precision == "fp32" else foreign.narrow_share
         return int(foreign.saved_per_token * share) + per_pair * recipe.context
     grouped = policy.grouped_attention(hardware, execution.precision, masked=bool(spec.window))
     products = (

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snuglm.config.adapter import Adapter
-from snuglm.config.spec import BLOCK_ROLES, ModelSpec
+from snuglm.config.spec import BLOCK_ROLES, Foreign, ModelSpec
 from snuglm.model.frozen import FrozenWeight
 from snuglm.weights.foreign_trial import CPU, weightless
 
@@ -68,11 +68,17 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
 
-@torch.inference_mode(False)
 def probed(spec: ModelSpec) -> ModelSpec:
+    wide, narrow = _counted(spec, "fp32"), _counted(spec, "bf16")
+    share = round(narrow.saved_per_token / max(1, wide.saved_per_token), 2)
+    return dataclasses.replace(spec, foreign=dataclasses.replace(wide, narrow_share=share))
+
+
+@torch.inference_mode(False)
+def _counted(spec: ModelSpec, precision: str) -> Foreign:
     assert spec.foreign is not None
     work: Counter[str] = Counter()
-    model = weightless(spec, lambda shape, name: _Absent(shape, work), Adapter(rank=1, alpha=1))
+    model = weightless(spec, lambda shape, name: _Absent(shape, work), Adapter(rank=1, alpha=1), precision)
     chunked = 'chunk_size"' in spec.foreign.config
     tokens = min(spec.context, TOKENS_IF_CHUNKED if chunked else TOKENS)
     counter, before = _LiveBytes(tokens), Counter[str]()
@@ -102,7 +108,7 @@ def probed(spec: ModelSpec) -> ModelSpec:
     with torch.enable_grad(), counter:
         model.run(torch.zeros(1, tokens, dtype=torch.long))
     saved, pairs, temporary = zip(*blocks, strict=True)
-    foreign = dataclasses.replace(
+    return dataclasses.replace(
         spec.foreign,
         multiplied=work["multiplied"] // tokens or spec.count(*BLOCK_ROLES),
         saved_per_token=int(statistics.mean(saved)) // tokens,
@@ -110,4 +116,3 @@ def probed(spec: ModelSpec) -> ModelSpec:
         saved_per_pair=max(pairs) // tokens**2,
         temporary_per_token=max(temporary) // tokens,
     )
-    return dataclasses.replace(spec, foreign=foreign)
