@@ -7,6 +7,7 @@ import tiny_families as tiny
 import torch
 import torch.nn.functional as F
 from models import logits_of, some_ids
+from support import snug
 
 from snuglm.data.batches import Example
 from snuglm.engine.microbatch import PassLimits, split_batch
@@ -39,6 +40,15 @@ def test_sequences_are_decoded_together(family, name):
 def test_the_scores_of_attention_with_sinks_are_counted(family):
     spec = tiny.frozen_model(family("gpt_oss")[0]).spec
     assert spec.foreign.saved_per_pair >= 4 * spec.heads and 0.5 <= spec.foreign.narrow_share < 1
+
+
+@pytest.mark.parametrize(("stored", "expected"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])
+def test_a_model_made_in_fp16_is_not_tuned_in_bf16(tmp_path, stored, expected):
+    tiny.tiny_model(tmp_path, "gpt_neox").to(stored).save_pretrained(tmp_path)
+    assert (
+        snug("plan", "--init", tmp_path, "--gpu", "RTX4090", "--json").json["execution"]["precision"]
+        == expected
+    )
 
 
 def test_experts_work_in_4_bits_and_streamed(family):

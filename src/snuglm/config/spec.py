@@ -158,6 +158,11 @@ class ModelSpec:
         return sum(_counts(self)[role] for role in roles)
 
     @property
+    def made_in_fp16(self) -> bool:
+        """The own model's families are known to do well in bf16, however they are stored."""
+        return self.foreign is not None and '"dtype": "float16"' in self.foreign.config
+
+    @property
     def embedding(self) -> str:
         return self._first("embedding") if self.foreign else EMBEDDING
 

@@ -50,7 +50,9 @@ def place(
         return weights(dtype, offload) + _beside_the_weights(spec, hardware, itemsize, decoding)
 
     dtype: str = (
-        policy.inference_dtype(hardware, spec.parameters) if loading.dtype == "auto" else loading.dtype
+        policy.inference_dtype(hardware, spec.parameters, spec.made_in_fp16)
+        if loading.dtype == "auto"
+        else loading.dtype
     )
     fits = least(dtype, "none") <= max(hardware.memory, least(dtype, "disk"))
     offload = loading.offload or ("none" if fits else "disk")

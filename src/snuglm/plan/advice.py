@@ -27,7 +27,9 @@ def without_memory_flags(flags: ExecutionFlags) -> ExecutionFlags:
 def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
     flags, hardware, execution, recipe = fitter.flags, fitter.machine.hardware, plan.execution, plan.recipe
     to_fit = f"to {'fit in' if plan.fits else 'come nearest to'} {format_size(plan.limit)}"
-    reasons = {"precision": "{}: {}".format(*policy.precision(hardware, flags.precision))}
+    reasons = {
+        "precision": "{}: {}".format(*policy.precision(hardware, flags.precision, plan.spec.made_in_fp16))
+    }
     if flags.nproc is None and execution.nproc < hardware.most_processes:
         why = "the others are unlike" if hardware.collectives else "this PyTorch has no NCCL to join them"
         reasons["nproc"] = f"{execution.nproc} of {hardware.most_processes} GPUs: {why}; --nproc adds them"
