@@ -11,8 +11,11 @@ PREFILL_TOKENS = 512
 
 
 def free_bytes(loaded: LoadedModel) -> int:
-    runtime = policy.fixed_memory(loaded.hardware, False, 1, loaded.stored.spec.foreign is not None)
-    return max(0, loaded.hardware.memory - loaded.resident_bytes - runtime)
+    hardware, spec = loaded.hardware, loaded.stored.spec
+    runtime = policy.fixed_memory(hardware, False, 1, spec.foreign is not None)
+    runtime += policy.tokenizer_memory(hardware, spec.vocab_size)
+    runtime += policy.kernel_memory(hardware, loaded.network.kernels.precision)
+    return max(0, hardware.memory - loaded.resident_bytes - runtime)
 
 
 def halved_to_fit(tokens: int, cost: Callable[[int], int], room: int) -> int:
