@@ -27,7 +27,12 @@ def loaded_from(folder, dtype="fp32"):
 def test_cached_decoding_equals_uncached_also_after_going_back(tmp_path, kind, one_token_path, monkeypatch):
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
     reference, ids = reference_model(tmp_path, kind), some_ids(60)
-    cached = Reader(load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, one_token_path), 64)
+    cached = Reader(
+        load_stored(
+            open_model(str(tmp_path)), Loading("cpu"), silent, "decoding" if one_token_path else "scoring"
+        ),
+        64,
+    )
     for tokens in (ids[:45], ids[:46], ids[:47], ids, ids, ids[:20] + ids[30:], ids[5:6]):
         assert_close(cached.logits_after(tokens).cpu(), logits_of(reference, tokens)[-1])
 

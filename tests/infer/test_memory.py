@@ -100,7 +100,7 @@ def test_a_prompt_longer_than_the_memory_is_cut_and_generation_goes_on(model, fr
 )
 def test_the_estimate_covers_what_the_profiler_sees(tmp_path, kind, changes):
     reference_model(tmp_path, kind, max_position_embeddings=2048, **changes)
-    loaded = loading.load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, decoding=False)
+    loaded = loading.load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, use="scoring")
     tokens = torch.zeros(1, 2048, dtype=torch.long)
     with torch.profiler.profile(profile_memory=True) as profiled, torch.inference_mode():
         loss_of(loaded.network, tokens, tokens)

@@ -13,7 +13,9 @@ SPEC = ModelSpec(128256, 32, 4096, 32, 8, 128, 14336, 8192)
 
 def placed(card, **flags):
     notices = []
-    choice = place(SPEC, "bf16", Loading(**flags), absent(card, host_memory=8 * GIB), True, notices.append)
+    choice = place(
+        SPEC, "bf16", Loading(**flags), absent(card, host_memory=8 * GIB), "decoding", notices.append
+    )
     return *choice, " ".join(notice.text for notice in notices)
 
 

@@ -51,6 +51,11 @@ def test_a_model_made_in_fp16_is_not_tuned_in_bf16(tmp_path, stored, expected):
     )
 
 
+def test_a_family_that_fails_in_half_precision_is_tuned_in_fp32(family):
+    plan = snug("plan", "--init", family("dbrx")[0], "--gpu", "RTX4090", "--json").json
+    assert plan["execution"]["precision"] == "fp32"
+
+
 def test_experts_work_in_4_bits_and_streamed(family):
     tiny.check_nf4(*family("gpt_oss"))
 

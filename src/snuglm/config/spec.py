@@ -55,6 +55,7 @@ class Foreign:
     most_saved_per_token: int = 0
     saved_per_pair: int = 0
     temporary_per_token: int = 0
+    runs_narrow: bool = True  # False if its code fails in half precision.
     narrow_share: float = 1.0  # Of `saved_per_token`, what is kept in half precision, where norms stay wide.
 
     def __hash__(self) -> int:
@@ -158,9 +159,13 @@ class ModelSpec:
         return sum(_counts(self)[role] for role in roles)
 
     @property
-    def made_in_fp16(self) -> bool:
+    def unsuited_precisions(self) -> tuple[str, ...]:
         """The own model's families are known to do well in bf16, however they are stored."""
-        return self.foreign is not None and '"dtype": "float16"' in self.foreign.config
+        if self.foreign is None:
+            return ()
+        if not self.foreign.runs_narrow:
+            return ("bf16", "fp16")
+        return ("bf16",) if '"dtype": "float16"' in self.foreign.config else ()
 
     @property
     def embedding(self) -> str:

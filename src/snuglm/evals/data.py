@@ -49,7 +49,7 @@ def evaluate(job: EvalJob, report: Reporter) -> Scores | text.Score:
         report(Notice(f"Metric: {metrics[0].name}, {metrics[0].meaning}; --metric chooses another."))
     results = []
     for stored, questions, task in zip(models, asked, ("Scoring", "Scoring the other"), strict=False):
-        loaded = load_stored(stored, job.loading, report)
+        loaded = load_stored(stored, job.loading, report, "both")
         longest = max(len(example.tokens) for question in questions for example in question.examples)
         text.require_room(loaded, [longest - 1], 0)
         answers = answer(

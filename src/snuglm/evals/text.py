@@ -49,7 +49,7 @@ def evaluate(job: EvalJob, report: Reporter = silent) -> Score:
     stored.spec.check_context(context)
     if context > stored.spec.context:
         report(Notice(f"--context {context} is beyond the {stored.spec.context} it was trained with.", True))
-    loaded, log, totals = load_stored(stored, job.loading, report, decoding=False), ReadLog(report), Totals()
+    loaded, log, totals = load_stored(stored, job.loading, report, use="scoring"), ReadLog(report), Totals()
     batch_tokens = batch_tokens_for(loaded, context)
     if not job.context:
         context = _longest_window(loaded, context, batch_tokens)

@@ -46,7 +46,7 @@ def trial(
     if (kept := _kept(path, report)) and kept.key == key:
         return kept
     started = time.monotonic()
-    loaded = load_stored(stored, loading, report)
+    loaded = load_stored(stored, loading, report, "both")
     answers, ordinary = answer(loaded, questions, max_tokens, task, report), ordinary_losses(loaded)
     device = loaded.device
     del loaded

@@ -8,7 +8,7 @@ from snuglm.config.adapter import is_adapter
 from snuglm.config.model_jobs import Loading
 from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
-from snuglm.infer.placement import compute_dtype, place, within
+from snuglm.infer.placement import Use, compute_dtype, place, within
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import empty_model, materialise
@@ -34,11 +34,11 @@ class LoadedModel:
 
 
 def load_stored(
-    stored: StoredModel, loading: Loading, report: Reporter, decoding: bool = True
+    stored: StoredModel, loading: Loading, report: Reporter, use: Use = "decoding"
 ) -> LoadedModel:
     machine, spec, run = detect(loading.device), stored.spec, stored.run
     base = run.base if run and run.base else stored
-    dtype, offload = place(spec, base.dtype, loading, machine, decoding, report)
+    dtype, offload = place(spec, base.dtype, loading, machine, use, report)
     hardware = within(machine, loading.memory_limit)
     device = activate(hardware, loading.memory_limit)
     if hardware.is_cpu and loading.memory_limit:
@@ -54,7 +54,7 @@ def load_stored(
         hold_frozen(network, frozen, dtype, offload, device, report)
     materialise(network, device)
     one_token = None
-    if decoding and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
+    if use != "scoring" and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)
     resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware)
     for name, parameter in network.named_parameters():

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from snuglm.infer.loading import LoadedModel
-from snuglm.infer.placement import ALWAYS_TRIED, activation_bytes, cached_bytes
+from snuglm.infer.placement import ALWAYS_TRIED, activation_bytes, cached_bytes, process_bytes
 from snuglm.runtime import policy
 
 # A long prompt is read in pieces, so that its activations stay small.
@@ -11,11 +11,8 @@ PREFILL_TOKENS = 512
 
 
 def free_bytes(loaded: LoadedModel) -> int:
-    hardware, spec = loaded.hardware, loaded.stored.spec
-    runtime = policy.fixed_memory(hardware, False, 1, spec.foreign is not None)
-    runtime += policy.tokenizer_memory(hardware, spec.vocab_size)
-    runtime += policy.kernel_memory(hardware, loaded.network.kernels.precision)
-    return max(0, hardware.memory - loaded.resident_bytes - runtime)
+    process = process_bytes(loaded.stored.spec, loaded.hardware, loaded.network.kernels.precision)
+    return max(0, loaded.hardware.memory - loaded.resident_bytes - process)
 
 
 def halved_to_fit(tokens: int, cost: Callable[[int], int], room: int) -> int:

@@ -1,6 +1,7 @@
 """Choosing the type of a model's weights for inference, and where they wait."""
 
 from dataclasses import replace
+from typing import Literal
 
 from snuglm.config.execution import BYTES
 from snuglm.config.model_jobs import Loading
@@ -13,6 +14,7 @@ from snuglm.runtime.hardware import Hardware
 
 # So few tokens are always tried: they take less than the estimate of free memory errs by.
 ALWAYS_TRIED = 512
+Use = Literal["decoding", "scoring", "both"]
 
 
 def activation_bytes(spec: ModelSpec, itemsize: int) -> int:
@@ -37,7 +39,7 @@ def compute_dtype(hardware: Hardware, dtype: str, stored_dtype: str) -> str:
 
 
 def place(
-    spec: ModelSpec, stored_dtype: str, loading: Loading, machine: Hardware, decoding: bool, report: Reporter
+    spec: ModelSpec, stored_dtype: str, loading: Loading, machine: Hardware, use: Use, report: Reporter
 ) -> tuple[str, str]:
     """The type of the weights and their `offload`, where `loading` leaves either open."""
     hardware = within(machine, loading.memory_limit)
@@ -46,11 +48,11 @@ def place(
         return policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
 
     def least(dtype: str, offload: str) -> int:
-        itemsize = BYTES[compute_dtype(hardware, dtype, stored_dtype)]
-        return weights(dtype, offload) + _beside_the_weights(spec, hardware, itemsize, decoding)
+        precision = compute_dtype(hardware, dtype, stored_dtype)
+        return weights(dtype, offload) + _beside_the_weights(spec, hardware, precision, use, offload)
 
     dtype: str = (
-        policy.inference_dtype(hardware, spec.parameters, spec.made_in_fp16)
+        policy.inference_dtype(hardware, spec.parameters, spec.unsuited_precisions)
         if loading.dtype == "auto"
         else loading.dtype
     )
@@ -88,11 +90,20 @@ def place(
     return dtype, offload
 
 
-def _beside_the_weights(spec: ModelSpec, hardware: Hardware, itemsize: int, decoding: bool) -> int:
+def process_bytes(spec: ModelSpec, hardware: Hardware, precision: str) -> int:
+    fixed = policy.fixed_memory(hardware, False, 1, spec.foreign is not None)
+    return (
+        fixed + policy.tokenizer_memory(hardware, spec.vocab_size) + policy.kernel_memory(hardware, precision)
+    )
+
+
+def _beside_the_weights(spec: ModelSpec, hardware: Hardware, precision: str, use: Use, offload: str) -> int:
     """The process itself, and the smallest pass that is tried."""
-    tokens = min(ALWAYS_TRIED, spec.context)
-    runtime = policy.fixed_memory(hardware, False, 1, spec.foreign is not None)
-    if decoding:
-        return runtime + tokens * (activation_bytes(spec, itemsize) + cached_bytes(spec, itemsize))
+    tokens, itemsize = min(ALWAYS_TRIED, spec.context), BYTES[precision]
+    decoding = tokens * (activation_bytes(spec, itemsize) + cached_bytes(spec, itemsize))
     logits = 8 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
-    return runtime + 2 * tokens * activation_bytes(spec, itemsize) + logits
+    if offload != "none":  # A head that comes in pieces makes fewer at once.
+        logits //= 4
+    scoring = 2 * tokens * activation_bytes(spec, itemsize) + logits
+    needs = {"decoding": decoding, "scoring": scoring, "both": max(decoding, scoring)}
+    return process_bytes(spec, hardware, precision) + needs[use]

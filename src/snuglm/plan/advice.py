@@ -28,7 +28,9 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     flags, hardware, execution, recipe = fitter.flags, fitter.machine.hardware, plan.execution, plan.recipe
     to_fit = f"to {'fit in' if plan.fits else 'come nearest to'} {format_size(plan.limit)}"
     reasons = {
-        "precision": "{}: {}".format(*policy.precision(hardware, flags.precision, plan.spec.made_in_fp16))
+        "precision": "{}: {}".format(
+            *policy.precision(hardware, flags.precision, plan.spec.unsuited_precisions)
+        )
     }
     if flags.nproc is None and execution.nproc < hardware.most_processes:
         why = "the others are unlike" if hardware.collectives else "this PyTorch has no NCCL to join them"

@@ -181,7 +181,7 @@ class Fitter:
         return Execution(
             micro_batch=rows,
             device=hardware.device,
-            precision=policy.precision(hardware, flags.precision, self.spec.made_in_fp16)[0],
+            precision=policy.precision(hardware, flags.precision, self.spec.unsuited_precisions)[0],
             muon_precision=policy.muon_precision(hardware, flags.muon_precision),
             nproc=self.machine.nproc,
             memory_limit=flags.memory_limit,

@@ -8,11 +8,13 @@ from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
 
 
-def precision(hardware: Hardware, asked: str = "auto", made_in_fp16: bool = False) -> tuple[str, str]:
-    """The type of the matrix products, and why."""
+def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
+    """The type of the matrix products, and why. `unsuited` are the model's `unsuited_precisions`."""
     if asked != "auto":
         return asked, "as asked" if asked in hardware.native else "as asked, though emulated and slow here"
-    if "bf16" in hardware.native and made_in_fp16:  # Pythia-70m's loss goes from 4.1 to 5.7 in bf16.
+    if "fp16" in unsuited:
+        return "fp32", "this family's code in transformers fails in half precision"
+    if "bf16" in hardware.native and "bf16" in unsuited:  # Pythia-70m's loss goes from 4.1 to 5.7 in bf16.
         kept = "fp16" if "fp16" in hardware.native and not hardware.is_cpu else "fp32"
         return kept, "the model was made in fp16, and may rely on digits that bf16 lacks"
     if "bf16" in hardware.native:
@@ -89,11 +91,11 @@ def collective_backend(hardware: Hardware) -> str:
     return "gloo"
 
 
-def inference_dtype(hardware: Hardware, parameters: int, made_in_fp16: bool = False) -> str:
+def inference_dtype(hardware: Hardware, parameters: int, unsuited: tuple[str, ...] = ()) -> str:
     """Small models stay fp32; those over 2 GiB, or over a third of the memory, are halved."""
-    if 4 * parameters <= min(2 * GIB, hardware.memory / 3):
+    if 4 * parameters <= min(2 * GIB, hardware.memory / 3) or "fp16" in unsuited:
         return "fp32"
-    return "bf16" if (hardware.is_cpu or "bf16" in hardware.native) and not made_in_fp16 else "fp16"
+    return "bf16" if (hardware.is_cpu or "bf16" in hardware.native) and "bf16" not in unsuited else "fp16"
 
 
 def compute_for(hardware: Hardware, weights_dtype: str) -> str:

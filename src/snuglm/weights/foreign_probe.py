@@ -69,7 +69,11 @@ class _LiveBytes(TorchDispatchMode):
 
 
 def probed(spec: ModelSpec) -> ModelSpec:
-    wide, narrow = _counted(spec, "fp32"), _counted(spec, "bf16")
+    wide = _counted(spec, "fp32")
+    try:
+        narrow = _counted(spec, "bf16")
+    except RuntimeError:  # Some families mix types where autocast does not reach.
+        return dataclasses.replace(spec, foreign=dataclasses.replace(wide, runs_narrow=False))
     share = round(narrow.saved_per_token / max(1, wide.saved_per_token), 2)
     return dataclasses.replace(spec, foreign=dataclasses.replace(wide, narrow_share=share))
 
