@@ -1,6 +1,5 @@
 """`sft` on weights that are quantized or streamed, from the command line to an export."""
 
-import json
 import weakref
 
 import pytest
@@ -100,7 +99,7 @@ def test_in_half_precision_the_adapter_is_not_rounded_away_and_an_export_says_th
 
 def test_a_run_that_kept_an_earlier_checkpoint_says_what_merging_does(folder, tmp_path):
     rows = [{"prompt": f"{n} {n * 7919 % 1013}?", "response": str(n * 104729 % 97)} for n in range(150)]
-    (tmp_path / "noise.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_rows(tmp_path / "noise.jsonl", rows)
     flags = ["--base-dtype", "nf4", "--steps", 6, "--eval-every", 1, "--lr", 3, "--max-tokens", 2]
     outcome = snug("tune", folder / "model", tmp_path / "noise.jsonl", "--out", tmp_path / "run", *flags)
     assert "Validation was best at step" in outcome.err and "as measured at the last step, 6" in outcome.err

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from snuglm.infer.loading import LoadedModel
-from snuglm.infer.placement import ALWAYS_TRIED, activation_bytes, cached_bytes, process_bytes
+from snuglm.infer.placement import ALWAYS_TRIED, activation_bytes, cached_bytes
 from snuglm.runtime import policy
 
 # A long prompt is read in pieces, so that its activations stay small.
@@ -11,7 +11,7 @@ PREFILL_TOKENS = 512
 
 
 def free_bytes(loaded: LoadedModel) -> int:
-    process = process_bytes(loaded.stored.spec, loaded.hardware, loaded.network.kernels.precision)
+    process = policy.process_bytes(loaded.stored.spec, loaded.hardware, loaded.network.kernels.precision)
     return max(0, loaded.hardware.memory - loaded.resident_bytes - process)
 
 

@@ -90,13 +90,6 @@ def place(
     return dtype, offload
 
 
-def process_bytes(spec: ModelSpec, hardware: Hardware, precision: str) -> int:
-    fixed = policy.fixed_memory(hardware, False, 1, spec.foreign is not None)
-    return (
-        fixed + policy.tokenizer_memory(hardware, spec.vocab_size) + policy.kernel_memory(hardware, precision)
-    )
-
-
 def _beside_the_weights(spec: ModelSpec, hardware: Hardware, precision: str, use: Use, offload: str) -> int:
     """The process itself, and the smallest pass that is tried."""
     tokens, itemsize = min(ALWAYS_TRIED, spec.context), BYTES[precision]
@@ -106,4 +99,4 @@ def _beside_the_weights(spec: ModelSpec, hardware: Hardware, precision: str, use
         logits //= 4
     scoring = 2 * tokens * activation_bytes(spec, itemsize) + logits
     needs = {"decoding": decoding, "scoring": scoring, "both": max(decoding, scoring)}
-    return process_bytes(spec, hardware, precision) + needs[use]
+    return policy.process_bytes(spec, hardware, precision) + needs[use]

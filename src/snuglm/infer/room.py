@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from snuglm.infer.loading import LoadedModel
 from snuglm.infer.memory import PREFILL_TOKENS, _activation_bytes, decoding_context, free_bytes
+from snuglm.infer.placement import cached_bytes
 
 # The most tokens of prompts whose logits one pass makes.
 SCORED_TOKENS = 128
@@ -23,5 +24,5 @@ def decoding_room(loaded: LoadedModel, context: int, sequences: int | None) -> R
     free = (free_bytes(loaded) - PREFILL_TOKENS * _activation_bytes(loaded)) // 2
     sequences = sequences or (64 if loaded.hardware.kind in ("cpu", "mps") else 256)
     sequences = max(1, min(sequences, free // 4 // (16 * spec.vocab_size)))
-    cached = 2 * spec.layers * spec.kv_heads * spec.head_dim * size
+    cached = cached_bytes(spec, size)
     return Room(context, sequences, max(context, free * 3 // 4 // max(1, cached)))

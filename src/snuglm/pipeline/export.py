@@ -37,13 +37,15 @@ def export(job: ExportJob, report: Reporter = silent) -> Exported:
         _check_gguf(job)
     stored = open_model(job.model, report)
     dtype = job.dtype or stored.dtype
-    if stored.run and not RunFolder(stored.folder).position().done:
-        report(Notice(f"The run is not finished; exporting step {stored.run.checkpoint.step:,}."))
-    if stored.run and stored.run.base and job.kind != "peft":
-        if effect := _effect_of_merging(stored.run, RunFolder(stored.folder).position()):
-            report(Notice(effect))
-        if dtype != "fp32":
-            report(Notice(ROUNDING.format(dtype)))
+    if run := stored.run:
+        position = RunFolder(stored.folder).position()
+        if not position.done:
+            report(Notice(f"The run is not finished; exporting step {run.checkpoint.step:,}."))
+        if run.base and job.kind != "peft":
+            if effect := _effect_of_merging(run, position):
+                report(Notice(effect))
+            if dtype != "fp32":
+                report(Notice(ROUNDING.format(dtype)))
     if job.kind == "gguf":
         return _export_gguf(stored, job, dtype, report)
     destination = Destination(job.out, job.overwrite)

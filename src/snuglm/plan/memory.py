@@ -67,9 +67,7 @@ def predict(
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution)
     slack = policy.allocator_slack(hardware, keeps_freed, execution.accumulation(recipe.batch_size) > 1)
     workspace += slack * (gradients + activations + workspace)
-    runtime = policy.fixed_memory(hardware, execution.compile, execution.nproc, bool(spec.foreign))
-    runtime += policy.tokenizer_memory(hardware, spec.vocab_size)
-    runtime += policy.kernel_memory(hardware, execution.precision)
+    runtime = policy.process_bytes(spec, hardware, execution.precision, execution.compile, execution.nproc)
     return Memory(
         weights=weights,
         gradients=int(gradients),

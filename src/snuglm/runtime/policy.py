@@ -115,6 +115,14 @@ def fixed_memory(hardware: Hardware, compiled: bool, processes: int, foreign: bo
     return 900 * MIB if processes > 1 else 600 * MIB
 
 
+def process_bytes(
+    spec: ModelSpec, hardware: Hardware, precision: str, compiled: bool = False, processes: int = 1
+) -> int:
+    """All that a process holds for this model besides tensors."""
+    fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
+    return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernel_memory(hardware, precision)
+
+
 def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
     """Beyond that of a small one, which `fixed_memory` has."""
     return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
