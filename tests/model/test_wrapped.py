@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from models import logits_of, some_ids
 from support import snug
 
+import snuglm
 from snuglm.data.batches import Example
 from snuglm.engine.microbatch import PassLimits, split_batch
 from snuglm.runtime.group import Group
@@ -54,6 +55,14 @@ def test_a_model_made_in_fp16_is_not_tuned_in_bf16(tmp_path, stored, expected):
 def test_a_family_that_fails_in_half_precision_is_tuned_in_fp32(family):
     plan = snug("plan", "--init", family("dbrx")[0], "--gpu", "RTX4090", "--json").json
     assert plan["execution"]["precision"] == "fp32"
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "nf4"])
+def test_such_a_family_computes_in_fp32_on_narrow_weights(tmp_path, dtype):
+    tiny.tiny_model(tmp_path, "dbrx").to(torch.bfloat16).save_pretrained(tmp_path)
+    logits = snuglm.load(tmp_path, device="cpu", dtype=dtype).logits(some_ids(8))
+    expected = logits_of(tiny.in_transformers(tmp_path), some_ids(8))
+    tiny.assert_near(logits, expected, 0.5 if dtype == "nf4" else 1e-3)
 
 
 def test_experts_work_in_4_bits_and_streamed(family):

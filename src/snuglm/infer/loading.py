@@ -47,7 +47,7 @@ def load_stored(
     adapter, learned, frozen = None, {}, stored
     if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
-    kernels = policy.kernels(hardware, compute_dtype(hardware, dtype, base.dtype), spec.vocab_size)
+    kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:

@@ -34,7 +34,9 @@ def within(hardware: Hardware, memory_limit: int | None) -> Hardware:
     return replace(hardware, memory=min(hardware.memory, memory_limit or hardware.memory))
 
 
-def compute_dtype(hardware: Hardware, dtype: str, stored_dtype: str) -> str:
+def compute_dtype(spec: ModelSpec, hardware: Hardware, dtype: str, stored_dtype: str) -> str:
+    if spec.foreign and not spec.foreign.runs_narrow:
+        return "fp32"
     return policy.compute_for(hardware, dtype if dtype in BYTES else stored_dtype)
 
 
@@ -48,7 +50,7 @@ def place(
         return policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
 
     def least(dtype: str, offload: str) -> int:
-        precision = compute_dtype(hardware, dtype, stored_dtype)
+        precision = compute_dtype(spec, hardware, dtype, stored_dtype)
         return weights(dtype, offload) + _beside_the_weights(spec, hardware, precision, use, offload)
 
     dtype: str = (
