@@ -76,7 +76,9 @@ class Execution:
     def accumulation(self, batch_size: int) -> int:
         return math.ceil(math.ceil(batch_size / self.nproc) / self.micro_batch)
 
-    def lighter(self, batch_size: int, layers: int, frozen: bool = False) -> "Execution | None":
+    def lighter(
+        self, batch_size: int, layers: int, frozen: bool = False, can_shard: bool = True
+    ) -> "Execution | None":
         """The next thing to try after really running out of memory. It never changes what is learned."""
         rows = self.rows(batch_size)
         if rows > 1 and not self.in_backward:
@@ -85,7 +87,7 @@ class Execution:
             return replace(self, recompute_layers=layers)
         if frozen and self.offload != "disk":
             return replace(self, offload="disk")
-        if self.nproc > 1 and not self.shard:
+        if self.nproc > 1 and can_shard and not self.shard:
             return replace(self, shard=True)
         if self.compile:
             return replace(self, compile=False)
@@ -131,3 +133,11 @@ class Kernels:
     packed_attention: str | None = None  # "flash" or "efficient"; without one, a call for each example.
     # A Mac keeps a graph and its buffers for every shape that it meets, so sizes are rounded to a few.
     few_shapes: bool = False
+
+    @property
+    def shared_cost(self) -> float | None:
+        """What a token takes of a pass's memory, if an earlier example has it too. None if it is not shared.
+
+        Attention keeps a copy of its keys and values, and with a packed kernel of its queries and output too.
+        """
+        return None if self.few_shapes else 1 / 3 if self.packed_attention else 1 / 16

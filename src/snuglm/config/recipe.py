@@ -7,6 +7,7 @@ from snuglm.config.adapter import AdapterRecipe
 from snuglm.config.settings import setting
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
+from snuglm.core.files import since_version
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,9 @@ class RecipeFlags:
         None, "Budget of the whole job, start-up included, added up over restarts.", metavar="M", above=0
     )
     batch_size: int | None = setting(
-        None, "Sequences (in sft, conversations) per optimizer step, all devices together.", minimum=1
+        None,
+        "Sequences, conversations, pairs or replies per optimizer step, all devices together.",
+        minimum=1,
     )
     optimizer: Literal["muon", "adamw", "lion"] | None = setting(
         None, "Muon learns fastest; Lion needs the least memory."
@@ -88,6 +91,9 @@ class Recipe(AdapterRecipe):
     seed: int = 0
     priors: bool = False
     negatives: int = 0
+    # Where a step's examples are drawn from the model: how many for each prompt, and how long they may be.
+    group_size: int | None = since_version(3, None)
+    max_tokens: int | None = since_version(3, None)
 
     @property
     def batch_tokens(self) -> int:

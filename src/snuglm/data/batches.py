@@ -1,7 +1,7 @@
 """Batches as functions of (seed, step): resuming needs no loader state, and devices only slice them."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -19,6 +19,9 @@ class Example:
     def targets(self) -> int:
         return len(self.tokens) - 1 if self.trained is None else int(self.trained[1:].sum())
 
+    def without_targets(self) -> Self:
+        return replace(self, trained=np.zeros(len(self.tokens), bool))
+
 
 class BatchSource(Protocol):
     fingerprint: str
@@ -30,6 +33,16 @@ class BatchSource(Protocol):
 
     def validation(self, tokens: int) -> list[Example]:
         """Held-out examples of about so many tokens. A smaller request gives a prefix of a larger one."""
+
+    def figures(self) -> dict[str, Any]:
+        """What the log should say of the last batch."""
+        return {}
+
+
+def visited(step: int, size: int, count: int, seed: int) -> list[int]:
+    """Which of `count` things are in a step's batch. Each epoch visits all once, in a new order."""
+    visits = (divmod(index, count) for index in range((step - 1) * size, step * size))
+    return [shuffled(at, count, derive(seed, "epoch", epoch)) for epoch, at in visits]
 
 
 def shuffled(index: int, count: int, seed: int) -> int:

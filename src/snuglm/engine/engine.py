@@ -1,12 +1,14 @@
 """The training step. `train`, `bench`, `profile` and `plan` all run this one."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ from snuglm.store.checkpoint import STATE, Checkpoint
 from snuglm.weights.stored import StoredModel
 
 Phase = Callable[[str], contextlib.AbstractContextManager[Any]]
-SCALER = f"{STATE}loss_scaler/"
+SCALER, METHOD = f"{STATE}loss_scaler/", f"{STATE}method/"
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Engine:
         objective: Objective = Objective(),  # noqa: B008
         base: StoredModel | None = None,
     ) -> None:
-        self.recipe, self.group, self.objective = recipe, group, objective
+        self.recipe, self.group, self.objective, self.hardware = recipe, group, objective, hardware
         self.device = activate(hardware, execution.memory_limit)
         if hardware.is_cpu:
             tune_allocator(keeps_freed_memory(spec, recipe, execution))
@@ -81,6 +83,8 @@ class Engine:
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizers = build_optimizers(self.parameters, spec, recipe, execution, hardware)
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
+        # What a method adds to the checkpoints: on the CPU, and the same in every process.
+        self.method_state: dict[str, Tensor] = {}
         # Entered with "forward", "backward" and "optimizer"; meters and profilers replace it.
         self.phase: Phase = contextlib.nullcontext
         replicated = group.size > 1 and not execution.shard
@@ -94,7 +98,8 @@ class Engine:
         if negatives:
             seed = derive(self.recipe.seed, "negatives", step)
             listed = sampled_softmax.draw(examples, self.model.spec.vocab_size, negatives, seed)
-        parts = split_batch(examples, self._limits, self.group, self.device, noise_seed, listed)
+        needed = self.objective.needed(examples)
+        parts = split_batch(needed, self._limits, self.group, self.device, noise_seed, listed)
         tokens = sum(len(example.tokens) - 1 for example in examples)
         return Batch(parts, max(1, self.objective.count(examples)), tokens)
 
@@ -146,12 +151,30 @@ class Engine:
             self.model.reshard()  # type: ignore[operator]
         return float(self.group.sum(total))
 
+    @torch.no_grad()
+    def log_probs(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Of each example's targets. The processes share the work, and all get the whole result."""
+        examples = [copy.copy(example) for example in examples]  # Told apart by identity.
+        ends = np.cumsum([example.targets for example in examples])
+        starts = {id(example): end - example.targets for example, end in zip(examples, ends, strict=True)}
+        whole = torch.zeros(int(ends[-1]))
+        for part in split_batch(examples, self._limits, self.group, self.device):
+            found = self.model(part.log_probs).cpu()
+            for example in filter(lambda each: each.targets, part.examples):
+                whole[starts[id(example)] :][: example.targets] = found[: example.targets]
+                found = found[example.targets :]
+        if self.execution.shard:
+            self.model.reshard()  # type: ignore[operator]
+        return np.split(self.group.sum(whole).numpy(), ends[:-1])
+
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole CPU tensors, one at a time, on the leader. The others get none, but must iterate too."""
         for name, own, shape in self._saved_tensors():
             whole = parallel.gather(own, shape, self.group, self.execution.shard)
             if whole is not None:
                 yield name, whole
+        if self.group.leads:
+            yield from ((METHOD + name, tensor) for name, tensor in self.method_state.items())
 
     def load_state(self, checkpoint: Checkpoint | None) -> None:
         """Take up the adapter, the optimizers' state and the loss scale from the leader's checkpoint."""
@@ -167,6 +190,8 @@ class Engine:
                 parallel.fill(
                     own, shape, functools.partial(read, name, own), self.group, self.execution.shard
                 )
+        for name, own in self.method_state.items():
+            parallel.fill(own, own.shape, functools.partial(read, METHOD + name, own), self.group, False)
 
     def _saved_tensors(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
         """Each with this process's part of it, and the shape of the whole."""
@@ -184,14 +209,8 @@ class Engine:
 
     @property
     def _limits(self) -> PassLimits:
-        return PassLimits(
-            rows=self.execution.micro_batch,
-            context=self.recipe.context,
-            few_shapes=self.model.kernels.few_shapes,
-            packs=self.model.packs,
-            one_pass=self.execution.in_backward,
-            together=self.objective.together,
-        )
+        rows, one_pass = self.execution.micro_batch, self.execution.in_backward
+        return PassLimits.of(self.model, rows, self.recipe.context, one_pass, self.objective.together)
 
 
 def _norm(grads: list[Tensor], shards: Group) -> Tensor:

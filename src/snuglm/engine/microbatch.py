@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,15 @@ from torch import Tensor
 from snuglm.data.batches import Example
 from snuglm.engine.sampled_softmax import Shortlist
 from snuglm.model.causal_lm import CausalLM
+from snuglm.model.prefixes import Branch, branches_of
 from snuglm.model.shapes import size_above, size_below
 from snuglm.runtime.device import send
 from snuglm.runtime.group import Group
 
 # An example's dropout noise, one number per input token.
 Noise = np.ndarray | None
+# A shorter beginning, by itself or beside its example, spares less than attending behind a mask costs.
+FEWEST_SHARED, LEAST_SHARED = 8, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,32 @@ class MicroBatch:
     noise: Tensor | None
     shortlist: tuple[Tensor, Tensor] | None  # The only ids to score, and their log weights.
     counted: Tensor | None  # False for the targets at the end that are only padding, if there may be any.
+    branches: Sequence[Branch] = ()  # If given, a beginning that examples share is in the one row once.
 
     def hidden(self, model: CausalLM) -> Tensor:
         """What the head reads, one row for each target."""
-        return model.hidden(self.tokens, lengths=self.lengths, noise=self.noise, where=self.where)
+        layout: dict[str, Any] = {"branches": self.branches} if self.branches else {"lengths": self.lengths}
+        return model.hidden(self.tokens, noise=self.noise, where=self.where, **layout)
+
+    def log_probs(self, model: CausalLM) -> Tensor:
+        """One for each target."""
+        return model.log_probs(self.hidden(model), self.targets)
+
+    def floats(self, numbers: Sequence[float] | np.ndarray) -> Tensor:
+        """On the pass's device, without waiting for it."""
+        return send(torch.from_numpy(np.asarray(numbers, np.float32)), self.tokens.device)
+
+    def for_targets(self, numbers: Sequence[float | np.ndarray]) -> Tensor:
+        """From a number for each example, or an array of one for each of its targets. Padding gets 0."""
+        spread = [np.broadcast_to(n, (e.targets,)) for n, e in zip(numbers, self.examples, strict=True)]
+        flat = np.concatenate(spread)
+        return self.floats(np.pad(flat, (0, len(self.targets) - len(flat))))
+
+    def sums(self, numbers: Tensor) -> Tensor:
+        """Of one number for each target: the sum for each example."""
+        owners = self.for_targets(range(1, len(self.examples) + 1))
+        is_own = owners == torch.arange(1, len(self.examples) + 1, device=owners.device)[:, None]
+        return (numbers * is_own).sum(1)
 
     def sum(self, losses: Tensor) -> Tensor:
         """Of one number for each target, without the padding."""
@@ -51,6 +77,15 @@ class PassLimits:
     packs: bool = True  # Otherwise each example has a row of its own, padded at its end.
     one_pass: bool = False  # Whether a batch that fits must stay whole.
     together: int = 1  # So many consecutive examples are never parted.
+    # What a token takes of a pass where an earlier example has it too. None computes it again.
+    shared_cost: float | None = None
+
+    @classmethod
+    def of(
+        cls, model: CausalLM, rows: int, context: int, one_pass: bool = False, together: int = 1
+    ) -> "PassLimits":
+        shared_cost = model.kernels.shared_cost if model.shares_prefixes else None
+        return cls(rows, context, model.kernels.few_shapes, model.packs, one_pass, together, shared_cost)
 
     @property
     def pads(self) -> bool:
@@ -74,9 +109,17 @@ def split_batch(
     sizes = [len(example.tokens) - 1 for example in examples]
     assert len(sizes) % limits.together == 0, "A batch must hold whole groups of examples."
     units = [range(first, first + limits.together) for first in range(0, len(sizes), limits.together)]
-    units.sort(key=lambda unit: -sum(sizes[at] for at in unit))
-    fill = _in_padded_rows if limits.pads else _packed
-    shares = [fill(units[rank :: group.size], sizes, limits) for rank in range(group.size)]
+    # Dropout differs between examples. Windows of pretraining text share nothing.
+    if limits.pads or noise_seed is not None or examples[0].trained is None:
+        limits = replace(limits, shared_cost=None)
+    if limits.shared_cost is None:
+        units.sort(key=lambda unit: -sum(sizes[at] for at in unit))
+        fill = _in_padded_rows if limits.pads else _packed
+        shares = [fill(units[rank :: group.size], sizes, limits) for rank in range(group.size)]
+    else:
+        units.sort(key=lambda unit: examples[unit[0]].tokens.tobytes())
+        edges = [-(-rank * len(units) // group.size) for rank in range(group.size + 1)]
+        shares = [_as_trees(units[a:b], examples, limits) for a, b in itertools.pairwise(edges)]
     noise: list[Noise] = [None] * len(sizes)
     if noise_seed is not None:
         drawn = np.random.default_rng(noise_seed).integers(2**31, size=sum(sizes))
@@ -86,7 +129,7 @@ def split_batch(
         for chosen in shares[group.rank]
     ]
     # Every process must take part in every collective, so one with less work adds passes with no target.
-    idle = [Example(examples[0].tokens, np.zeros(sizes[0] + 1, bool))] * limits.together
+    idle = [examples[0].without_targets()] * limits.together
     while len(parts) < max(map(len, shares)):
         parts.append(_on_device(idle, noise[:1] * limits.together, limits, shortlist, device))
     return parts
@@ -104,6 +147,32 @@ def _packed(units: Sequence[range], sizes: Sequence[int], limits: PassLimits) ->
             free.append(limits.rows * limits.context)
         passes[at] += unit
         free[at] -= size
+    return passes
+
+
+def _shared(earlier: Example, example: Example) -> int:
+    """How many of its first inputs need not be computed again."""
+    count = min(len(earlier.tokens), len(example.tokens)) - 1
+    differing = np.flatnonzero(earlier.tokens[:count] != example.tokens[:count])
+    count = int(differing[0]) if len(differing) else count
+    return count if count >= max(FEWEST_SHARED, LEAST_SHARED * len(example.tokens)) else 0
+
+
+def _as_trees(units: Sequence[range], examples: Sequence[Example], limits: PassLimits) -> list[list[int]]:
+    """The units are sorted, so those that begin alike are neighbours."""
+
+    def cost(unit: range, before: Sequence[int]) -> float:
+        shared = sum(_shared(examples[a], examples[b]) for a, b in itertools.pairwise([*before[-1:], *unit]))
+        return sum(len(examples[at].tokens) - 1 for at in unit) - shared * (1 - (limits.shared_cost or 0))
+
+    passes: list[list[int]] = []
+    free = 0.0
+    for unit in units:
+        if not passes or (cost(unit, passes[-1]) > free and not limits.one_pass):
+            passes.append([])
+            free = limits.rows * limits.context
+        free -= cost(unit, passes[-1])
+        passes[-1] += unit
     return passes
 
 
@@ -161,6 +230,13 @@ def _on_device(
     if shortlist:
         targets = np.searchsorted(shortlist.ids, targets)
         listed = sent(shortlist.ids), send(torch.from_numpy(shortlist.log_weights), device)
+    if limits.shared_cost is not None and any(shared := [0, *map(_shared, examples, examples[1:])]):
+        branches = branches_of(lengths, shared)
+        row = np.concatenate([each.tokens[count:-1] for each, count in zip(examples, shared, strict=True)])
+        places = np.concatenate([branch.path for branch in branches])[slice(None) if where is None else where]
+        return MicroBatch(
+            examples, sent(row[None]), sent(targets), sent(places), None, None, listed, None, branches
+        )
     drawn = [each for each in noise if each is not None]
     in_rows = len(set(lengths)) == 1
     return MicroBatch(

@@ -29,6 +29,10 @@ class Objective:
         """What divides the summed loss of these examples."""
         return sum(example.targets for example in examples)
 
+    def needed(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Those of a batch that can add to its loss, and at least one. The others are only counted."""
+        return examples
+
     def loss(self, model: "CausalLM", part: "MicroBatch") -> "Tensor":
         """The summed loss of one pass. It must not wait for the device."""
         return model.cross_entropy(part.hidden(model), part.targets, part.shortlist, part.counted)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snuglm.config.sampling import Sampling
 from snuglm.core.errors import SnugError
@@ -10,7 +10,7 @@ from snuglm.core.events import Progress, Reporter
 from snuglm.data.batches import Example
 from snuglm.data.chat.renderer import chat_tokenizer, stop_ids
 from snuglm.evals.questions import Question
-from snuglm.evals.text import batch_tokens_for, summed_loss
+from snuglm.evals.text import batch_tokens_for, each_loss, summed_loss
 from snuglm.infer.completions import complete_all
 from snuglm.infer.loading import LoadedModel
 
@@ -23,22 +23,28 @@ class Answers:
     targets: int
     replies: list[str | None]
     stopped: list[bool]
+    pair_nats: list[tuple[float, float]] = field(default_factory=list)  # Of each chosen and rejected reply.
 
     @property
     def loss(self) -> float:
-        return sum(self.nats) / self.targets
+        return sum(self.nats) / max(1, self.targets)
 
 
 def answer(
     loaded: LoadedModel, questions: Sequence[Question], max_tokens: int, task: str, report: Reporter
 ) -> Answers:
     asked = {at: each.prompt for at, each in enumerate(questions) if each.prompt is not None}
-    examples = [example for question in questions for example in question.examples]
-    batches = _batches(loaded, examples) if asked else [question.examples for question in questions]
+    examples = [example for question in questions for example in question.examples if example.targets]
+    pairs = [(each.examples[0], each.rejected) for each in questions if each.rejected]
+    batches = [question.examples for question in questions]
+    if asked:
+        batches = _batches(loaded, [] if pairs else examples)
     nats: list[float] = []
     for batch in batches:
         report(Progress(f"{task}: loss", len(nats) / len(batches)))
         nats.append(summed_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))
+    pair_nats = _pair_losses(loaded, pairs, f"{task}: loss", report)
+    nats += [chosen for chosen, _ in pair_nats]
     report(Progress(f"{task}: loss", 1))
     if not math.isfinite(sum(nats)):
         raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
@@ -51,14 +57,26 @@ def answer(
         completions = complete_all(loaded, list(asked.values()), greedy, ends, report, f"{task}: replies")
         for at, completion in zip(asked, completions, strict=True):
             replies[at], stopped[at] = completion.text, completion.stopped
-    return Answers(nats, sum(example.targets for example in examples), replies, stopped)
+    return Answers(nats, sum(example.targets for example in examples), replies, stopped, pair_nats)
+
+
+def _pair_losses(
+    loaded: LoadedModel, pairs: Sequence[tuple[Example, Example]], task: str, report: Reporter
+) -> list[tuple[float, float]]:
+    longest = max((len(side.tokens) for pair in pairs for side in pair), default=1)
+    at_once, nats = max(1, batch_tokens_for(loaded, longest) // longest), list[float]()
+    examples = [side for pair in pairs for side in pair]
+    for start in range(0, len(examples), at_once):
+        report(Progress(task, start / len(examples)))
+        nats += each_loss(loaded, examples[start : start + at_once], longest)
+    return list(zip(nats[::2], nats[1::2], strict=True))
 
 
 def _batches(loaded: LoadedModel, examples: Sequence[Example]) -> list[list[Example]]:
-    room = batch_tokens_for(loaded, max(len(example.tokens) for example in examples))
-    batches: list[list[Example]] = [[]]
+    room = batch_tokens_for(loaded, max(len(example.tokens) for example in examples) if examples else 1)
+    batches: list[list[Example]] = []
     for example in sorted(examples, key=lambda example: len(example.tokens)):
-        if batches[-1] and (len(batches[-1]) + 1) * len(example.tokens) > room:
+        if not batches or (len(batches[-1]) + 1) * len(example.tokens) > room:
             batches.append([])
         batches[-1].append(example)
     return batches

@@ -1,6 +1,8 @@
 """A `Metric` gives a number for a reply and its row; higher is better."""
 
+import copy
 import functools
+import hashlib
 import itertools
 import json
 import math
@@ -76,14 +78,21 @@ class Metric:
     score: Callable[[str, Reference], float]
     meaning: str
     built_in: bool
+    checksum: str = ""  # Of the file that it is from.
 
 
-def metrics_named(names: Sequence[str]) -> list[Metric]:
+class MetricFailed(UserError):
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+def metrics_named(names: Sequence[str], noun: str = "metric") -> list[Metric]:
     found: dict[str, Metric] = {}
     for given in dict.fromkeys(names):
-        metric = _built_in(given.lower()) if given.lower() in BUILT_IN else _from_file(given)
+        metric = _built_in(given.lower()) if given.lower() in BUILT_IN else _from_file(given, noun)
         if metric.name in found:
-            raise UserError(f"Two metrics are called {metric.name}. Rename one.")
+            raise UserError(f"Two {noun}s are called {metric.name}. Rename one.")
         found[metric.name] = metric
     return list(found.values())
 
@@ -119,13 +128,13 @@ def _built_in(name: str) -> Metric:
     return Metric(name, score, meaning, built_in=True)
 
 
-def _from_file(given: str) -> Metric:
+def _from_file(given: str, noun: str) -> Metric:
     path, _, name = given.rpartition(":")
     if not (path.endswith(".py") and name.isidentifier()):
-        raise UserError(f"{given!r} is no metric. Choose from {', '.join(BUILT_IN)}, or give FILE.py:NAME.")
+        raise UserError(f"{given!r} is no {noun}. Choose from {', '.join(BUILT_IN)}, or give FILE.py:NAME.")
     file = Path(path).expanduser()
     if not file.is_file():
-        raise UserError(f"The metric {given} names {file}, which does not exist.")
+        raise UserError(f"The {noun} {given} names {file}, which does not exist.")
     try:
         function = runpy.run_path(str(file)).get(name)
     except Exception as error:
@@ -137,19 +146,22 @@ def _from_file(given: str) -> Metric:
 
     def score(reply: str, reference: Reference) -> float:
         try:
-            value = function(reply, dict(reference.row))
+            value = function(reply, copy.deepcopy(reference.row))
             if not isinstance(value, numbers.Real) and hasattr(value, "item"):  # numpy's and torch's.
                 value = value.item()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             cause = f"raised {type(error).__name__}: {first_line(error)}"
-            raise UserError(f"The metric {given} {cause}, for {reference.place}. Mend it.") from error
+            raise MetricFailed(
+                name, f"The {noun} {given} {cause}, for {reference.place}. Mend it."
+            ) from error
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise UserError(
-                f"The metric {given} gave {value!r} for {reference.place}. Return a finite number."
+            raise MetricFailed(
+                name, f"The {noun} {given} gave {value!r} for {reference.place}. Return a finite number."
             )
         return float(value)
 
-    return Metric(name, score, f"the mean of {given}", built_in=False)
+    checksum = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return Metric(name, score, f"the mean of {given}", built_in=False, checksum=checksum)
 
 
 # The verdict compares each reply with many rows.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.data.batches import Example
+from snuglm.data.chat.conversations import Message
 from snuglm.data.chat.encoding import Encoder, Encoding
 from snuglm.data.chat.reading import Found
 from snuglm.data.chat.renderer import Renderer
@@ -26,6 +27,7 @@ class Question:
     asked: str
     reference: Reference
     reply_tokens: int
+    rejected: Example | None = None  # Of a pair.
 
 
 def read_questions(
@@ -40,7 +42,7 @@ def read_questions(
     renderer = Renderer(tokenizer)
     encoder = Encoder(renderer, encoding, report)
     rows = itertools.islice(encoder.rows(sources, only), limit)
-    questions = [_question(found, examples, renderer) for found, examples in rows]
+    questions = [_question(found, examples, renderer, encoding) for found, examples in rows]
     if only is None:
         if refusal := encoder.tally.refusal():
             raise refusal.error()
@@ -51,11 +53,14 @@ def read_questions(
     return questions
 
 
-def _question(found: Found, examples: list[Example], renderer: Renderer) -> Question:
+def _question(found: Found, examples: list[Example], renderer: Renderer, encoding: Encoding) -> Question:
     conversation, messages = found.conversation, found.conversation.messages
     if conversation.is_text:
         reference = Reference("", found.as_written(), found.place)
         return Question(found.number, examples, None, messages[0].content, reference, 0)
+    if encoding.rows == "prompts" and conversation.awaits_reply:
+        reference = Reference("", found.as_written(), found.place)
+        return Question(found.number, examples, examples[0].tokens.tolist(), _shown(messages), reference, 0)
     last = max(
         at
         for at, each in enumerate(messages)
@@ -66,10 +71,16 @@ def _question(found: Found, examples: list[Example], renderer: Renderer) -> Ques
     expected = messages[last].content
     if messages[last].calls:  # As the template writes them.
         expected = b"".join(map(renderer.tokenizer.token_bytes, written.tolist())).decode(errors="replace")
-    turns = [each for each in messages[:last] if each.role != "system"]
-    asked = turns[0].content if len(turns) == 1 else "\n".join(f"{e.role}: {e.content}" for e in turns)
     reference = Reference(expected, found.as_written(), found.place)
-    return Question(found.number, examples, prompt, asked, reference, len(written))
+    examples, rejected = (examples[:1], examples[1]) if encoding.rows == "pairs" else (examples, None)
+    return Question(
+        found.number, examples, prompt, _shown(messages[:last]), reference, len(written), rejected
+    )
+
+
+def _shown(prompt: Sequence[Message]) -> str:
+    turns = [each for each in prompt if each.role != "system"]
+    return turns[0].content if len(turns) == 1 else "\n".join(f"{e.role}: {e.content}" for e in turns)
 
 
 def room_for_replies(questions: Sequence[Question]) -> int:

@@ -8,21 +8,23 @@ from snuglm.evals.answers import Answers
 from snuglm.evals.metrics import BUILT_IN, Metric, metrics_named, suitable_metric
 from snuglm.evals.questions import Question
 
+SHARES = (*BUILT_IN, "preferred", "likelier")
+
 
 @dataclass(frozen=True)
 class Scores:
     examples: int
-    loss: float  # Nats for each token of the expected replies.
+    loss: float | None  # Nats for each token of the expected replies, if there are any.
     metrics: dict[str, float]
     stopped: float | None  # The share of replies that ended. None for plain text.
 
     def shown(self) -> dict[str, str]:
         """By label."""
         values = {
-            name: f"{value:.0%}" if name in BUILT_IN else f"{value:.4g}"
-            for name, value in self.metrics.items()
+            name: f"{value:.0%}" if name in SHARES else f"{value:.4g}" for name, value in self.metrics.items()
         }
-        values["loss"] = f"{self.loss:.3f}"
+        if self.loss is not None:
+            values["loss"] = f"{self.loss:.3f}"
         return values if self.stopped is None else values | {"replies that end": f"{self.stopped:.0%}"}
 
     def __str__(self) -> str:
@@ -43,7 +45,8 @@ class Scored:
     def summary(self) -> Scores:
         means = {name: statistics.fmean(values) for name, values in self.by_row.items()}
         stopped = statistics.fmean(self.stopped) if self.stopped else None
-        return Scores(len(self.answers.replies), self.answers.loss, means, stopped)
+        loss = self.answers.loss if self.answers.targets else None
+        return Scores(len(self.answers.replies), loss, means, stopped)
 
 
 def metrics_for(names: Sequence[str], questions: Sequence[Question]) -> list[Metric]:

@@ -16,7 +16,7 @@ from snuglm.data.read.log import ReadLog
 from snuglm.data.read.readers import read_documents
 from snuglm.data.read.splitting import Document
 from snuglm.data.tokenizer.tokenizer import Tokenizer
-from snuglm.engine.microbatch import PassLimits, split_batch
+from snuglm.engine.microbatch import MicroBatch, PassLimits, split_batch
 from snuglm.engine.objectives import Objective
 from snuglm.evals.text_metrics import TEXT_METRICS, Totals
 from snuglm.infer import memory
@@ -155,10 +155,21 @@ def _batches(windows: Iterable[list[int]], context: int, tokens: int) -> Iterato
     yield from waiting.values()
 
 
+def _passes(loaded: LoadedModel, examples: list[Example], context: int) -> list[MicroBatch]:
+    rows = math.ceil(sum(len(example.tokens) - 1 for example in examples) / context)
+    return split_batch(examples, PassLimits.of(loaded.network, rows, context), Group(), loaded.device)
+
+
 @torch.inference_mode()
 def summed_loss(loaded: LoadedModel, examples: list[Example], context: int) -> float:
-    network, rows = loaded.network, math.ceil(sum(len(example.tokens) - 1 for example in examples) / context)
-    parts = split_batch(
-        examples, PassLimits(rows, context, network.kernels.few_shapes, network.packs), Group(), loaded.device
-    )
-    return sum(float(Objective().loss(network, part)) for part in parts)
+    return sum(float(Objective().loss(loaded.network, part)) for part in _passes(loaded, examples, context))
+
+
+@torch.inference_mode()
+def each_loss(loaded: LoadedModel, examples: list[Example], context: int) -> list[float]:
+    """Summed over each example's targets."""
+    found: dict[int, float] = {}
+    for part in _passes(loaded, examples, context):
+        sums = part.sums(-part.log_probs(loaded.network)).tolist()
+        found.update(zip(map(id, part.examples), sums, strict=True))
+    return [found[id(example)] for example in examples]

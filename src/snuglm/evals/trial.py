@@ -41,7 +41,8 @@ def trial(
     task: str,
     report: Reporter,
 ) -> Trial:
-    tokens = [[example.tokens.tolist() for example in question.examples] for question in questions]
+    examples = ([*question.examples, question.rejected] for question in questions)
+    tokens = [[example.tokens.tolist() for example in each if example] for each in examples]
     key = sha256_of_json([stored.fingerprint, tokens, max_tokens, loading.dtype])
     if (kept := _kept(path, report)) and kept.key == key:
         return kept

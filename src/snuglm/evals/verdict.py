@@ -53,6 +53,11 @@ def judge_loss(
     return verdict
 
 
+def judge_pairs(gains: Sequence[float], groups: Sequence[int]) -> Verdict:
+    """By whether each chosen reply gained on the rejected one. By how much, long replies would decide."""
+    return _paired([(gain > 0) - (gain < 0) for gain in gains], groups, "the chosen reply's lead", "pairs")
+
+
 def _paired(gains: Sequence[float], groups: Sequence[int], measure: str, unit: str) -> Verdict:
     distinct, p = len(set(groups)), paired_p(gains, groups)
     up, down = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)

@@ -51,6 +51,13 @@ class Sampler:
         return int(tokens[torch.multinomial(shares, 1, generator=self.generator)])
 
 
+class Unfiltered(Sampler):
+    """Draws by the model's own probabilities, as learning from the draws needs. It sorts nothing."""
+
+    def quantile(self) -> float:
+        return float(torch.rand((), generator=self.generator))
+
+
 class Choice(NamedTuple):
     sampler: Sampler
     prompt: Sequence[int] = ()
@@ -59,12 +66,26 @@ class Choice(NamedTuple):
 
 def choose(logits: Tensor, choices: Sequence[Choice]) -> list[int | None]:
     """A token for each row. Only the candidates leave the device, and all rows' at once."""
+    unfiltered = [choice.sampler for choice in choices if isinstance(choice.sampler, Unfiltered)]
+    if unfiltered:
+        assert len(unfiltered) == len(choices)
+        return _at_quantiles(logits, [sampler.quantile() for sampler in unfiltered])
     chosen: list[int | None] = [None] * len(choices)
     for rows, scores, tokens in candidates(logits, choices):
         scores, tokens = scores.cpu(), tokens.cpu()
         for at, row in enumerate(rows):
             chosen[row] = choices[row].sampler.draw(scores[at], tokens[at])
     return chosen
+
+
+def _at_quantiles(logits: Tensor, quantiles: list[float]) -> list[int | None]:
+    below = logits.softmax(-1).cumsum_(-1)
+    totals = below[:, -1:]
+    tokens = torch.searchsorted(
+        below, totals * torch.tensor(quantiles)[:, None].to(logits.device), right=True
+    )
+    tokens = torch.where(totals.isfinite(), tokens.clamp_(max=below.shape[1] - 1), -1)
+    return [None if token < 0 else token for token in tokens.flatten().cpu().tolist()]
 
 
 def candidates(logits: Tensor, choices: Sequence[Choice]) -> list[tuple[list[int], Tensor, Tensor]]:

@@ -1,6 +1,8 @@
 """The ways of training, one file each. They import torch only inside functions, to keep help instant."""
 
 from snuglm.core.errors import UserError
+from snuglm.methods.dpo import Dpo
+from snuglm.methods.grpo import Grpo
 from snuglm.methods.pretrain import Pretraining
 from snuglm.methods.sft import Sft
 from snuglm.methods.tune import TuneSft, TuneText
@@ -11,6 +13,8 @@ METHODS: list[type[Method]] = [
     Sft,
     TuneSft,
     TuneText,
+    Dpo,
+    Grpo,
 ]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from snuglm.config.adapter import AdapterFlags
@@ -67,6 +67,16 @@ class SftJob(TrainingJob):
         if self.recipe.negatives:
             raise UserError("--negatives is for pretraining; tuning scores every token. Drop it.")
         super().__post_init__()
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a plan needs to know of the data, in the units that --batch-size counts."""
+
+    examples: int
+    longest: int
+    mean_length: float
+    recipe: dict[str, Any] = field(default_factory=dict)  # The method's own fields.
 
 
 class Sft(Method):
@@ -154,8 +164,11 @@ class Sft(Method):
     def describe_batch(self, recipe: Recipe) -> str:
         return f"{recipe.batch_size} conversations"
 
-    def longest_example(self, recipe: Recipe) -> int:
-        return self.data(recipe.context).longest
+    def longest_example(self, record: RunRecord) -> int:
+        return self.sizes(self.data(record.recipe.context), record.spec).longest
+
+    def sizes(self, data: ChatData, spec: ModelSpec) -> Sizes:
+        return Sizes(len(data.train), data.longest, data.mean_length)
 
     def reads_standard_input(self) -> bool:
         return "-" in (*self.job.data, *self.job.val)
@@ -177,7 +190,8 @@ class Sft(Method):
         data = self.data(context)
         traits = self.base_traits(replace(self.base.spec, context=max(self.base.spec.context, context)))
         # The plan is for a batch of the longest conversations; an ordinary one is shorter.
-        share = data.mean_length / data.longest
+        sizes = self.sizes(data, self.base.spec)
+        share = sizes.mean_length / sizes.longest
 
         asked = job.adapter.lora_tokens
         tokens = (
@@ -185,7 +199,7 @@ class Sft(Method):
         )
 
         def planned(planner: "Planner") -> "Plan":
-            plan = self._tuning(planner, traits, data, tokens)
+            plan = self._tuning(planner, traits, sizes, tokens)
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)
@@ -199,10 +213,10 @@ class Sft(Method):
         return NewRun(plan, context, self.tokenizer(), data.fingerprint, epochs=job.epochs)
 
     def _tuning(
-        self, planner: "Planner", traits: BaseTraits, data: ChatData, tokens: tuple[int, ...]
+        self, planner: "Planner", traits: BaseTraits, sizes: Sizes, tokens: tuple[int, ...]
     ) -> "Plan":
         return planner.tuning(
-            traits, len(data.train), data.longest, self.job.epochs, self.job.adapter, tokens
+            traits, sizes.examples, sizes.longest, self.job.epochs, self.job.adapter, tokens
         )
 
     def own_differences(self, record: RunRecord) -> list[str]:

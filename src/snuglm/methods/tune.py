@@ -1,11 +1,12 @@
 """The training stage of `tune`: sft with rows held out for a verdict, and defaults for a task."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 from snuglm.config.command_line import as_flags, quoted
+from snuglm.config.feedback import Feedback
 from snuglm.config.model_jobs import Loading
 from snuglm.config.recipe import Recipe
 from snuglm.config.scoring import Scoring
@@ -15,20 +16,24 @@ from snuglm.core.errors import OutOfMemory, SnugError, UserError
 from snuglm.core.events import Notice, silent
 from snuglm.core.units import format_duration, format_size
 from snuglm.data.chat.batches import ChatData
-from snuglm.data.chat.encoding import Encoding
+from snuglm.data.chat.encoding import Encoding, Rows
 from snuglm.data.chat.holdout import SplitData, split_data
 from snuglm.data.chat.passages import TextKind, text_kind
 from snuglm.data.tokenizer.tokenizer import Tokenizer
-from snuglm.methods.sft import Sft, SftJob
+from snuglm.evals.metrics import Metric, metrics_named
+from snuglm.methods.sft import Sft, SftJob, Sizes
 from snuglm.plan import tune_defaults
 from snuglm.plan.sizing import BaseTraits
+from snuglm.runtime import policy
 from snuglm.store.record import RunRecord
 from snuglm.training.method import NewRun
 from snuglm.weights.stored import StoredModel
 
 if TYPE_CHECKING:
     from snuglm.evals.questions import Question
+    from snuglm.evals.scores import Scored
     from snuglm.evals.trial import Trial
+    from snuglm.evals.verdict import Verdict
     from snuglm.plan.fitting import Plan
     from snuglm.plan.planner import Planner
 
@@ -43,19 +48,20 @@ class TuneJob(SftJob):
     )
     data: tuple[str, ...] = setting(
         REQUIRED,
-        "Conversations or text: files, folders, or hf://datasets/OWNER/NAME.",
+        "Conversations, text, pairs or prompts: files, folders, or hf://datasets/OWNER/NAME.",
         metavar="SOURCE",
         positional=True,
     )
     val: tuple[str, ...] = setting(
         (), "Judge the result on these rows. Default: a share of the sources.", metavar="SOURCE"
     )
-    method: Literal["sft", "text"] | None = setting(
-        None, "Learn the replies of conversations, or all of a text. Default: by the data."
+    method: Literal["sft", "text", "dpo", "grpo"] | None = setting(
+        None, "Learn from replies, a text, preference pairs or a reward. Default: by the data and --reward."
     )
     full: bool = setting(False, "Train every weight, not an adapter.")
     publish: str | None = setting(None, "Upload the finished export here.", metavar="LOCATION")
     scoring: Scoring = Scoring()
+    feedback: Feedback = Feedback()
 
     def __post_init__(self) -> None:
         if self.full and (given := given_values(self.adapter)):
@@ -69,19 +75,85 @@ class TuneJob(SftJob):
         super().__post_init__()
 
 
+@dataclass
+class Judged:
+    """What a method makes of the held-out rows."""
+
+    before: "Scored"
+    after: "Scored"
+    verdict: "Verdict"
+    metric: str | None  # The one that the replies are shown by.
+    warnings: list[str] = field(default_factory=list)
+    remedies: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Why, and the flags to change.
+    rollouts: dict[str, int] | None = None
+
+
 class TuneSft(Sft):
     name, command, title = "tune-sft", "tune --method sft", "Tuning on conversations"
     stage_of_tune = True
     Settings = TuneJob
     fewest_validation_batches, fewest_steps_to_validate = 16, 20
+    rows: ClassVar[Rows] = "conversations"
+    unit: ClassVar[str] = "conversations"  # What --batch-size counts.
+    validates: ClassVar[bool] = True  # Whether rows are held out to choose the checkpoint.
+    # The flags of `Feedback` that it takes. The run's record keeps those that have a default here.
+    feedback_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
     job: TuneJob
+
+    def check(self) -> None:
+        """What would only fail after a download or after training is tried first."""
+        job, takes = self.job, dict(self.feedback_defaults)
+        metrics_named(job.scoring.metric)
+        method = self.command.removeprefix("tune ")
+        refused = given_values(job.feedback).keys() - takes.keys()
+        refused |= {"dropout"} if takes and job.recipe.dropout else set()
+        refused |= {"shard"} if job.execution.shard and not self.can_shard else set()
+        if refused:
+            raise UserError(f"{flag(min(refused))} is not for {method}. Drop it, or give another --method.")
+
+    def begun(self) -> RunRecord | None:
+        """The record that flags which are left out take their values from."""
+        if hasattr(self, "record"):
+            return self.record
+        return self.run.record() if self.run.exists and self.run.checkpoints.steps() else None
+
+    def setting(self, name: str) -> Any:
+        return self.record.learning_flags[name]
+
+    def recorded_values(self) -> dict[str, Any]:
+        defaults = {name: value for name, value in self.feedback_defaults if value is not None}
+        return defaults | {
+            name: value for name, value in given_values(self.job.feedback).items() if name in defaults
+        }
+
+    def asked_values(self) -> dict[str, Any]:
+        given = given_values(self.job.feedback)
+        return {
+            name: given[name]
+            for name, default in self.feedback_defaults
+            if name in given and default is not None
+        }
+
+    def describe_batch(self, recipe: Recipe) -> str:
+        return f"{recipe.batch_size} {self.unit}"
+
+    def shared_cost(self, spec: ModelSpec) -> float | None:
+        """As `Kernels.shared_cost`, for this model on this device."""
+        from snuglm.runtime.detect import detect
+
+        hardware = detect(self.job.execution.device)
+        precision = policy.precision(hardware, self.job.execution.precision)[0]
+        return None if spec.foreign else policy.kernels(hardware, precision, spec.vocab_size).shared_cost
+
+    def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
+        return replace(super()._encoding(context, spec), rows=self.rows)
 
     def split(self, record: RunRecord) -> SplitData:
         """Of the run that is there. What became of the rows was told when it began."""
         return cast(SplitData, self._data_of(record))
 
     def _read(self, encoding: Encoding, tokenizer: Tokenizer) -> ChatData:
-        return split_data(super()._read(encoding, tokenizer), bool(self.job.val), tokenizer)
+        return split_data(super()._read(encoding, tokenizer), bool(self.job.val), tokenizer, self.validates)
 
     def command_line(self, changes: Mapping[str, Any]) -> str:
         flags = given_values(self.job) | dict(changes)
@@ -91,26 +163,37 @@ class TuneSft(Sft):
     def plan(self, planner: "Planner") -> NewRun:
         new = super().plan(planner)
         plan, data = new.plan, cast(SplitData, self.data(new.context))
-        seconds = plan.steps * plan.step_seconds * data.mean_length / data.longest
+        sizes = self.sizes(data, plan.spec)
+        seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
         plan.reasons["memory"] = f"about {format_size(plan.memory.peak)} of {format_size(plan.limit)}"
         plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
         return replace(new, keep_best=data.val_is_held_out)
 
+    def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
+        return tune_defaults.for_conversations(sizes.examples, sizes.mean_length, batch_size, spec)
+
     def _tuning(
-        self, planner: "Planner", traits: BaseTraits, data: ChatData, tokens: tuple[int, ...]
+        self, planner: "Planner", traits: BaseTraits, sizes: Sizes, tokens: tuple[int, ...]
     ) -> "Plan":
-        job, given, examples, reasons = self.job, planner.recipe, len(data.train), {}
-        recipe, epochs = given, job.epochs
+        job, given, reasons = self.job, planner.recipe, {}
+        usual, suit = (
+            self.defaults(sizes, given.batch_size, traits.spec),
+            f"to suit {sizes.examples:,} {self.unit}",
+        )
+        recipe, epochs = replace(given, batch_size=usual.batch_size), job.epochs
         if not given.batch_size:
-            recipe = replace(recipe, batch_size=tune_defaults.batch_size(examples))
-            reasons["batch_size"] = f"{recipe.batch_size}, to suit {examples:,} examples"
+            reasons["batch_size"] = f"{usual.batch_size}, {suit}"
         if not (epochs or given.steps or given.minutes):
-            epochs = tune_defaults.epochs(examples, recipe.batch_size or 1, data.mean_length, not self.chats)
-            reasons["epochs"] = f"{epochs:g}, to suit {examples:,} examples"
-        if given.lr is None and given.muon_lr is None and given.optimizer in (None, "adamw") and not job.full:
-            recipe = replace(recipe, lr=tune_defaults.adapter_lr(traits.spec, not self.chats))
+            epochs, reasons["epochs"] = usual.epochs, f"{usual.epochs:.2g}, {suit}"
+        if given.lr is None and given.muon_lr is None and given.optimizer in (None, "adamw"):
+            if not job.full:
+                recipe = replace(recipe, lr=usual.lr)
+            elif self.feedback_defaults:  # Feedback moves a model far faster than examples do.
+                recipe = replace(recipe, lr=float(f"{usual.lr / 30:.2g}"))
         planner = replace(planner, recipe=recipe, measuring_seconds=1.0)
-        plan = planner.tuning(traits, examples, data.longest, epochs, job.adapter, tokens, job.full)
+        plan = planner.tuning(
+            traits, sizes.examples, sizes.longest, epochs, job.adapter, tokens, job.full, sizes.recipe
+        )
         return replace(plan, reasons=reasons | plan.reasons)
 
     def own_differences(self, record: RunRecord) -> list[str]:
@@ -129,7 +212,7 @@ class TuneSft(Sft):
 
     def before_training(self, record: RunRecord) -> float:
         """Scores the model as it is. A metric that fails does so now, and not after the training."""
-        from snuglm.evals.scores import metrics_for, scored
+        from snuglm.evals.scores import scored
 
         if self.base_if_present is None:
             return ENDING_SECONDS
@@ -137,14 +220,39 @@ class TuneSft(Sft):
             before = self.trial(record, self.base_if_present, "before")
         except OutOfMemory as error:  # Lighter settings for training would not help.
             raise SnugError(str(error)) from error
-        metrics = metrics_for(self.job.scoring.metric, self.questions)
-        if metrics and not self.job.scoring.metric:
+        metrics = self.metrics()
+        if metrics and not (self.job.scoring.metric or self.feedback_defaults):
             self.report(Notice(f"The metric is {metrics[0].name}: {metrics[0].meaning}. See --metric."))
         self.report(Notice(f"Before tuning: {scored(self.questions, before.answers, metrics).summary}."))
-        if any(metric.name != "overlap" for metric in metrics_for((), self.questions)):
+        if self.has_one_right_reply():
             # With one right reply, sampling only loses: what is served should be what is judged.
             self.base_if_present.inherited.greedy().save(self.run.tokenizer)
         return before.seconds + ENDING_SECONDS
+
+    def metrics(self) -> list[Metric]:
+        """Of the replies to the held-out rows. The first decides the verdict."""
+        from snuglm.evals.scores import metrics_for
+
+        return metrics_for(self.job.scoring.metric, self.questions)
+
+    def max_tokens(self, record: RunRecord) -> int:
+        from snuglm.evals.questions import room_for_replies
+
+        return self.job.scoring.max_tokens or room_for_replies(self.questions)
+
+    def has_one_right_reply(self) -> bool:
+        from snuglm.evals.scores import metrics_for
+
+        return any(metric.name != "overlap" for metric in metrics_for((), self.questions))
+
+    def judge(self, record: RunRecord, before: "Scored", after: "Scored", groups: Sequence[int]) -> Judged:
+        """`groups` tells which rows are near-duplicates."""
+        from snuglm.evals.verdict import judge
+
+        metrics = self.metrics()
+        return Judged(
+            before, after, judge(before, after, metrics, groups), metrics[0].name if metrics else None
+        )
 
     @cached_property
     def questions(self) -> "list[Question]":
@@ -156,21 +264,20 @@ class TuneSft(Sft):
         return read_questions(self.job.val or self.job.data, self.tokenizer(), encoding, silent, only=judged)
 
     def trial(self, record: RunRecord, model: StoredModel, when: str) -> "Trial":
-        from snuglm.evals.questions import room_for_replies
         from snuglm.evals.trial import trial
 
         flags = self.job.execution
         # A model that needed 4 bits to be tuned would take very long to answer in any more.
         dtype: Any = "nf4" if record.recipe.frozen_dtype == "nf4" else "auto"
         loading = Loading(flags.device, dtype, flags.offload, flags.memory_limit)
-        max_tokens = self.job.scoring.max_tokens or room_for_replies(self.questions)
+        max_tokens = self.max_tokens(record)
         path = self.run.scores / f"{when}.json"
         return trial(model, self.questions, max_tokens, loading, path, when.capitalize(), self.report)
 
 
 class TuneText(TuneSft):
     name, command, title = "tune-text", "tune --method text", "Tuning on text"
-    chats = False
+    chats, unit = False, "passages"
     uncompiled_because = "passages differ in length, and each length would compile anew"
 
     @cached_property
@@ -190,5 +297,13 @@ class TuneText(TuneSft):
         assert self.base is not None
         return self.base.tokenizer
 
-    def describe_batch(self, recipe: Recipe) -> str:
-        return f"{recipe.batch_size} passages"
+    def check(self) -> None:
+        super().check()
+        if self.job.scoring.metric or self.job.fields.prompt_field or self.job.fields.reply_field:
+            raise UserError(
+                "Plain text has no prompts or replies, and is judged by its loss. Drop --metric and the "
+                "flags for columns, or give --method sft."
+            )
+
+    def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
+        return tune_defaults.for_text(sizes.examples, batch_size, spec)

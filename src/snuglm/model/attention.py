@@ -48,7 +48,9 @@ class KVCache:
             return attend(q, *seen, window, kernels)
         reach = min(self.capacity, size_above(self.length + q.shape[2]))
         mask = _mask(q.shape[2], reach, self.length, window, q.device)
-        return _fused(q, self.keys[layer][:, :, :reach], self.values[layer][:, :, :reach], mask, kernels)
+        return attend_fused(
+            q, self.keys[layer][:, :, :reach], self.values[layer][:, :, :reach], mask, kernels
+        )
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, kernels: 
     mask = None
     if count != seen or 0 < window < seen:
         mask = _mask(count, seen, seen - count, window, queries.device)
-    return _fused(queries, keys, values, mask, kernels)
+    return attend_fused(queries, keys, values, mask, kernels)
 
 
 def _mask(queries: int, keys: int, earlier: int, window: int, device: torch.device) -> Tensor:
@@ -88,7 +90,9 @@ def _mask(queries: int, keys: int, earlier: int, window: int, device: torch.devi
     return mask.triu_(earlier - window + 1) if window else mask
 
 
-def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
+def attend_fused(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kernels: Kernels
+) -> Tensor:
     if not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
         keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
     grouped = queries.shape[1] != keys.shape[1]

@@ -1,7 +1,8 @@
 """What training and decoding ask of a model, whatever its architecture."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +15,7 @@ from snuglm.model import lean
 from snuglm.model.caches import Caches
 from snuglm.model.dropout import Dropout
 from snuglm.model.frozen import FrozenWeight
-from snuglm.model.loss import Head, summed_loss
+from snuglm.model.loss import Head, summed_loss, token_losses
 from snuglm.model.projection import Weights
 
 
@@ -26,6 +27,7 @@ class CausalLM(nn.Module, ABC):
     """Modules and parameters carry their Hugging Face names."""
 
     packs = True  # Whether examples can share a row without seeing each other.
+    shares_prefixes = False  # Whether `hidden` takes `branches`: examples that begin alike, as one tree.
     holds_frozen_parameters = True  # False if every frozen matrix must be given to `hold`.
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
@@ -93,6 +95,22 @@ class CausalLM(nn.Module, ABC):
             rows = torch.empty(len(adapter.tokens), self.spec.shapes()[name][1])
             self.get_submodule(name.removesuffix(".weight")).lora_tokens = nn.Parameter(rows)
 
+    @contextlib.contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """Meanwhile it is the model that the run began from."""
+        scales: dict[Any, float] = {
+            m: vars(m)["lora_scale"] for m in self.modules() if "lora_scale" in vars(m)
+        }
+        tokens, self.token_ids = self.token_ids, ()
+        for module in scales:
+            module.lora_scale = 0.0
+        try:
+            yield
+        finally:
+            self.token_ids = tokens
+            for module, scale in scales.items():
+                module.lora_scale = scale
+
     def make_buffers(self, device: torch.device) -> None:
         """Compute what is neither a parameter nor stored, once the parameters have their memory."""
 
@@ -143,6 +161,11 @@ class CausalLM(nn.Module, ABC):
             assert isinstance(head.weight, Tensor) and not self.spec.foreign
             head = Head(head.weight.index_select(0, ids), log_weights)
         return summed_loss(hidden, head, targets, self.dtype, self.kernels.loss_rows, counted)
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Of each target, and without the full logits ever existing."""
+        hidden, head = self._head(hidden)
+        return -token_losses(hidden, head, targets, self.dtype, self.kernels.loss_rows)
 
     def forward(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Training enters here, since DDP and FSDP2 gather and reduce around `forward`."""

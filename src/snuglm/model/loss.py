@@ -1,8 +1,10 @@
-"""Summed cross-entropy, without the full logits ever existing."""
+"""Cross-entropy, without the full logits ever existing."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
@@ -29,67 +31,117 @@ def _cap(scores: Tensor, cap: float | None) -> Tensor | None:
     return slope
 
 
-class _ByTokens(Function):
-    """A few tokens at a time. Gradients are taken while the logits are at hand; backward scales them."""
+def _by_tokens(
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    shares: Tensor | None,
+    dtype: torch.dtype,
+    rows: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each token's loss, a few tokens at a time, and while the logits are at hand the gradients of their sum.
+
+    Those are of the hidden states, the weight and the bias, where `wanted`. `shares` weigh their tokens.
+    """
+    weight, inputs, learn = dense(head.weight, dtype), hidden.to(dtype), any(wanted)
+    grad_hidden = torch.empty_like(inputs) if learn else None
+    grad_head = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+    grad_bias = hidden.new_zeros(len(weight)) if wanted[2] else None
+    picked = hidden.new_empty(len(hidden), 1)
+    minus_one = hidden.new_full((1, 1), -1.0)
+    buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
+    for start in range(0, len(inputs), rows):
+        chunk, places = inputs[start : start + rows], targets[start : start + rows, None]
+        scores = torch.mm(chunk, weight.T, out=buffer[: len(chunk)]).float()
+        if head.bias is not None:
+            scores.add_(head.bias)
+        slope = _cap(scores, head.cap)
+        (torch.softmax if learn else torch.log_softmax)(scores, dim=-1, out=scores)
+        # Assigned, since on macOS 14 `out=` writes nothing to a view that starts inside its tensor.
+        picked[start : start + rows] = scores.gather(1, places)
+        if grad_hidden is None:
+            continue
+        scores.scatter_add_(1, places, minus_one.expand_as(places))
+        if slope is not None:
+            scores.mul_(slope)
+        if shares is not None:
+            scores.mul_(shares[start : start + rows, None])
+        if grad_bias is not None:
+            grad_bias += scores.sum(0)
+        # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
+        error = scores.to(dtype)
+        grad_hidden[start : start + rows] = error @ weight
+        if grad_head is not None and dtype == torch.float32:
+            grad_head.addmm_(error.T, chunk)
+        elif grad_head is not None:
+            grad_head.add_(error.T @ chunk)
+    if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
+        picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
+    return -picked[:, 0], [grad_hidden, grad_head, grad_bias]
+
+
+class _Summed(Function):
+    """All tokens weigh the same, so the gradients are taken in forward, and backward scales them."""
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor | FrozenWeight,
+        weight: Tensor | FrozenWeight,
         bias: Tensor | None,
-        cap: float | None,
+        head: Head,
         targets: Tensor,
         counted: Tensor | None,
         dtype: torch.dtype,
         rows: int,
         learn: bool,
     ) -> Tensor:
-        weight, inputs = dense(head, dtype), hidden.to(dtype)
-        grad_hidden = torch.empty_like(inputs) if learn else None
-        grad_head = (
-            torch.zeros_like(weight, dtype=torch.float32) if learn and ctx.needs_input_grad[1] else None
-        )
-        grad_bias = hidden.new_zeros(len(weight)) if learn and ctx.needs_input_grad[2] else None
-        picked = hidden.new_empty(len(hidden), 1)
-        minus_one = hidden.new_full((1, 1), -1.0)
-        buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
-        for start in range(0, len(inputs), rows):
-            chunk, wanted = inputs[start : start + rows], targets[start : start + rows, None]
-            scores = torch.mm(chunk, weight.T, out=buffer[: len(chunk)]).float()
-            if bias is not None:
-                scores.add_(bias)
-            slope = _cap(scores, cap)
-            (torch.softmax if learn else torch.log_softmax)(scores, dim=-1, out=scores)
-            # Assigned, since on macOS 14 `out=` writes nothing to a view that starts inside its tensor.
-            picked[start : start + rows] = scores.gather(1, wanted)
-            if grad_hidden is None:
-                continue
-            scores.scatter_add_(1, wanted, minus_one.expand_as(wanted))
-            if slope is not None:
-                scores.mul_(slope)
-            if counted is not None:
-                scores.mul_(counted[start : start + rows, None])
-            if grad_bias is not None:
-                grad_bias += scores.sum(0)
-            # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
-            error = scores.to(dtype)
-            grad_hidden[start : start + rows] = error @ weight
-            if grad_head is not None and dtype == torch.float32:
-                grad_head.addmm_(error.T, chunk)
-            elif grad_head is not None:
-                grad_head.add_(error.T @ chunk)
-        ctx.grads = grad_hidden, grad_head, grad_bias
-        if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
-            picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
-        if counted is not None:
-            picked.mul_(counted[:, None])
-        return -picked.sum()
+        wanted = [learn, *(learn and each for each in ctx.needs_input_grad[1:3])]
+        losses, ctx.grads = _by_tokens(hidden, head, targets, counted, dtype, rows, wanted)
+        return losses.sum() if counted is None else losses.mul_(counted).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         grads, ctx.grads = ctx.grads, None
         return *(None if each is None else each.float().mul_(grad) for each in grads), *[None] * 6
+
+
+class _EachToken(Function):
+    """A token's weight is known only in backward. That scales its row of the hidden states' gradient.
+
+    A head that is trained sums over the tokens, so for it the logits are made again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | FrozenWeight,
+        bias: Tensor | None,
+        head: Head,
+        targets: Tensor,
+        dtype: torch.dtype,
+        rows: int,
+        learn: bool,
+    ) -> Tensor:
+        again = learn and any(ctx.needs_input_grad[1:3])
+        losses, grads = _by_tokens(
+            hidden, head, targets, None, dtype, rows, [learn and not again, False, False]
+        )
+        ctx.kept = (hidden, head, targets, dtype, rows) if again else grads[0]
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        kept, ctx.kept = ctx.kept, None
+        if isinstance(kept, Tensor):
+            return kept.float().mul_(grad[:, None]), *[None] * 7
+        hidden, head, targets, dtype, rows = kept
+        largest = F.pad(grad.abs(), (0, 1), value=torch.finfo(grad.dtype).tiny).amax()
+        wanted = [True, *ctx.needs_input_grad[1:3]]
+        grads = _by_tokens(hidden, head, targets, grad / largest, dtype, rows, wanted)[1]
+        return *(None if each is None else each.float().mul_(largest) for each in grads), *[None] * 5
 
 
 class _RunningSoftmax:
@@ -159,7 +211,6 @@ class _ByVocabulary(Function):
         token_rows: Tensor | None,
         head: Head,
         targets: Tensor,
-        counted: Tensor | None,
         dtype: torch.dtype,
         rows: int,
         learn: bool,
@@ -174,27 +225,39 @@ class _ByVocabulary(Function):
         for span, piece in weight.pieces(dtype, "loss") if len(hidden) else ():
             for each in softmaxes:
                 each.add(span, piece)
-        shares = hidden.new_ones(len(hidden), 1) if counted is None else counted[:, None].float()
         if learn:
-            grad_hidden, grad_rows = torch.cat([each.grad_hidden() for each in softmaxes]).mul_(shares), None
+            grad_hidden, error = torch.cat([each.grad_hidden() for each in softmaxes]), None
             if token_rows is not None:
-                error = torch.cat([each.grad_token_scores() for each in softmaxes]).mul_(shares)
+                error = torch.cat([each.grad_token_scores() for each in softmaxes])
                 grad_hidden.addmm_(error, token_rows)
-                grad_rows = error.T @ hidden
-            ctx.grads = grad_hidden, grad_rows
-        return torch.cat([each.losses() for each in softmaxes]).mul_(shares).sum()
+            ctx.kept = grad_hidden, error, None if error is None else hidden
+        return torch.cat([each.losses() for each in softmaxes])[:, 0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        grads, ctx.grads = ctx.grads, None
-        return *(None if each is None else each.mul_(grad) for each in grads), *[None] * 6
+        (grad_hidden, error, hidden), ctx.kept = ctx.kept, None
+        grad_rows = None if error is None else error.mul_(grad[:, None]).T @ hidden
+        return grad_hidden.mul_(grad[:, None]), grad_rows, *[None] * 5
+
+
+def _comes_in_pieces(head: Head) -> bool:
+    return isinstance(head.weight, FrozenWeight) and bool(head.token_ids or not head.weight.is_one_piece)
+
+
+def token_losses(hidden: Tensor, head: Head, targets: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
+    """`hidden` is fp32 (targets, width). `rows` of the logits may exist at once."""
+    rest = (head, targets, dtype, rows, torch.is_grad_enabled())
+    if _comes_in_pieces(head):
+        return _ByVocabulary.apply(hidden, head.token_rows, *rest)
+    return _EachToken.apply(hidden, head.weight, head.bias, *rest)
 
 
 def summed_loss(
     hidden: Tensor, head: Head, targets: Tensor, dtype: torch.dtype, rows: int, counted: Tensor | None = None
 ) -> Tensor:
-    """`hidden` is fp32 (targets, width). `rows` of the logits may exist at once. No targets give zeros."""
-    rest = (targets, counted, dtype, rows, torch.is_grad_enabled())
-    if isinstance(head.weight, FrozenWeight) and (head.token_ids or not head.weight.is_one_piece):
-        return _ByVocabulary.apply(hidden, head.token_rows, head, *rest)
-    return _ByTokens.apply(hidden, head.weight, head.bias, head.cap, *rest)
+    """The sum of `token_losses`, which spares a trained head a second pass. No targets give zeros."""
+    if _comes_in_pieces(head):
+        losses = token_losses(hidden, head, targets, dtype, rows)
+        return losses.sum() if counted is None else (losses * counted).sum()
+    learn = torch.is_grad_enabled()
+    return _Summed.apply(hidden, head.weight, head.bias, head, targets, counted, dtype, rows, learn)

@@ -38,7 +38,7 @@ def project(x: Tensor, weights: Weights) -> Tensor:
     out = F.linear(x, weight.to(x.dtype)) if isinstance(weight, Tensor) else weight.linear(x)
     if bias is not None:
         out += bias
-    if lora_a is not None and lora_b is not None:
+    if scale and lora_a is not None and lora_b is not None:
         out.addmm_(F.linear(x, lora_a.to(x.dtype)), lora_b.to(x.dtype).T, alpha=scale)
     return out
 

@@ -4,7 +4,7 @@ The residual stream is fp32 and flat, (tokens, width); matrix products run in `T
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from snuglm.model import lean, plain
 from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
+from snuglm.model.prefixes import Branch, Prefixes
 from snuglm.model.projection import Projection, Weights
 from snuglm.model.recompute import recomputed
 from snuglm.model.rotary import Rotary
@@ -32,7 +33,7 @@ class BlockInputs:
     sin: Tensor
     dtype: torch.dtype
     kernels: Kernels
-    packing: Packing | None = None
+    packing: Packing | Prefixes | None = None
     cache: KVCache | Together | None = None
 
 
@@ -102,6 +103,8 @@ class Block(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if inputs.cache is not None:
             mixed = inputs.cache.attend(self.index, q, k, v, self.window, kernels)
+        elif isinstance(inputs.packing, Prefixes):
+            mixed = inputs.packing.attend(q, k, v, self.window, kernels)
         elif inputs.packing is not None:
             mixed = attend_packed(q, k, v, inputs.packing, self.window, kernels)
         else:
@@ -130,6 +133,8 @@ class Body(nn.Module):
 
 
 class Transformer(CausalLM):
+    shares_prefixes = True
+
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         super().__init__(spec, kernels)
         self.model = Body(spec)
@@ -165,8 +170,9 @@ class Transformer(CausalLM):
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
         where: Tensor | None = None,
+        branches: Sequence[Branch] = (),
     ) -> Tensor:
-        inputs = self._block_inputs(tokens, lengths, cache)
+        inputs = self._block_inputs(tokens, lengths, cache, branches)
         ids, table = tokens.flatten(), self.model.embed_tokens
         x = table.frozen.lookup(ids) if table.frozen else F.embedding(ids, table.weight).float()
         x = self.with_learned_tokens(x, ids)
@@ -182,8 +188,17 @@ class Transformer(CausalLM):
         return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
 
     def _block_inputs(
-        self, tokens: Tensor, lengths: list[int] | None, cache: KVCache | Together | None
+        self,
+        tokens: Tensor,
+        lengths: list[int] | None,
+        cache: KVCache | Together | None,
+        branches: Sequence[Branch],
     ) -> BlockInputs:
+        if branches:
+            prefixes = Prefixes(branches, self.kernels, tokens.device)
+            tables = self.rotary(0, prefixes.longest, tokens.device)
+            cos, sin = (table.index_select(0, prefixes.positions) for table in tables)
+            return BlockInputs(cos, sin, self.dtype, self.kernels, prefixes)
         if isinstance(cache, Together):
             tables = self.rotary(0, cache.caches.rows[0].capacity, tokens.device)
             cos, sin = (table.index_select(0, cache.positions) for table in tables)

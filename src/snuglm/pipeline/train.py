@@ -59,7 +59,9 @@ def _lower(method: Method, report: Reporter) -> None:
     with run.locked():
         record = run.record()
         batch_size = record.recipe.batch_size
-        lighter = record.execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter))
+        lighter = record.execution.lighter(
+            batch_size, record.spec.layers, bool(record.recipe.adapter), method.can_shard
+        )
         if lighter is None:
             raise OutOfMemory(
                 f"Out of memory, with nothing left to lower ({record.execution.describe(batch_size)}). "

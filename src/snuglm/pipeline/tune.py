@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snuglm.config.model_jobs import ExportJob
-from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
+from snuglm.data.chat.pairs import are_pairs
 from snuglm.data.chat.passages import text_kind
 from snuglm.data.chat.preview import Preview
-from snuglm.evals.metrics import metrics_named
 from snuglm.methods import method_named
+from snuglm.methods.dpo import Dpo
+from snuglm.methods.grpo import Grpo
 from snuglm.methods.tune import TuneJob, TuneSft, TuneText
 from snuglm.pipeline.launch import under_torchrun
 from snuglm.pipeline.report import write_report
@@ -28,7 +29,11 @@ if TYPE_CHECKING:
     from snuglm.pipeline.tune_advice import Advice
     from snuglm.pipeline.tune_outcome import OrdinaryText
 
-BY_FLAG: dict[str, type[TuneSft]] = {"sft": TuneSft, "text": TuneText}
+BY_FLAG: dict[str, type[TuneSft]] = {"sft": TuneSft, "text": TuneText, "dpo": Dpo, "grpo": Grpo}
+WHY = {
+    "text": "The data is plain text, so the model learns to continue it.",
+    "dpo": "The rows are pairs, so the model learns to prefer the chosen replies. See --method.",
+}
 # A larger model is exported in the type of its base, where fp32 would double its files.
 MOST_PARAMETERS_IN_FP32 = 1e9
 
@@ -44,15 +49,18 @@ class TuneResult(TrainResult):
     because: str | None = None
     ordinary_text: "OrdinaryText | None" = None
     advice: "list[Advice]" = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    rollouts: dict[str, int] | None = None
     export: Path | None = None
     report: Path | None = None
     published: str | None = None
 
 
 def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | Preview:
-    run = RunFolder(resolved.out, report)
+    run = RunFolder(_out_for(job, resolved.out), report)
     name = _method_for(job, run)
-    resolved = replace(resolved, command=BY_FLAG[name].command, supervised=True)
+    resolved = replace(resolved, command=BY_FLAG[name].command, out=run.folder, supervised=True)
+    BY_FLAG[name](job, resolved, report).check()
     if job.preview:
         return train(job, resolved, report)
     leads = not under_torchrun() or os.environ["RANK"] == "0"
@@ -67,24 +75,33 @@ def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | 
         return replace(result, report=write_report([run.folder], run.folder / "report.html", report).path)
 
 
-def _method_for(job: TuneJob, run: RunFolder) -> str:
-    if job.method:
-        return job.method
-    if run.exists and run.checkpoints.steps() and not job.preview:
+def _method_for(job: TuneJob, run: RunFolder | None) -> str:
+    if job.method or job.feedback.reward:
+        return job.method or "grpo"
+    if run and run.exists and run.checkpoints.steps() and not job.preview:
         begun = method_named(run.record().method)
         if name := next((name for name, method in BY_FLAG.items() if method is begun), None):
             return name
-    return "text" if text_kind(job.data, job.reading, job.fields) else "sft"
+    if text_kind(job.data, job.reading, job.fields):
+        return "text"
+    return "dpo" if are_pairs(job.data, job.reading, job.fields) else "sft"
+
+
+def _out_for(job: TuneJob, usual: Path) -> Path:
+    """A run that goes on from another is named after it, so that stages follow each other with no --out."""
+    earlier = RunFolder(Path(job.init).expanduser())
+    if job.run.out or not earlier.exists:
+        return usual
+    name, folder = (
+        _method_for(job, None),
+        earlier.folder.resolve() if earlier.folder.name in ("", "..") else earlier.folder,
+    )
+    follows = name in ("dpo", "grpo") or folder.resolve() == usual.resolve()
+    return folder.with_name(f"{folder.name}-{name}") if follows else usual
 
 
 def _check_inputs(job: TuneJob, name: str, run: RunFolder, report: Reporter) -> None:
     """What would only fail after a download or after training is tried first."""
-    metrics_named(job.scoring.metric)
-    if name == "text" and (job.scoring.metric or job.fields.prompt_field or job.fields.reply_field):
-        raise UserError(
-            "Plain text has no prompts or replies, and is judged by its loss. Drop --metric and the flags "
-            "for columns, or give --method sft."
-        )
     if job.run.hub:
         with contextlib.closing(Mirror(job.run.hub, run, "run", report).hub) as hub:
             hub.check_access()
@@ -92,8 +109,8 @@ def _check_inputs(job: TuneJob, name: str, run: RunFolder, report: Reporter) -> 
         run.check_unclaimed()
     if job.publish:
         check_publish(job.publish, report)
-    if name == "text" and not job.method and not run.exists:
-        report(Notice("The data is plain text, so the model learns to continue it."))
+    if name in WHY and not job.method and not run.exists:
+        report(Notice(WHY[name]))
 
 
 def _finish(method: TuneSft, result: TuneResult) -> TuneResult:

@@ -1,6 +1,7 @@
 """What to try after a tuning run, as commands to paste."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,16 @@ class Findings:
     loss_after: float
 
 
-def advise(method: TuneSft, record: RunRecord, found: Findings) -> list[Advice]:
+def advise(
+    method: TuneSft, record: RunRecord, found: Findings, remedies: Sequence[tuple[str, dict[str, Any]]]
+) -> list[Advice]:
     """First what would improve the result, then how to use it."""
-    advice = [_more_rows(method, found), _improvement(method, record, found)]
+    advice = [
+        _more_rows(method, found),
+        *(Advice(why, _again(method, **changes)) for why, changes in remedies),
+    ]
+    if not method.feedback_defaults:  # Those methods do not lower the loss that this goes by.
+        advice.append(_improvement(method, record, found))
     if found.forgot and found.verdict.word == "better":
         why = "If it must do other work too, a lower rate spoils less"
         advice.append(Advice(why, _again(method, lr=_scaled(record.recipe.lr, 1 / 3))))
@@ -106,5 +114,5 @@ def _scaled(rate: float, factor: float) -> float:
 
 def _again(method: TuneSft, **changes: Any) -> str:
     """In a new folder, and off the hub and the place of publishing, which hold this run."""
-    elsewhere = dict.fromkeys(("hub", "publish", "resume", "until_step"))
+    elsewhere = dict.fromkeys(("hub", "publish", "resume", "until_step", "reward_changed"))
     return method.command_line(elsewhere | changes | {"out": method.run.unused_sibling()})

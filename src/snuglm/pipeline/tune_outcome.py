@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from snuglm.evals.data import write_replies
-from snuglm.evals.metrics import Metric
+from snuglm.evals.metrics import BUILT_IN
 from snuglm.evals.ordinary import TOLERATED_RISE
-from snuglm.evals.scores import Scored, Scores, metrics_for, scored
-from snuglm.evals.verdict import Verdict, judge, judge_loss
+from snuglm.evals.scores import Scored, Scores, scored
+from snuglm.evals.verdict import Verdict, judge_loss
 from snuglm.methods.tune import TuneSft
 from snuglm.pipeline.tune_advice import Advice, Findings, advise
 from snuglm.weights.locate import open_run_model
@@ -48,6 +48,8 @@ class Outcome:
     because: str
     ordinary_text: OrdinaryText
     advice: list[Advice]
+    warnings: list[str]
+    rollouts: dict[str, int] | None
 
 
 def judge_run(method: TuneSft) -> Outcome:
@@ -56,9 +58,10 @@ def judge_run(method: TuneSft) -> Outcome:
     assert method.base is not None
     first = method.trial(record, method.base, "before")
     last = method.trial(record, open_run_model(run.folder, method.report), "after")
-    metrics, split = metrics_for(method.job.scoring.metric, questions), method.split(record)
+    metrics, split = method.metrics(), method.split(record)
     before, after = scored(questions, first.answers, metrics), scored(questions, last.answers, metrics)
-    verdict = judge(before, after, metrics, [split.judged[question.number] for question in questions])
+    judged = method.judge(record, before, after, [split.judged[question.number] for question in questions])
+    before, after, verdict, metric = judged.before, judged.after, judged.verdict, judged.metric
     if split.judged_are_trained:
         because = (
             "There are too few rows to hold any out, and these scores are of rows that it was trained on."
@@ -67,10 +70,18 @@ def judge_run(method: TuneSft) -> Outcome:
     passages = range(len(first.ordinary_nats))
     forgot = judge_loss(first.ordinary_nats, last.ordinary_nats, passages, TOLERATED_RISE).word == "worse"
     ordinary = OrdinaryText(first.ordinary_loss, last.ordinary_loss, forgot)
-    score = after.summary.metrics[metrics[0].name] if metrics and metrics[0].built_in else None
+    score = after.summary.metrics[metric] if metric and metric in BUILT_IN else None
     found = Findings(verdict, forgot, score, after.summary.stopped, first.answers.loss, last.answers.loss)
+    advice = advise(method, record, found, judged.remedies)
     outcome = Outcome(
-        before.summary, after.summary, verdict.word, verdict.because, ordinary, advise(method, record, found)
+        before.summary,
+        after.summary,
+        verdict.word,
+        verdict.because,
+        ordinary,
+        advice,
+        judged.warnings,
+        judged.rollouts,
     )
     if metrics:
         write_replies(run.scores / "replies.jsonl", after, before, name="before")
@@ -79,22 +90,22 @@ def judge_run(method: TuneSft) -> Outcome:
             [label, was, after.summary.shown()[label]] for label, was in before.summary.shown().items()
         ],
         "ordinary": str(ordinary),
-        "metric": metrics[0].name if metrics else None,
+        "metric": metric,
         "is_share": score is not None,
-        "rows": _side_by_side(before, after, metrics[0]) if metrics else [],
+        "rows": _side_by_side(before, after, metric) if metric else [],
     }
     run.write_outcome(vars(outcome) | shown)
     return outcome
 
 
-def _side_by_side(before: Scored, after: Scored, metric: Metric) -> list[SideBySide]:
+def _side_by_side(before: Scored, after: Scored, metric: str) -> list[SideBySide]:
     """The failures first, and of those, first the ones that it once got right."""
 
     def short(text: str) -> str:
         return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}…"
 
     def reply(of: Scored, at: int) -> Reply:
-        return Reply(short(of.replies[at]), of.by_row[metric.name][at], of.stopped[at])
+        return Reply(short(of.replies[at]), of.by_row[metric][at], of.stopped[at])
 
     rows = [
         SideBySide(

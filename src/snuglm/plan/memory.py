@@ -8,6 +8,9 @@ from snuglm.config.adapter import Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.infer.memory import PREFILL_TOKENS
+from snuglm.infer.placement import activation_bytes, cached_bytes
+from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
@@ -148,6 +151,11 @@ def _moments(
     extra_tables = spec.tie + bool(earlier or execution.in_backward) + 2 * execution.shard
     moments.append((final + extra_tables * table_grad, boundary, gathered))
     moments.append((final, 0, update))
+    if recipe.group_size:
+        rows = policy.rollouts_at_once(hardware, recipe, execution)
+        cache = rows * size_above(recipe.context) * cached_bytes(spec, product)
+        reading = min(PREFILL_TOKENS, rows * recipe.context) * activation_bytes(spec, product)
+        moments.append((0, cache, reading + 12 * rows * spec.vocab_size + gathered))
     return moments
 
 

@@ -1,7 +1,7 @@
 """From the flags given to a whole plan: model, recipe and execution."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,17 +120,18 @@ class Planner:
         adapter: AdapterFlags,
         tokens: tuple[int, ...] = (),
         full: bool | None = None,
+        fixed: Mapping[str, Any] | None = None,
     ) -> Plan:
         """The recipe's context is the longest conversation, which is what must fit.
 
         `tokens` are learned beside an adapter, if there is one. `full` is whether every weight is trained;
-        left open, it is if that fits.
+        left open, it is if that fits. `fixed` has a method's own fields of the recipe.
         """
         self._check(base.spec, has_adapter=not full)
         batch_size = self.recipe.batch_size or batching.conversations_per_step(examples)
         steps = None if self.recipe.minutes else batching.tuning_steps(examples, batch_size, epochs)
         fitter = self._fitter(base.spec, self._nominal, 0)
-        plain = replace(Recipe(batch_size, longest, steps, optimizer="adamw"), **self._given())
+        plain = replace(Recipe(batch_size, longest, steps, optimizer="adamw"), **self._given(), **fixed or {})
         wanted = full is False or self.flags.offload not in (None, "none")
         drafts = [
             replace(plain, **values, lora_token_ids=tokens if values else ())

@@ -21,7 +21,7 @@ from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.device import release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import keeps_freed_memory
+from snuglm.runtime.policy import keeps_freed_memory, rollouts_at_once
 from snuglm.runtime.rates import nominal_rates
 
 OPERATORS_PER_BLOCK, OPERATORS_PER_BUCKETED_UPDATE = 200, 1000
@@ -123,7 +123,26 @@ class SpeedModel:
         return seconds * self.update + operators * rates.operator_seconds
 
     def step_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
-        return self.passes_seconds(spec, recipe, execution) + self.update_seconds(spec, recipe, execution)
+        parts = (self.rollout_seconds, self.passes_seconds, self.update_seconds)
+        return sum(part(spec, recipe, execution) for part in parts)
+
+    def rollout_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """Drawing a batch from the model, if every reply takes all its tokens."""
+        if not recipe.max_tokens:
+            return 0.0
+        rates, rows = nominal_rates(self.hardware), rollouts_at_once(self.hardware, recipe, execution)
+        size = spec.matmul_parameters * FROZEN_BYTES[recipe.frozen_dtype]
+        moved = (
+            size
+            if recipe.frozen_dtype == execution.precision
+            else size + spec.matmul_parameters * DECODING_TRAFFIC
+        )
+        work = 2 * rows * spec.matmul_parameters / rates.products(execution.precision, spec.width, rows)
+        token = (
+            work + moved / rates.bandwidth
+        ) * self.passes + spec.layers * OPERATORS_PER_BLOCK / 2 * rates.operator_seconds
+        token += 0 if execution.offload == "none" else size / CACHED_READ_RATE
+        return token * recipe.max_tokens * math.ceil(recipe.batch_size / execution.nproc / rows)
 
 
 def _uses(spec: ModelSpec, execution: Execution) -> float:
@@ -142,7 +161,7 @@ def measure(
     small = _stand_in(spec, widest, context)
     # Any limit makes the stand-in return freed memory, as the model itself will.
     limit = None if keeps_freed_memory(spec, recipe, execution) else hardware.total_memory
-    recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0)
+    recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
         plain = {"lora_targets": (), "lora_token_ids": (), "base_dtype": None, "weights_dtype": held}

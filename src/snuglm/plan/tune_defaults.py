@@ -1,6 +1,7 @@
-"""What `tune` chooses from the data and the model. docs/tune.md has the experiments behind each number."""
+"""What `tune` chooses from the data and the model. docs/tune.md and docs/feedback.md have the experiments."""
 
 import math
+from typing import NamedTuple
 
 from snuglm.config.spec import ModelSpec
 
@@ -8,18 +9,49 @@ from snuglm.config.spec import ModelSpec
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
 MOST_EPOCHS = 10
 PASSAGE_TOKENS = 512
+PROMPTS_PER_STEP = 4
 
 
-def batch_size(examples: int) -> int:
+class Defaults(NamedTuple):
+    batch_size: int
+    epochs: float
+    lr: float  # Of an adapter.
+
+
+def for_conversations(
+    examples: int, mean_length: float, given_batch: int | None, spec: ModelSpec
+) -> Defaults:
+    batch = given_batch or _batch_size(examples)
+    steps = min(MOST_STEPS, max(FEWEST_STEPS, TOKENS_TO_LEARN / (batch * mean_length)))
+    epochs = min(MOST_EPOCHS, max(1.0, round(steps * batch / examples, 1), 2.0 * (examples < 5000)))
+    return Defaults(batch, epochs, _rate(5e-4, spec))
+
+
+def for_text(examples: int, given_batch: int | None, spec: ModelSpec) -> Defaults:
+    """Every token is a target, and a text is soon known by heart."""
+    return Defaults(given_batch or _batch_size(examples), 2 if examples < 2000 else 1, _rate(2.5e-4, spec))
+
+
+def for_pairs(pairs: int, given_batch: int | None, spec: ModelSpec) -> Defaults:
+    batch = given_batch or _batch_size(pairs)
+    return Defaults(batch, min(4.0, max(1.0, round(100 * batch / pairs, 1))), _rate(1e-4, spec))
+
+
+def for_rewards(replies: int, given_batch: int | None, group_size: int, spec: ModelSpec) -> Defaults:
+    """`replies` is what one pass over the prompts draws."""
+    batch = given_batch or PROMPTS_PER_STEP * group_size
+    steps = min(500, max(100, replies / batch))
+    return Defaults(batch, steps * batch / replies, _rate(3e-4, spec))
+
+
+def reply_tokens(spec: ModelSpec) -> int:
+    """A small model gains nothing from room to reason, and would fill it."""
+    return 64 if spec.parameters < 1e9 else 256
+
+
+def _batch_size(examples: int) -> int:
     return min(examples, 32, 2 ** round(math.log2(max(4, examples**0.5 / 6))))
 
 
-def epochs(examples: int, batch_size: int, mean_length: float, is_text: bool) -> float:
-    if is_text:  # Every token is a target, and a text is soon known by heart.
-        return 2 if examples < 2000 else 1
-    steps = min(MOST_STEPS, max(FEWEST_STEPS, TOKENS_TO_LEARN / (batch_size * mean_length)))
-    return min(MOST_EPOCHS, max(1.0, round(steps * batch_size / examples, 1), 2.0 * (examples < 5000)))
-
-
-def adapter_lr(spec: ModelSpec, is_text: bool) -> float:
-    return float(f"{5e-4 * math.sqrt(576 / spec.width) / (2 if is_text else 1):.2g}")
+def _rate(at_width_576: float, spec: ModelSpec) -> float:
+    return float(f"{at_width_576 * math.sqrt(576 / spec.width):.2g}")

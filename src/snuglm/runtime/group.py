@@ -48,14 +48,18 @@ class Group:
             dist.broadcast(tensor, source)
         return tensor
 
-    def share(self, value: Any) -> Any:
-        """The leader's value, sent as JSON since PyTorch's object collectives unpickle."""
+    def share(self, value: Any, source: int = 0) -> Any:
+        """One process's value, sent as JSON since PyTorch's object collectives unpickle."""
         if self.size == 1:
             return value
-        encoded = bytearray(json.dumps(value).encode()) if self.leads else bytearray()
-        length = int(self.broadcast(torch.tensor([len(encoded)])))
+        encoded = bytearray(json.dumps(value).encode()) if self.rank == source else bytearray()
+        length = int(self.broadcast(torch.tensor([len(encoded)]), source))
         buffer = torch.frombuffer(encoded or bytearray(length), dtype=torch.uint8)
-        return json.loads(self.broadcast(buffer).numpy().tobytes())
+        return json.loads(self.broadcast(buffer, source).numpy().tobytes())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value, in all of them."""
+        return [self.share(value, source) for source in range(self.size)]
 
     def decide(self, decision: Callable[[], Any]) -> Any:
         """Run `decision` on the leader; all get its JSON result, or its refusal."""

@@ -83,6 +83,12 @@ def micro_batch_tokens(hardware: Hardware) -> int:
     return 2048 if hardware.is_cpu else 8192 if hardware.kind == "mps" else 65536
 
 
+def rollouts_at_once(hardware: Hardware, recipe: Recipe, execution: Execution) -> int:
+    """Tied to the micro-batch, so that what lowers the memory of training lowers that of the cache too."""
+    share = -(-recipe.batch_size // execution.nproc)
+    return min(share, 8 * execution.micro_batch, 64 if hardware.kind in ("cpu", "mps") else 256)
+
+
 def collective_backend(hardware: Hardware) -> str:
     if hardware.collectives:
         return {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}.get(hardware.device, "gloo")

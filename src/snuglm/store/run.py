@@ -19,7 +19,7 @@ from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.checkpoint_folder import CheckpointFolder
 from snuglm.store.record import Position, RunRecord
 
-VERSION, SAMPLES_VERSION, OUTCOME_VERSION = 2, 1, 1
+VERSION, SAMPLES_VERSION, OUTCOME_VERSION = 3, 1, 1
 RECORD = "run.json"
 # What a run folder may hold before run.json is written.
 OWN_NAMES = {"data", "tokenizer", "checkpoints", "metrics.jsonl", "grown", "chat", "scores", "lost+found"}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.data.batches import BatchSource
 from snuglm.engine.engine import Batch, Engine
@@ -47,6 +48,7 @@ class Loop:
         self.health = HealthCheck(self.engine.scaler.enabled, self.report, self.position.step)
         self.saved = dataclasses.replace(self.position)
         self.prefetched: Batch | None = None
+        self.failure: UserError | None = None  # Of the user's own code, while a batch was made.
         self.engine.phase = self._sampling
 
     def train(self) -> None:
@@ -55,7 +57,11 @@ class Loop:
         if position.progress >= 1:  # Stopped during the last validation.
             self._validate(final=True)
         while position.progress < 1 and not pause:
-            row = self._step()
+            try:
+                row = self._step()
+            except UserError as error:
+                self.failure = error
+                break
             validate, save, pause = self._agree()
             if position.progress >= 1 or (validate and self.health.loss_is_finite):
                 row |= self._validate(final=position.progress >= 1)
@@ -72,9 +78,10 @@ class Loop:
     def _step(self) -> dict[str, Any]:
         position, recipe = self.position, self.record.recipe
         step = position.step + 1
-        batch = self.prefetched or self._load(step)
         share = rate(recipe, step, position.progress)
         with self.meter.step() as reading:
+            batch = self.prefetched or self._load(step)
+            figures = self.source.figures()
             outcome = self.engine.step(batch, step, share)
             # Before the wait for the results, so that a GPU is busy meanwhile.
             self.prefetched = self._load(step + 1) if self.source.prefetch else None
@@ -97,6 +104,7 @@ class Loop:
             "tokens_per_second": round(batch.tokens / seconds, 2),
             "elapsed_seconds": round(self.clock.elapsed, 3),
             **dataclasses.asdict(reading),
+            **figures,
         }
 
     def _load(self, step: int) -> Batch:

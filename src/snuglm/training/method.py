@@ -19,7 +19,7 @@ from snuglm.data.text.shards import Dataset
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.objectives import Objective
 from snuglm.plan.sizing import BaseTraits
-from snuglm.store.record import RunRecord
+from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
 from snuglm.weights.locate import open_model, open_run_model
@@ -58,6 +58,8 @@ class Method(ABC):
     fewest_validation_batches: ClassVar[int] = 0
     fewest_steps_to_validate: ClassVar[int] = 100  # A shorter run is validated only at its end.
     steps_down: ClassVar[bool] = False  # Whether it goes on with lighter settings when out of memory.
+    can_shard: ClassVar[bool] = True
+    record: RunRecord  # Once the run is open, in every process.
 
     def __init__(self, job: Any, resolved: ResolvedJob, report: Reporter) -> None:
         self.job: TrainingJob = job
@@ -83,9 +85,9 @@ class Method(ABC):
     def objective(self) -> Objective:
         return Objective()
 
-    def longest_example(self, recipe: Recipe) -> int:
+    def longest_example(self, record: RunRecord) -> int:
         """What memory must have room for. It may be well below the recipe's limit."""
-        return recipe.context
+        return record.recipe.context
 
     def first_weights(self, record: RunRecord) -> "WeightSource | None":
         """Of a run with no base. None leaves them random."""
@@ -94,6 +96,10 @@ class Method(ABC):
     def before_training(self, record: RunRecord) -> float:
         """The leader's work once the run is planned. Gives the seconds of a budget to keep for the end."""
         return 0.0
+
+    def amended(self, record: RunRecord, position: Position) -> RunRecord:
+        """The record of a run that has begun, with any change that the method allows and notes."""
+        return record
 
     def early_result(self) -> object:
         """A result that stands in for training, such as a preview."""
@@ -119,12 +125,16 @@ class Method(ABC):
     def recorded_values(self) -> dict[str, Any]:
         return to_plain({name: getattr(self.job, name) for name in self.recorded_flags})
 
+    def asked_values(self) -> dict[str, Any]:
+        """Those that a run must have been begun with."""
+        return self.recorded_values()
+
     def differences(self, record: RunRecord) -> list[str]:
         """What this command asks for that the recorded run is not. Flags left out ask for nothing."""
         if record.method != self.name:
             return [f"it is a run of `snug {self.resolved.commands.get(record.method, record.method)}`"]
         found = changed_flags(vars(record.recipe), given_values(self.job.recipe))
-        found += changed_flags(record.learning_flags, self.recorded_values())
+        found += changed_flags(record.learning_flags, self.asked_values())
         if self.job.execution.in_backward and record.recipe.clip:
             found.append(f"--clip was {record.recipe.clip:g}, and --in-backward would turn clipping off")
         base = self.base_if_present
@@ -168,7 +178,7 @@ def changed_flags(was: Mapping[str, object], asked: Mapping[str, object]) -> lis
     def shown(value: object) -> object:
         if value is None or value == ():
             return "not set"
-        return " ".join(map(str, value)) if isinstance(value, tuple) else value
+        return " ".join(map(str, value)) if isinstance(value, tuple | list) else value
 
     return [
         f"{flag(name)} was {shown(was.get(name))}, not {shown(value)}"

@@ -30,7 +30,7 @@ class RunState:
 
 def step_recipe(method: Method, record: RunRecord) -> Recipe:
     """The recipe as the engine and the planner need it, with the longest example there is as its context."""
-    return replace(record.recipe, context=method.longest_example(record.recipe))
+    return replace(record.recipe, context=method.longest_example(record))
 
 
 def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> RunState:
@@ -52,6 +52,8 @@ def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> 
         method.report(Notice(f"{run.folder} has no checkpoint yet, so training starts from the first step."))
 
     position = Position(**checkpoint.meta) if checkpoint else Position()
+    if record and checkpoint and (amended := method.amended(record, position)) != record:
+        run.write_record(record := amended)
     if record and position.done:
         state = RunState(record, position, checkpoint)
     else:
@@ -102,6 +104,8 @@ def _planned(
 ) -> RunState:
     job, resolved = method.job, method.resolved
     flags = replace(job.execution, compile=False) if method.uncompiled_because else job.execution
+    if not method.can_shard:
+        flags = replace(flags, shard=False)
     spent = time.time() - resolved.started + resolved.reserved_seconds
     planner = Planner(
         job.recipe, flags, machine, spent, resolved.supervised, stored_dtype=method.stored_dtype

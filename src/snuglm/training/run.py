@@ -45,7 +45,7 @@ def run_training(
             mirror = Mirror(job.run.hub, method.run, resolved.hub_part, method.report)
             held.callback(mirror.hub.close)
         state = _shared_state(method, Machine(hardware, group.size, group.local_size), group, mirror, held)
-        record, position = state.record, state.position
+        record, position, method.record = state.record, state.position, state.record
         if not position.done:
             ending = group.decide(lambda: method.before_training(record))
             resolved = replace(resolved, reserved_seconds=resolved.reserved_seconds + ending)
@@ -66,7 +66,7 @@ def run_training(
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise OutOfMemory(_out_of_memory_advice(record, position)) from error
+            raise OutOfMemory(_out_of_memory_advice(record, position, method.can_shard)) from error
 
 
 def _shared_state(
@@ -103,11 +103,11 @@ def _train(
     engine = Engine(
         record.spec, recipe, record.execution, hardware, group, weights, report, method.objective(), base
     )
-    if position.step:
-        engine.load_state(state.checkpoint)
     if record.execution.compile and not engine.execution.compile:
         state = replace(state, record=replace(record, execution=engine.execution))
     source = method.batches(record.recipe, engine)
+    if position.step:
+        engine.load_state(state.checkpoint)
     if source.fingerprint != record.data_fingerprint:
         raise UserError(
             f"Process {group.rank} has other data than process 0. Copy the same data to every machine."
@@ -125,6 +125,9 @@ def _train(
             mirror.push(record, loop.saved, now=True)
             mirror.finish(clock.seconds_to_deadline())
         position.elapsed_seconds = clock.elapsed
+    if loop.failure:
+        kept = f"Step {loop.saved.step:,} is saved, and the" if loop.saved.step else "The"
+        raise UserError(f"{loop.failure} {kept} same command goes on from there.") from loop.failure
     return _result(method, state, hardware, stop.signal or None)
 
 
@@ -147,10 +150,10 @@ def _base(method: Method) -> StoredModel:
     return method.base
 
 
-def _out_of_memory_advice(record: RunRecord, position: Position) -> str:
+def _out_of_memory_advice(record: RunRecord, position: Position, can_shard: bool) -> str:
     execution, batch_size = record.execution, record.recipe.batch_size
     remedy = "Start a smaller run, or use a device with more memory"
-    if lighter := execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter)):
+    if lighter := execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter), can_shard):
         flags = f"--micro-batch {lighter.micro_batch}"
         if lighter.recompute_layers:
             flags += " --grad-checkpoint"

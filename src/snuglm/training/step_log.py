@@ -18,21 +18,22 @@ class StepLog:
             writer = require("torch.utils.tensorboard", "tensorboard", "--tensorboard").SummaryWriter
             self.board = writer(str(run.folder / "tensorboard"), purge_step=step + 1)
         self.log = MetricsLog(run.metrics, step)
-        self.smoothed_loss = math.nan
+        self.smoothed = math.nan
         self.validation = ""
 
     def write(self, row: dict[str, Any], progress: float, speed: float, seconds_left: float) -> None:
         self.log.write(row)
         if self.board:
             for name, value in row.items():
-                if name != "step" and value is not None:
+                if name != "step" and isinstance(value, int | float):
                     self.board.add_scalar(name, value, row["step"])
-        earlier = self.smoothed_loss if math.isfinite(self.smoothed_loss) else row["loss"]
-        self.smoothed_loss = earlier + (row["loss"] - earlier) * max(0.05, 1 / row["step"] ** 0.5)
+        name = "reward" if "reward" in row else "loss"
+        earlier = self.smoothed if math.isfinite(self.smoothed) else row[name]
+        self.smoothed = earlier + (row[name] - earlier) * max(0.05, 1 / row["step"] ** 0.5)
         if row.get("val_bpb"):
             self.validation = f"  val {row['val_bpb']:.3f} bpb"
         detail = (
-            f"step {row['step']:,}  loss {self.smoothed_loss:.3f}{self.validation}  "
+            f"step {row['step']:,}  {name} {self.smoothed:.3f}{self.validation}  "
             f"{format_count(speed)} tok/s  {format_size(row['peak_bytes'])}  "
             f"{format_duration(seconds_left)} left"
         )

@@ -79,7 +79,7 @@ class Validator:
         The engine cannot train after this.
         """
         engine, base = self.engine, self.base
-        if base is None or engine.recipe.frozen_dtype in BYTES:
+        if base is None or engine.recipe.frozen_dtype in BYTES or not engine.objective.is_cross_entropy:
             return None
         hold_frozen(engine.model, base, base.dtype, "disk", engine.device, silent)
         return self.score(True, interrupted)

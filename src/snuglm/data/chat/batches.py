@@ -9,8 +9,7 @@ import numpy as np
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, silent
-from snuglm.core.seeds import derive
-from snuglm.data.batches import BatchSource, Example, shuffled
+from snuglm.data.batches import BatchSource, Example, visited
 from snuglm.data.chat.cache import open_examples
 from snuglm.data.chat.encoding import Encoding
 from snuglm.data.chat.example_file import Manifest, Selection
@@ -133,9 +132,8 @@ class ChatBatches(BatchSource):
         self.fingerprint = data.fingerprint
 
     def batch(self, step: int, pieces: int = 1) -> list[Example]:
-        train, first = self.data.train, (step - 1) * self.batch_size
-        visits = (divmod(index, len(train)) for index in range(first, first + self.batch_size))
-        return [train[shuffled(at, len(train), derive(self.seed, "epoch", epoch))] for epoch, at in visits]
+        train = self.data.train
+        return [train[at] for at in visited(step, self.batch_size, len(train), self.seed)]
 
     def validation(self, tokens: int) -> list[Example]:
         totals = np.cumsum(self.data.val.column("length"))

@@ -46,6 +46,10 @@ class Conversation:
     def is_text(self) -> bool:
         return bool(self.messages) and self.messages[0].role == "text"
 
+    @property
+    def awaits_reply(self) -> bool:
+        return bool(self.messages) and self.messages[-1].role in ("user", "tool")
+
 
 class BadRow(UserError):
     """A row that cannot be used. Rows are counted by `reason`; `detail` is about this one."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,14 +11,18 @@ from snuglm.config.reading import Reading
 from snuglm.core.events import Progress, Reporter
 from snuglm.data.batches import Example
 from snuglm.data.chat.conversations import BadRow, Unlearnable
+from snuglm.data.chat.pairs import EQUAL, are_equal, pair_examples
 from snuglm.data.chat.passages import TextKind, passages
+from snuglm.data.chat.prompts import read_prompt_rows
 from snuglm.data.chat.reading import Found, read_conversations
 from snuglm.data.chat.renderer import Renderer
-from snuglm.data.chat.summary import INCOMPLETE, LABELLED_BAD, Note, Tally
+from snuglm.data.chat.summary import INCOMPLETE, LABELLED_BAD, UNUSED_COLUMN, Note, Tally
 from snuglm.data.read.log import ReadLog
 
 TASK = "Preparing conversations"
 ROWS_BETWEEN_REPORTS = 2000
+# A pair gives two examples, the chosen one first. A prompt may have a reply, and otherwise has no targets.
+Rows = Literal["conversations", "pairs", "prompts"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Encoding:
     embedding_rows: int | None = None  # A tokenizer may have tokens beyond them.
     split: bool = True  # False only to continue a run that began with every conversation in one piece.
     text: TextKind | None = None  # If set, the sources are plain text, in passages that fill the context.
+    rows: Rows = "conversations"
+    uses_every_column: bool = False  # As a reward may.
 
 
 class Encoder:
@@ -53,7 +60,8 @@ class Encoder:
         self, sources: Sequence[str], only: Container[int] | None
     ) -> Iterator[tuple[Found, list[Example]]]:
         log, count = ReadLog(self.report), 0
-        rows = read_conversations(sources, self.encoding.reading, self.encoding.fields, self.tally, log)
+        read = read_prompt_rows if self.encoding.rows == "prompts" else read_conversations
+        rows = read(sources, self.encoding.reading, self.encoding.fields, self.tally, log)
         for count, found in enumerate(rows, start=1):
             if count % ROWS_BETWEEN_REPORTS == 0:
                 share = min(0.999, log.passed_bytes / log.stored_bytes) if log.stored_bytes else None
@@ -71,6 +79,12 @@ class Encoder:
         if conversation.label is False:
             self.tally.drop(found.file, found.place, LABELLED_BAD, "Its label is false.")
             return []
+        if self.encoding.uses_every_column:
+            notes[:] = [note for note in notes if not note.reason.startswith(UNUSED_COLUMN)]
+        if self.encoding.rows == "pairs":
+            return self._pair(found)
+        if self.encoding.rows == "prompts" and conversation.awaits_reply:
+            return self._prompt(found)
         if conversation.rejected is not None:
             notes.append(
                 Note("left out", "the rejected side of a preference pair; the chosen reply is trained")
@@ -94,6 +108,36 @@ class Encoder:
             notes.append(Note("cut", f"longer than {context:,} tokens", remedy))
         self._check_tokens(examples)
         self.tally.keep(found.file, found.place, notes)
+        return examples
+
+    def _pair(self, found: Found) -> list[Example]:
+        pair, context = pair_examples(found.conversation, self.renderer, found.notes), self.encoding.context
+        longest = max(len(example.tokens) for example in pair)
+        self.longest_uncut = max(self.longest_uncut, longest)
+        if longest > context:
+            pair = [cut for example in pair if (cut := _cut(example, context))]
+            remedy = f"It has {longest:,} tokens; raise --context or shorten it."
+            if len(pair) < 2:
+                raise Unlearnable(f"no reply begins within {context:,} tokens", remedy)
+            if are_equal(pair):
+                raise Unlearnable(f"{EQUAL} within {context:,} tokens", remedy)
+            found.notes.append(Note("cut", f"longer than {context:,} tokens", remedy))
+        self._check_tokens(pair)
+        self.tally.keep(found.file, found.place, found.notes)
+        return pair
+
+    def _prompt(self, found: Found) -> list[Example]:
+        conversation, context = found.conversation, self.encoding.context
+        if not any(each.role != "system" and not each.is_blank for each in conversation.messages):
+            raise BadRow("no prompt")
+        tokens = self.renderer.prompt(conversation.messages, conversation.tools, found.notes)
+        self.longest_uncut = max(self.longest_uncut, len(tokens))
+        if len(tokens) >= context:
+            remedy = f"It has {len(tokens):,} tokens; raise --context or shorten it."
+            raise Unlearnable(f"no reply begins within {context:,} tokens", remedy)
+        examples = [Example(np.array(tokens, np.int32)).without_targets()]
+        self._check_tokens(examples)
+        self.tally.keep(found.file, found.place, found.notes)
         return examples
 
     def _check_tokens(self, examples: Sequence[Example]) -> None:

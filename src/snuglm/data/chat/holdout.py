@@ -37,10 +37,12 @@ def asked_in(example: Example, tokenizer: Tokenizer) -> str:
 
 def _reply_in(example: Example) -> bytes | None:
     assert example.trained is not None
+    if not example.targets:  # What is a good reply may well depend on the prompt's numbers.
+        return example.tokens.tobytes()
     return None if example.trained[1:].all() else example.tokens[example.trained].tobytes()
 
 
-def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitData:
+def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: bool = True) -> SplitData:
     """By content, and with near-duplicates always on one side. Rows of --val are the ones judged."""
     files = [data.train.file, data.val.file] if given_val else [data.train.file]
     # A conversation may be several examples. Its last one has the most of it.
@@ -73,7 +75,9 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer) -> SplitDa
             "Every row is also in --val, or nearly so, and --val is never trained on. Give another."
         )
     choosing = _first_groups(rest, sizes, min(100, max(min(0.1 * own, 24), 0.03 * own)))
-    if len(choosing) < FEWEST_TO_CHOOSE:
+    if not chooses:
+        choosing = choosing[:0]
+    elif len(choosing) < FEWEST_TO_CHOOSE:
         smallest = rest[np.argsort(sizes[rest], kind="stable")]
         choosing = smallest[: FEWEST_TO_CHOOSE if len(rest) >= 7 * FEWEST_TO_CHOOSE else 0]
 

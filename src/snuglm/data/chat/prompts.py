@@ -1,7 +1,8 @@
 """Rows as prompts, for a model to answer. A reply that a row already has is not shown to it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from snuglm.data.chat.cells import without_nulls
 from snuglm.data.chat.columns import METADATA, SYSTEM_KEYS, Columns
 from snuglm.data.chat.conversations import BadRow, Conversation, Message
 from snuglm.data.chat.dialogues import prompt_of
-from snuglm.data.chat.reading import as_written, knowing
+from snuglm.data.chat.reading import Found, as_written, knowing, read_conversations
 from snuglm.data.chat.row import Row
+from snuglm.data.chat.summary import Tally
 from snuglm.data.chat.tools import tools_of
 from snuglm.data.chat.turns import text_of
 from snuglm.data.read.formats.base import Record
 from snuglm.data.read.formats.decoding import check_encoding
+from snuglm.data.read.log import ReadLog
 from snuglm.data.read.readers import read_records
 
 
@@ -31,7 +34,7 @@ class Prompt:
 
 def read_prompts(source: str, reading: Reading, fields: Fields, report: Reporter) -> Iterator[Prompt]:
     """Every row must give one, since each has its line in the output."""
-    is_text = Path(source).suffix.lower() == ".txt" and not reading.records
+    is_text = _has_lines(source, reading)
     records = _lines(source, reading) if is_text else read_records([source], knowing(reading, fields), report)
     for record in records:
         try:
@@ -40,12 +43,36 @@ def read_prompts(source: str, reading: Reading, fields: Fields, report: Reporter
             raise UserError(f"{record.place}: {fault}") from None
 
 
+def read_prompt_rows(
+    sources: Sequence[str], reading: Reading, fields: Fields, tally: Tally, log: ReadLog
+) -> Iterator[Found]:
+    """As `read_conversations`, but a row need have no reply."""
+
+    def prompt_in(record: Record) -> Conversation:
+        return _conversation(record, reading, fields)
+
+    numbers = itertools.count()
+    for has_lines, group in itertools.groupby(sources, lambda source: _has_lines(source, reading)):
+        if has_lines:
+            records = ((source, record) for source in group for record in _lines(source, reading))
+            rows: Iterator[Found] = (
+                Found(prompt_in(each), file, each.place, [], 0, each) for file, each in records
+            )
+        else:
+            rows = read_conversations(list(group), reading, fields, tally, log, prompt_in)
+        yield from (replace(found, number=next(numbers)) for found in rows)
+
+
+def _has_lines(source: str, reading: Reading) -> bool:
+    return Path(source).suffix.lower() == ".txt" and not reading.records
+
+
 def _lines(source: str, reading: Reading) -> Iterator[Record]:
     check_encoding(reading.encoding)
     try:
         text = Path(source).expanduser().read_text(reading.encoding or "utf-8-sig")
     except OSError as error:
-        raise UserError(f"Cannot read {source}: {error.strerror}. Check --prompts.") from None
+        raise UserError(f"Cannot read {source}: {error.strerror}. Check its name.") from None
     except UnicodeError:
         raise UserError(f"{source} is not in {reading.encoding or 'UTF-8'}. Give its --encoding.") from None
     for number, line in enumerate(text.split("\n"), start=1):

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,13 +20,21 @@ from snuglm.data.chat.cells import (
     without_nulls,
 )
 from snuglm.data.chat.columns import LABEL_KEYS, METADATA, REPLY_KEYS, Columns
-from snuglm.data.chat.conversations import BadRow, Conversation, Message
+from snuglm.data.chat.conversations import BadRow, Conversation, Message, UnknownShape
 from snuglm.data.chat.guessing import unknown_shape
 from snuglm.data.chat.preferences import ranked_as_pair
 from snuglm.data.chat.row import Row
 from snuglm.data.chat.shapes import conversation_of
 from snuglm.data.chat.sides import names_in
-from snuglm.data.chat.summary import INCOMPLETE, LABELLED_BAD, OWN_SHAPE, UNWRITABLE_CALL, Note, Tally
+from snuglm.data.chat.summary import (
+    INCOMPLETE,
+    LABELLED_BAD,
+    OWN_SHAPE,
+    UNUSED_COLUMN,
+    UNWRITABLE_CALL,
+    Note,
+    Tally,
+)
 from snuglm.data.chat.turns import text_of
 from snuglm.data.read.formats.base import Record, normalize_key
 from snuglm.data.read.log import ReadLog
@@ -59,9 +67,17 @@ def as_written(record: Record) -> dict[str, Any]:
 
 
 def read_conversations(
-    sources: Sequence[str], reading: Reading, fields: Fields, tally: Tally, log: ReadLog | None = None
+    sources: Sequence[str],
+    reading: Reading,
+    fields: Fields,
+    tally: Tally,
+    log: ReadLog | None = None,
+    otherwise: Callable[[Record], Conversation] | None = None,
 ) -> Iterator[Found]:
-    """Preference pairs and rows labelled bad are among them: what to make of those is the method's choice."""
+    """Preference pairs and rows labelled bad are among them: what to make of those is the method's choice.
+
+    `otherwise` reads a row that has no prompt with a reply.
+    """
     records = read_records(sources, knowing(reading, fields), log=log, keep_faults=True)
     numbers = itertools.count()
     for (file, _), group in itertools.groupby(records, operator.attrgetter("file", "sheet")):
@@ -72,7 +88,7 @@ def read_conversations(
             for values in _rows_in(record, fields):
                 row = Row(values, [])
                 try:
-                    conversation = _conversation(row, record, columns)
+                    conversation = _either(row, record, columns, otherwise)
                 except BadRow as fault:
                     tally.drop_bad(file, record.place, fault)
                     continue
@@ -146,6 +162,22 @@ def _merged(values: Mapping[str, Any], key: str, inner: Any) -> Mapping[str, Any
     return outer | {normalize_key(name): value for name, value in inner.items()}
 
 
+def _either(
+    row: Row, record: Record, columns: Columns, otherwise: Callable[[Record], Conversation] | None
+) -> Conversation:
+    try:
+        conversation = _conversation(row, record, columns)
+    except BadRow as fault:
+        if (
+            not otherwise
+            or record.fault
+            or not (isinstance(fault, UnknownShape) or fault.reason == INCOMPLETE)
+        ):
+            raise
+        return otherwise(record)
+    return otherwise(record) if otherwise and conversation.is_text else conversation
+
+
 def _conversation(row: Row, record: Record, columns: Columns) -> Conversation:
     if record.fault:
         raise BadRow("a line that cannot be parsed", record.fault.advice)
@@ -187,4 +219,4 @@ def _spellings(record: Record) -> dict[str, str]:
 def _unused(row: Row, record: Record) -> list[Note]:
     unused = row.unused()
     spelled = _spellings(record) if unused else {}
-    return [Note("left out", f"the column {spelled.get(key, key)!r}") for key in unused]
+    return [Note("left out", f"{UNUSED_COLUMN}{spelled.get(key, key)!r}") for key in unused]

@@ -22,6 +22,7 @@ HEADINGS: dict[Outcome, str] = {
 MOST_REASONS = 100
 INCOMPLETE = "no prompt or no reply"
 OWN_SHAPE = "none of the named columns, so the row is read by its own shape"
+UNUSED_COLUMN = "the column "
 LABELLED_BAD = "labelled as a bad example"
 UNWRITABLE_CALL = "a tool call, which the model's chat template cannot write"
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from snuglm.config.adapter import AdapterRecipe
@@ -15,6 +15,8 @@ from snuglm.store.run import RunFolder
 
 Point = tuple[float, float]
 ADAPTER_FIELDS = asdict(AdapterRecipe())
+SHOWN_ROLLOUTS = 4
+FEEDBACK_FLAGS = ("beta", "likelihood_weight", "reward", "reward_weights", "mask_truncated")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class History:
     samples: list[dict[str, str]]
     chats: bool  # Whether a sample is a reply, and not a continuation.
     outcome: dict[str, Any] | None = None  # Of `tune`.
+    rollouts: list[dict[str, Any]] = field(default_factory=list)  # A few of the first and of the last.
 
     def values(self, key: str) -> list[float]:
         return [row[key] for row in self.rows if key in row]
@@ -64,6 +67,7 @@ class History:
             "init": record.base and record.base.name,
             "size": record.spec.describe(),
             "epochs": record.epochs,
+            **{name: record.learning_flags.get(name) for name in FEEDBACK_FLAGS},
             **{
                 name: value
                 for name, value in asdict(record.recipe).items()
@@ -88,19 +92,24 @@ class History:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(_shown, value))
     if isinstance(value, bool):
         return "on" if value else "off"
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def read_history(run: RunFolder, name: str, chats: bool) -> History:
+    logged = read_metrics(run.metrics)
+    drawn = [row["rollout"] | {"step": row["step"]} for row in logged if isinstance(row.get("rollout"), dict)]
+    rollouts = drawn[:SHOWN_ROLLOUTS] + drawn[SHOWN_ROLLOUTS:][-SHOWN_ROLLOUTS:]
     rows = [
         {key: value for key, value in row.items() if isinstance(value, int | float) and math.isfinite(value)}
-        for row in read_metrics(run.metrics)
+        for row in logged
     ]
     try:
         samples, outcome = run.samples(), run.outcome()
     except Damaged as fault:
         run.report(Notice(f"{fault} The report has no samples.", warning=True))
         samples, outcome = [], None
-    return History(name, run.record(), run.position(), rows, samples, chats, outcome)
+    return History(name, run.record(), run.position(), rows, samples, chats, outcome, rollouts)

@@ -85,9 +85,14 @@ def _charts(runs: Sequence[History], across: str) -> list[Chart]:
     on_gpu = any(run.record.execution.device != "cpu" for run in runs)
     memory += curves("reserved_bytes", "dashed", peaks, size) if on_gpu else []
     kinds = "; dashed: taken from the card" if on_gpu else " resident"
+    measure = "" if any("beta" in run.record.learning_flags for run in runs) else "nats per token"
     charts = [
-        ("Training loss", "nats per token", noisy("loss", statistics.fmean), False),
-        ("Validation loss", "nats per token", curves("val_loss", "dots", means), False),
+        ("Reward", "mean of a step's replies", noisy("reward", statistics.fmean), False),
+        ("Length of a reply", "tokens", noisy("reply_tokens", statistics.fmean), True),
+        ("Useful groups", "share whose rewards differ", noisy("useful_groups", statistics.fmean), True),
+        ("Replies cut at the limit", "share", noisy("truncated", statistics.fmean), True),
+        ("Training loss", measure, noisy("loss", statistics.fmean), False),
+        ("Validation loss", measure, curves("val_loss", "dots", means), False),
         ("Learning rate", "", curves("lr", "line", means), True),
         ("Speed", "tokens per second", noisy("tokens_per_second", statistics.median), True),
         ("Memory", f"peak of each step, {size_name}{kinds}", memory, True),
@@ -95,5 +100,5 @@ def _charts(runs: Sequence[History], across: str) -> list[Chart]:
     ]
     if len({run.record.data_fingerprint for run in runs if not run.chats}) > 1:
         bits = curves("val_bpb", "dots", means)
-        charts.insert(2, ("Validation bits per byte", "comparable between tokenizers", bits, False))
+        charts.insert(6, ("Validation bits per byte", "comparable between tokenizers", bits, False))
     return [Chart(title, note, drawn, zero, unit, last) for title, note, drawn, zero in charts if drawn]

@@ -1,0 +1,410 @@
+"""Group relative policy optimization (Shao et al. 2024): replies that beat their group are made likelier."""
+
+import hashlib
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snuglm.config.feedback import GROUP_SIZE
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
+from snuglm.core.errors import SnugError, UserError
+from snuglm.core.events import Notice, silent
+from snuglm.core.seeds import derive
+from snuglm.data.batches import BatchSource, Example, visited
+from snuglm.data.chat.batches import ChatData
+from snuglm.data.chat.encoding import Encoding, Rows
+from snuglm.data.chat.renderer import stop_ids
+from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.engine.objectives import Objective
+from snuglm.evals.metrics import BUILT_IN, Metric, MetricFailed, metrics_named
+from snuglm.evals.questions import Question, read_questions, room_for_replies
+from snuglm.evals.rewards import Rewards
+from snuglm.methods.sft import Sizes
+from snuglm.methods.tune import Judged, TuneSft
+from snuglm.plan import tune_defaults
+from snuglm.runtime import policy
+from snuglm.store.metrics import read_metrics
+from snuglm.store.record import Position, RunRecord
+from snuglm.training.method import changed_flags
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from snuglm.engine.engine import Engine
+    from snuglm.engine.microbatch import MicroBatch
+    from snuglm.evals.scores import Scored
+    from snuglm.model.causal_lm import CausalLM
+
+LEAST_DEVIATION = 1e-4
+# A reward is said to give no signal after so many batches without any.
+BATCHES_TRIED = 3
+SHOWN_CHARACTERS = 300
+# Before the checksum of a reward's file, once it has failed and is expected to be mended.
+FAILED = "failed:"
+
+
+@dataclass(frozen=True)
+class Rollout(Example):
+    advantage: float = 0.0
+    reference: np.ndarray | None = None  # Its targets' log-probabilities with the adapter off.
+
+
+def advantages(rewards: np.ndarray) -> np.ndarray:
+    """Of (groups, replies). Equal rewards give exactly zero, whatever their mean rounds to."""
+    centred = (rewards - rewards.mean(1, keepdims=True)) * (np.ptp(rewards, axis=1, keepdims=True) > 0)
+    return centred / (rewards.std(1, ddof=1, keepdims=True) + LEAST_DEVIATION)
+
+
+@dataclass(frozen=True)
+class GrpoLoss(Objective):
+    """Each batch is used once, by the weights that drew it. So every ratio is 1, and none is ever clipped."""
+
+    beta: float
+
+    def needed(self, examples: Sequence[Any]) -> Sequence[Example]:
+        useful = [each for each in examples if each.targets and (each.advantage or self.beta)]
+        return useful or [examples[0].without_targets()]
+
+    def loss(self, model: "CausalLM", part: "MicroBatch") -> "Tensor":
+        rollouts: Any = part.examples
+        log_probs = part.log_probs(model)
+        losses = part.for_targets([-each.advantage for each in rollouts])
+        if self.beta:
+            gap = part.for_targets([each.reference[: each.targets] for each in rollouts]) - log_probs
+            gap = gap if part.counted is None else gap * part.counted
+            losses = losses + self.beta * (gap.exp() - gap - 1)
+        return part.sum(losses * (log_probs - log_probs.detach()).exp())
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]  # With the one that ended it.
+    text: str
+    stopped: bool
+    scores: list[float]
+
+
+class Rollouts(BatchSource):
+    """A batch follows from the seed, the step and the weights, so nothing of it needs saving."""
+
+    prefetch = False
+
+    def __init__(self, method: "Grpo", recipe: Recipe, engine: "Engine") -> None:
+        data, base = method.data(recipe.context), method.record.base
+        self.method, self.recipe, self.engine, self.fingerprint = method, recipe, engine, data.fingerprint
+        self.questions, self.tokenizer = method.trained_questions[data.fingerprint], method.tokenizer()
+        self.stop_ids = {*stop_ids(self.tokenizer), *(base.stop_ids if base else ())}
+        self.size, self._figures = recipe.group_size or GROUP_SIZE, dict[str, Any]()
+
+    def validation(self, tokens: int) -> list[Example]:
+        return []
+
+    def figures(self) -> dict[str, Any]:
+        return self._figures
+
+    def batch(self, step: int, pieces: int = 1) -> list[Example]:
+        asked, replies, rewards = self._draw(step)
+        if step == 1:
+            self._tell_of_the_signal(replies, rewards)
+        self._figures = self._measure(asked, replies, rewards)
+        rollouts = []
+        for question, reply, advantage in zip(asked, replies, advantages(rewards).flat, strict=True):
+            tokens = np.array([*(question.prompt or ()), *reply.tokens], np.int32)
+            trained = np.arange(len(tokens)) >= len(tokens) - len(reply.tokens)
+            rollout = Rollout(tokens, trained, float(advantage))
+            masked = self.method.setting("mask_truncated") and not reply.stopped
+            rollouts.append(rollout.without_targets() if masked else rollout)
+        if not self.method.setting("beta"):
+            return list(rollouts)
+        with self.engine.model.without_adapter():
+            references = self.engine.log_probs(rollouts)
+        return [replace(each, reference=found) for each, found in zip(rollouts, references, strict=True)]
+
+    def _draw(self, step: int) -> tuple[list[Question], list[Reply], np.ndarray]:
+        """Each process draws and scores a part. All get the whole, or the same error."""
+        recipe, group = self.recipe, self.engine.group
+        chosen = visited(step, recipe.batch_size // self.size, len(self.questions), recipe.seed)
+        asked = [self.questions[at] for at in chosen for _ in range(self.size)]
+        own = range(group.rank * len(asked) // group.size, (group.rank + 1) * len(asked) // group.size)
+        try:
+            found: dict[str, Any] = {"replies": [vars(each) for each in self._replies(asked, own, step)]}
+        except SnugError as error:
+            found = {"error": str(error), "reward": error.name if isinstance(error, MetricFailed) else None}
+        parts = group.gather(found)
+        for failure in (part for part in parts if "error" in part):
+            if not failure["reward"]:
+                raise SnugError(failure["error"])
+            if group.leads:
+                self.method.expect_mending(failure["reward"])
+            raise UserError(failure["error"])
+        replies = [Reply(**each) for part in parts for each in part["replies"]]
+        totals = [self.method.rewards.total(reply.scores) for reply in replies]
+        return asked, replies, np.reshape(totals, (-1, self.size))
+
+    def _replies(self, asked: Sequence[Question], own: range, step: int) -> list[Reply]:
+        from snuglm.infer.rollouts import roll_out
+
+        engine, recipe = self.engine, self.recipe
+        prompts = [(asked[at].prompt or [], derive(recipe.seed, "rollout", step, at)) for at in own]
+        at_once = policy.rollouts_at_once(engine.hardware, recipe, engine.execution)
+        limits = recipe.max_tokens or 1, engine.recipe.context, at_once
+        requests = roll_out(engine.model, engine.device, self.tokenizer, prompts, self.stop_ids, *limits)
+        return [
+            Reply(
+                each.reply + ([] if each.stop_token is None else [each.stop_token]),
+                each.text,
+                each.stopped,
+                self.method.rewards.scores(each.text, asked[at].reference),
+            )
+            for at, each in zip(own, requests, strict=True)
+        ]
+
+    def _measure(self, asked: list[Question], replies: list[Reply], rewards: np.ndarray) -> dict[str, Any]:
+        parts = self.method.rewards.parts
+        each = np.mean([reply.scores for reply in replies], axis=0).tolist() if len(parts) > 1 else []
+        return {
+            "reward": float(rewards.mean()),
+            **{f"reward/{part.name}": mean for part, mean in zip(parts, each, strict=False)},
+            "reply_tokens": statistics.fmean(len(reply.tokens) for reply in replies),
+            "truncated": statistics.fmean(not reply.stopped for reply in replies),
+            "useful_groups": float(np.mean(np.ptp(rewards, axis=1) > 0)),
+            "rollout": {
+                "asked": asked[0].asked[-SHOWN_CHARACTERS:],
+                "reply": replies[0].text[:SHOWN_CHARACTERS],
+                "reward": float(rewards[0, 0]),
+            },
+        }
+
+    def _tell_of_the_signal(self, replies: list[Reply], rewards: np.ndarray) -> None:
+        for step in range(2, 1 + BATCHES_TRIED):
+            if not np.ptp(rewards, axis=1).any():
+                _, more, totals = self._draw(step)
+                replies, rewards = replies + more, np.concatenate((rewards, totals))
+        useful, cut = int(np.sum(np.ptp(rewards, axis=1) > 0)), sum(not each.stopped for each in replies)
+        tried = f"Tried the reward on {len(replies)} replies to {len(rewards)} prompts"
+        if useful:
+            text = (
+                f"{tried}: it is {rewards.mean():.3g} on average, and differs within {useful} of the groups."
+            )
+        else:
+            same = (
+                f"each got {rewards[0, 0]:g}"
+                if not np.ptp(rewards)
+                else "the replies to a prompt all got the same"
+            )
+            text = (
+                f"{tried}, and there is no signal to learn from: {same}. One was {replies[0].text[:80]!r}. "
+                "Reward a partly right reply too, raise --group-size, or first tune on a few examples."
+            )
+        self.method.report(Notice(text, warning=not useful))
+        if 2 * cut > len(replies):
+            fate = "not learned from" if self.method.setting("mask_truncated") else "scored as they stand"
+            text = f"{cut} of them were cut at --max-tokens {self.recipe.max_tokens}, and are {fate}."
+            self.method.report(Notice(text, warning=True))
+
+
+class Grpo(TuneSft):
+    name, command, title = "tune-grpo", "tune --method grpo", "Tuning on rewards"
+    unit, validates = "replies", False
+    can_shard = False  # Each process decodes for as long as its own replies go on.
+    feedback_defaults = (
+        *(("beta", 0.0), ("mask_truncated", False)),
+        *(("reward", None), ("reward_weights", None), ("group_size", None), ("reward_changed", None)),
+    )
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        """Only the command names code to run. A run's record, which may come from a hub, never does."""
+        feedback = self.job.feedback
+        weights = feedback.reward_weights
+        if not weights and (begun := self.begun()):
+            weights = begun.learning_flags.get("reward_weights", ())
+        return Rewards.named(feedback.reward, weights if len(weights) == len(feedback.reward) else ())
+
+    @cached_property
+    def trained_questions(self) -> dict[str, list[Question]]:
+        """By the fingerprint of their data."""
+        return {}
+
+    def check(self) -> None:
+        super().check()
+        job = self.job
+        if not job.feedback.reward:
+            raise UserError("grpo learns from a reward. Add --reward, with a metric or FILE.py:NAME.")
+        if not any(self.rewards.weights):
+            raise UserError("Every reward has a weight of 0. Give one of them another.")
+        if job.full and job.feedback.beta:
+            raise UserError("--beta compares with the adapter turned off, and --full has none. Drop one.")
+        begun = self.begun()
+        size = job.feedback.group_size or (begun and begun.recipe.group_size) or GROUP_SIZE
+        if (job.recipe.batch_size or 0) % size:
+            raise UserError(
+                f"--batch-size counts replies, which come in groups of {size}. "
+                "Give a multiple of that, or another --group-size."
+            )
+
+    def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
+        compares = any(
+            name.lower() in BUILT_IN for name in (*self.job.feedback.reward, *self.job.scoring.metric)
+        )
+        rows: Rows = "conversations" if compares else "prompts"
+        return replace(super()._encoding(context, spec), rows=rows, uses_every_column=True)
+
+    def _read(self, encoding: Encoding, tokenizer: Tokenizer) -> ChatData:
+        """A reward may read any column, so all of them are part of the experiment."""
+        try:
+            data = super()._read(encoding, tokenizer)
+        except UserError as error:
+            if encoding.rows == "prompts" or not self._has_prompts(encoding, tokenizer):
+                raise
+            raise UserError(
+                f"A built-in metric compares with the right answer, and {', '.join(self.job.data)} has only "
+                "prompts. Name the answer's column with --reply-field, or give a FILE.py:NAME."
+            ) from error
+        numbers = set(data.train.column("row").tolist())
+        questions = read_questions(self.job.data, tokenizer, encoding, silent, only=numbers)
+        questions = [each for each in questions if each.prompt and len(each.prompt) < encoding.context]
+        if not questions:
+            raise UserError(
+                f"Found no prompt in {', '.join(self.job.data)}. Name its column with --prompt-field."
+            )
+        digest = hashlib.sha256(data.fingerprint.encode())
+        for question in questions:
+            digest.update(json.dumps(question.reference.row, sort_keys=True, default=str).encode())
+        self.trained_questions[digest.hexdigest()] = questions
+        return replace(data, fingerprint=digest.hexdigest())
+
+    def _has_prompts(self, encoding: Encoding, tokenizer: Tokenizer) -> bool:
+        try:
+            found = read_questions(
+                self.job.data, tokenizer, replace(encoding, rows="prompts"), silent, limit=20
+            )
+        except UserError:
+            return False
+        return not any(each.reply_tokens for each in found)
+
+    def sizes(self, data: ChatData, spec: ModelSpec) -> Sizes:
+        """An example is one reply, at its longest."""
+        questions, begun = self.trained_questions[data.fingerprint], self.begun()
+        size = self.job.feedback.group_size or GROUP_SIZE
+        limit = self.job.scoring.max_tokens or max(
+            tune_defaults.reply_tokens(spec), room_for_replies(questions)
+        )
+        if begun:
+            size, limit = begun.recipe.group_size or size, begun.recipe.max_tokens or limit
+        prompts = [len(each.prompt or ()) for each in questions]
+        longest = min(max(prompts) + limit, begun.recipe.context if begun else self._context(spec))
+        mean = statistics.fmean(prompts) / (1 if self.shared_cost(spec) is None else size) + limit
+        return Sizes(
+            len(questions) * size, longest, min(mean, longest), {"group_size": size, "max_tokens": limit}
+        )
+
+    def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
+        return tune_defaults.for_rewards(sizes.examples, batch_size, sizes.recipe["group_size"], spec)
+
+    def describe_batch(self, recipe: Recipe) -> str:
+        prompts = recipe.batch_size // (recipe.group_size or 1)
+        return f"{prompts} prompts x {recipe.group_size} replies of up to {recipe.max_tokens} tokens"
+
+    def objective(self) -> Objective:
+        return GrpoLoss(self.setting("beta"))
+
+    def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
+        return Rollouts(self, recipe, engine)
+
+    def recorded_values(self) -> dict[str, Any]:
+        parts = self.rewards.parts
+        return super().recorded_values() | {
+            "reward": [part.name for part in parts],
+            "reward_weights": list(self.rewards.weights),
+            "reward_files": {part.name: part.checksum for part in parts},
+        }
+
+    def asked_values(self) -> dict[str, Any]:
+        asked = super().asked_values() | {"reward": [part.name for part in self.rewards.parts]}
+        return asked | (
+            {"reward_weights": list(weights)} if (weights := self.job.feedback.reward_weights) else {}
+        )
+
+    def own_differences(self, record: RunRecord) -> list[str]:
+        given = {"group_size": self.job.feedback.group_size, "max_tokens": self.job.scoring.max_tokens}
+        asked = {name: value for name, value in given.items() if value}
+        if record.learning_flags.get("reward") != self.asked_values()["reward"]:
+            return []  # That is told already, and another reward may read the rows in another way.
+        return changed_flags(vars(record.recipe), asked) or super().own_differences(record)
+
+    def amended(self, record: RunRecord, position: Position) -> RunRecord:
+        was, now = record.learning_flags["reward_files"], self.recorded_values()["reward_files"]
+        changed = [name for name in now if was[name].removeprefix(FAILED) != now[name]]
+        # Rewards may share a file, so mending one changes them all.
+        mended = {value.removeprefix(FAILED) for value in was.values() if value.startswith(FAILED)}
+        unexpected = [name for name in changed if was[name].removeprefix(FAILED) not in mended]
+        if unexpected and not (self.job.feedback.reward_changed or position.done):
+            raise UserError(
+                f"The file of the reward {unexpected[0]} has changed since {self.run.folder} was saved, at step "
+                f"{position.step:,}. Put it back as it was, or to go on with it as it is now, run:\n"
+                f"  {self.command_line({'reward_changed': True})}"
+            )
+        reasons = record.reasons
+        if changed:
+            note = f"{', '.join(changed)} changed after step {position.step:,}"
+            self.report(Notice(f"The reward {note}, and is used as it is now.", warning=True))
+            reasons = reasons | {"reward": "; ".join(filter(None, (reasons.get("reward"), note)))}
+        return replace(record, learning_flags=record.learning_flags | {"reward_files": now}, reasons=reasons)
+
+    def expect_mending(self, name: str) -> None:
+        record = self.run.record()
+        files = record.learning_flags["reward_files"]
+        files[name] = FAILED + files[name].removeprefix(FAILED)
+        self.run.write_record(record)
+
+    def metrics(self) -> list[Metric]:
+        found = [*metrics_named(self.job.scoring.metric), *self.rewards.metrics()]
+        return list({metric.name: metric for metric in found}.values())
+
+    def max_tokens(self, record: RunRecord) -> int:
+        return record.recipe.max_tokens or 1
+
+    def has_one_right_reply(self) -> bool:
+        return all(part.built_in and part.name != "overlap" for part in self.rewards.parts)
+
+    def judge(self, record: RunRecord, before: "Scored", after: "Scored", groups: Sequence[int]) -> Judged:
+        judged, rows, recipe = (
+            super().judge(record, before, after, groups),
+            read_metrics(self.run.metrics),
+            record.recipe,
+        )
+        size = recipe.group_size or GROUP_SIZE
+
+        def count(of: Callable[[dict[str, Any]], float], each: int) -> int:
+            return round(each * sum(map(of, rows)))
+
+        judged.rollouts = {
+            "replies": len(rows) * recipe.batch_size,
+            "truncated": count(lambda row: row["truncated"], recipe.batch_size),
+            "groups": len(rows) * recipe.batch_size // size,
+            "equal_groups": count(lambda row: 1 - row["useful_groups"], recipe.batch_size // size),
+        }
+        if judged.rollouts["equal_groups"] == judged.rollouts["groups"]:
+            judged.warnings.append(
+                "There was no signal to learn from: the rewards within each group were equal."
+            )
+        if judged.verdict.word == "better" or judged.verdict.too_few:
+            return judged
+        if judged.rollouts["equal_groups"] > 0.8 * judged.rollouts["groups"]:
+            larger = {"group_size": min(1024, 4 * size), "batch_size": None}
+            judged.remedies.append(("Few groups had a reply that stood out, and larger ones may", larger))
+        elif judged.verdict.word == "worse":
+            judged.remedies.append(
+                ("It got worse, so try a lower rate", {"lr": float(f"{recipe.lr / 3:.2g}")})
+            )
+        else:
+            longer = {"steps": 3 * len(rows), "epochs": None, "minutes": None}
+            judged.remedies.append(("Rewards teach slowly, so take more steps", longer))
+        return judged

@@ -1,0 +1,108 @@
+"""Attention over examples that share their beginnings, which the row holds once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snuglm.config.execution import Kernels
+from snuglm.model.attention import Packing, attend, attend_fused, attend_packed
+
+# Short branches attend in one call, behind a mask, until they have so many queries.
+BAND_QUERIES = 128
+
+
+class Branch(NamedTuple):
+    """One example. Its last `own` tokens come next in the row, and the others are in it already."""
+
+    path: np.ndarray  # The place in the row of each of its tokens.
+    own: int
+
+
+def branches_of(lengths: Sequence[int], shared: Sequence[int]) -> list[Branch]:
+    """Each example begins with `shared` tokens of the one before it."""
+    branches, path, end = [], np.arange(0), 0
+    for length, count in zip(lengths, shared, strict=True):
+        path = np.concatenate((path[:count], np.arange(end, end := end + length - count)))
+        branches.append(Branch(path, length - count))
+    return branches
+
+
+@dataclass(frozen=True)
+class _Band:
+    queries: int
+    keys: np.ndarray  # Places in the row, ending with the queries' own.
+    branches: list[Branch]
+
+
+class Prefixes:
+    """Made once for a pass, and used by every block."""
+
+    def __init__(self, branches: Sequence[Branch], kernels: Kernels, device: torch.device) -> None:
+        branches = [branch for branch in branches if branch.own]
+        self.device, self._masks = device, dict[int, list[Tensor | None]]()
+        self._positions = np.concatenate([np.arange(len(path) - own, len(path)) for path, own in branches])
+        self.positions, self.longest = self._sent(self._positions), max(len(each.path) for each in branches)
+        self._packing = None
+        if kernels.packed_attention:
+            self._packing = Packing.of([len(branch.path) for branch in branches], kernels, device)
+            paths = np.concatenate([branch.path for branch in branches])
+            self._gathered, self._own = self._sent(paths), self._sent(np.unique(paths, return_index=True)[1])
+        else:
+            self._bands = _in_bands(branches)
+            self._gathered = self._sent(np.concatenate([band.keys for band in self._bands]))
+
+    def _sent(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
+        """All are (1, heads, the row's tokens, head size)."""
+        k, v = _select(k, self._gathered), _select(v, self._gathered)
+        if self._packing:  # Attending again from a shared token costs a GPU less than a mask would.
+            mixed = attend_packed(_select(q, self._gathered), k, v, self._packing, window, kernels)
+            return _select(mixed, self._own)
+        if window not in self._masks:
+            self._masks[window] = [self._mask(band, window, q.dtype) for band in self._bands]
+        reach = [len(band.keys) for band in self._bands]
+        queries = q.split([band.queries for band in self._bands], dim=2)
+        outputs = [
+            attend(q, k, v, window, kernels) if mask is None else attend_fused(q, k, v, mask, kernels)
+            for q, k, v, mask in zip(
+                queries, k.split(reach, dim=2), v.split(reach, dim=2), self._masks[window], strict=True
+            )
+        ]
+        return torch.cat([each.transpose(1, 2) for each in outputs], dim=1).transpose(1, 2)
+
+    def _mask(self, band: _Band, window: int, dtype: torch.dtype) -> Tensor | None:
+        """To be added to the scores, since every block would keep a copy of its own of a boolean one."""
+        if len(band.branches) == 1 and band.queries == len(band.keys):
+            return None
+        on_path = np.stack([np.isin(band.keys, branch.path) for branch in band.branches])
+        keys = self._positions[band.keys]
+        queries = keys[-band.queries :, None]
+        seen = on_path.repeat([branch.own for branch in band.branches], axis=0) & (keys <= queries)
+        if window:
+            seen &= keys > queries - window
+        return torch.zeros(seen.shape, dtype=dtype, device=self.device).masked_fill_(
+            self._sent(~seen), -math.inf
+        )
+
+
+def _in_bands(branches: Sequence[Branch]) -> list[_Band]:
+    groups: list[list[Branch]] = []
+    for branch in branches:
+        if not groups or sum(each.own for each in groups[-1]) + branch.own > BAND_QUERIES:
+            groups.append([])
+        groups[-1].append(branch)
+    return [
+        _Band(sum(own for _, own in group), np.unique(np.concatenate([path for path, _ in group])), group)
+        for group in groups
+    ]
+
+
+def _select(part: Tensor, places: Tensor) -> Tensor:
+    return part.transpose(1, 2).index_select(1, places).transpose(1, 2)
