@@ -15,6 +15,7 @@ from snuglm.engine.compiling import compiles
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.dropout import Dropout
 from snuglm.model.init import first_weight
+from snuglm.model.products import use_onednn
 from snuglm.model.weights import WeightSource, empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime import policy
@@ -39,6 +40,7 @@ def build_model(
 
     Frozen weights that are quantized, streamed or a wrapped model's come from `base`, in every process.
     """
+    use_onednn(hardware.slow_blas)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     model = empty_model(spec, kernels, parameter_dtype(recipe.frozen_dtype), recipe.adapter)
     held = recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload)

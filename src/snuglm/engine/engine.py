@@ -75,7 +75,7 @@ class Engine:
         self.recipe, self.group, self.objective, self.hardware = recipe, group, objective, hardware
         self.device = activate(hardware, execution.memory_limit)
         if hardware.is_cpu:
-            tune_allocator(keeps_freed_memory(spec, recipe, execution))
+            tune_allocator(keeps_freed_memory(spec, recipe, execution, hardware))
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)

@@ -10,6 +10,7 @@ from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
 from snuglm.infer.placement import Use, compute_dtype, place, within
 from snuglm.model.causal_lm import CausalLM
+from snuglm.model.products import use_onednn
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime import policy
@@ -47,6 +48,7 @@ def load_stored(
     adapter, learned, frozen = None, {}, stored
     if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
+    use_onednn(hardware.slow_blas)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)

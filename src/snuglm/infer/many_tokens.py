@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.infer.one_token import OneToken
+from snuglm.model.products import mm
 from snuglm.model.row_caches import Together
 
 # oneDNN compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
@@ -16,7 +17,7 @@ def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """BLAS first copies the matrix into blocks, which for a few rows takes as long as the product."""
     if ONEDNN and len(x) <= FEW_ROWS:
         return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
-    return F.linear(x, matrix, bias)
+    return mm(x, matrix.T) if bias is None else mm(x, matrix.T).add_(bias)
 
 
 def many_tokens(joined: OneToken, together: Together) -> Tensor:

@@ -2,16 +2,20 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import Function
 
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model.shapes import size_above
 
 CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
+# Up to so many keys a CPU attends faster in fp32. In bf16 it builds kernels for every new length.
+MOST_WIDENED_KEYS = 768
 
 
 class KVCache:
@@ -95,10 +99,48 @@ def attend_fused(
 ) -> Tensor:
     if not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
         keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
+    if _is_widened(queries, keys) and not torch.compiler.is_compiling():
+        return _Widened.apply(queries, keys, values, mask if mask is None else additive(mask))
     grouped = queries.shape[1] != keys.shape[1]
+    mask = mask.to(queries.dtype) if mask is not None and mask.is_floating_point() else mask
     return F.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, is_causal=mask is None, enable_gqa=grouped
     )
+
+
+def _is_widened(queries: Tensor, keys: Tensor) -> bool:
+    return queries.is_cpu and queries.dtype != torch.float32 and keys.shape[2] <= MOST_WIDENED_KEYS
+
+
+def mask_dtype(queries: Tensor) -> torch.dtype:
+    return torch.float32 if queries.is_cpu else queries.dtype
+
+
+def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """What is added to the scores, from whether each is seen."""
+    if mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
+
+
+class _Widened(Function):
+    """A CPU's fused kernel in fp32, keeping half precision for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        wide = (part.float() for part in (queries, keys, values))
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+        mixed, log_sums = kernel(*wide, 0.0, mask is None, attn_mask=mask)
+        mixed = mixed.to(queries.dtype)
+        ctx.save_for_backward(queries, keys, values, mixed, log_sums, mask)
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        *saved, mask = ctx.saved_tensors
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        grads = kernel(*(part.float() for part in (grad, *saved)), 0.0, mask is None, attn_mask=mask)
+        return *(each.to(grad.dtype) for each in grads), None
 
 
 def _ungrouped(part: Tensor, queries: Tensor) -> Tensor:

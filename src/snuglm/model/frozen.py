@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.config.execution import CPU_PIECE, GPU_PIECE
+from snuglm.model.products import addmm, mm
 
 # With so few rows, reading the weight is all the cost, so it is used in the type it is stored in.
 FEW_ROWS = 4
@@ -80,13 +81,11 @@ class FrozenWeight:
         ):
             return self.linear(x.to(self.dtype)).to(x.dtype)
         if self.is_one_piece:
-            return F.linear(x, next(self.pieces(x.dtype, "linear"))[1])
+            return mm(x, next(self.pieces(x.dtype, "linear"))[1].T)
         out = x.new_empty(len(x), self.shape[0])
         for rows, piece in self.pieces(x.dtype, "linear"):
-            if x.is_cpu:
-                torch.mm(x, piece.T, out=out[:, rows])
-            else:  # macOS 14 would write nothing into the view.
-                out[:, rows] = x @ piece.T
+            # macOS 14 would write nothing into the view. Onto itself, a tensor is not copied.
+            out[:, rows] = mm(x, piece.T, out[:, rows] if x.is_cpu else None)
         return out
 
     def times(self, x: Tensor, total: Tensor | None = None) -> Tensor:
@@ -94,12 +93,12 @@ class FrozenWeight:
         wide: Tensor | None = None
         for number, (rows, piece) in enumerate(self.pieces(x.dtype, "times")):
             if total is None:
-                total = x[:, rows] @ piece
+                total = mm(x[:, rows], piece)
             elif number and number % NARROW_SUMS == 0 and x.dtype != torch.float32:
                 wide = total.float() if wide is None else _add(wide, total)
                 torch.mm(x[:, rows], piece, out=total)
             else:
-                total.addmm_(x[:, rows], piece)
+                total = addmm(total, x[:, rows], piece)
         assert total is not None
         return total if wide is None else total.copy_(_add(wide, total))
 
@@ -127,7 +126,7 @@ class DenseWeight(FrozenWeight):
 
     def linear(self, x: Tensor) -> Tensor:
         whole = x.dtype == self.dtype and (self.is_one_piece or torch.is_inference_mode_enabled())
-        return F.linear(x, self.stored) if whole else super().linear(x)
+        return mm(x, self.stored.T) if whole else super().linear(x)
 
     def part(self, start: int, stop: int) -> FrozenWeight:
         return DenseWeight(self.stored[start:stop])

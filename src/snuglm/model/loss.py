@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from snuglm.model.frozen import FrozenWeight, dense, scratch
+from snuglm.model.products import mm
 
 
 class Head(NamedTuple):
@@ -53,7 +54,7 @@ def _by_tokens(
     buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
     for start in range(0, len(inputs), rows):
         chunk, places = inputs[start : start + rows], targets[start : start + rows, None]
-        scores = torch.mm(chunk, weight.T, out=buffer[: len(chunk)]).float()
+        scores = mm(chunk, weight.T, buffer[: len(chunk)]).float()
         if head.bias is not None:
             scores.add_(head.bias)
         slope = _cap(scores, head.cap)
@@ -71,7 +72,7 @@ def _by_tokens(
             grad_bias += scores.sum(0)
         # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
         error = scores.to(dtype)
-        grad_hidden[start : start + rows] = error @ weight
+        grad_hidden[start : start + rows] = mm(error, weight)
         if grad_head is not None and dtype == torch.float32:
             grad_head.addmm_(error.T, chunk)
         elif grad_head is not None:
@@ -163,7 +164,7 @@ class _RunningSoftmax:
 
     def add(self, span: slice, piece: Tensor) -> None:
         room = scratch("logits", len(self.inputs) * len(piece), piece.dtype, piece.device)
-        scores = torch.mm(self.inputs, piece.T, out=room.view(-1, len(piece))).float()
+        scores = mm(self.inputs, piece.T, room.view(-1, len(piece))).float()
         if self.head.bias is not None:
             scores.add_(self.head.bias[span])
         for at, id in enumerate(self.head.token_ids):
@@ -184,7 +185,7 @@ class _RunningSoftmax:
             scores.mul_(slope)
         self.target_row.addcmul_(piece.index_select(0, places[:, 0]), here)
         # Over the sum so far, the product is a mean of rows, which fp16 can hold.
-        mixed = scores.div_(self.total).to(piece.dtype) @ piece
+        mixed = mm(scores.div_(self.total).to(piece.dtype), piece)
         self.mean_row.mul_(shrink).addcmul_(mixed, self.total)
 
     def losses(self) -> Tensor:

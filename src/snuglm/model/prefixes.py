@@ -1,6 +1,5 @@
 """Attention over examples that share their beginnings, which the row holds once."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snuglm.config.execution import Kernels
-from snuglm.model.attention import Packing, attend, attend_fused, attend_packed
+from snuglm.model.attention import Packing, additive, attend, attend_fused, attend_packed, mask_dtype
 
 # Short branches attend in one call, behind a mask, until they have so many queries.
 BAND_QUERIES = 128
@@ -66,7 +65,7 @@ class Prefixes:
             mixed = attend_packed(_select(q, self._gathered), k, v, self._packing, window, kernels)
             return _select(mixed, self._own)
         if window not in self._masks:
-            self._masks[window] = [self._mask(band, window, q.dtype) for band in self._bands]
+            self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
         reach = [len(band.keys) for band in self._bands]
         queries = q.split([band.queries for band in self._bands], dim=2)
         outputs = [
@@ -87,9 +86,7 @@ class Prefixes:
         seen = on_path.repeat([branch.own for branch in band.branches], axis=0) & (keys <= queries)
         if window:
             seen &= keys > queries - window
-        return torch.zeros(seen.shape, dtype=dtype, device=self.device).masked_fill_(
-            self._sent(~seen), -math.inf
-        )
+        return additive(self._sent(seen), dtype)
 
 
 def _in_bands(branches: Sequence[Branch]) -> list[_Band]:

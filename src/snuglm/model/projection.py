@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snuglm.model.frozen import DenseWeight, FrozenWeight
+from snuglm.model.products import addmm, mm, summed_outer
 
 
 class Weights(NamedTuple):
@@ -35,7 +36,7 @@ class Projection(nn.Module):
 
 def project(x: Tensor, weights: Weights) -> Tensor:
     weight, bias, lora_a, lora_b, scale = weights
-    out = F.linear(x, weight.to(x.dtype)) if isinstance(weight, Tensor) else weight.linear(x)
+    out = mm(x, weight.to(x.dtype).T) if isinstance(weight, Tensor) else weight.linear(x)
     if bias is not None:
         out += bias
     if scale and lora_a is not None and lora_b is not None:
@@ -51,16 +52,16 @@ def project_backward(
     if isinstance(weight, FrozenWeight):
         grad_x = weight.times(grad, grad_x)
     else:
-        grad_x = grad @ weight.to(x.dtype) if grad_x is None else grad_x.addmm_(grad, weight.to(x.dtype))
+        grad_x = mm(grad, weight.to(x.dtype)) if grad_x is None else addmm(grad_x, grad, weight.to(x.dtype))
     grads: list[Tensor | None] = [None] * len(weights)
     if needed[0] and isinstance(weight, Tensor):
-        grads[0] = (grad.T @ x).to(weight.dtype)
+        grads[0] = summed_outer(grad, x).to(weight.dtype)
     if needed[1] and bias is not None:
         grads[1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
     if lora_a is not None and lora_b is not None:
         down = lora_a.to(x.dtype)
-        grad_low = (grad @ lora_b.to(x.dtype)).mul_(scale)
+        grad_low = mm(grad, lora_b.to(x.dtype)).mul_(scale)
         grad_x.addmm_(grad_low, down)
-        grads[2] = (grad_low.T @ x).to(lora_a.dtype)
-        grads[3] = (grad.T @ F.linear(x, down).mul_(scale)).to(lora_b.dtype)
+        grads[2] = summed_outer(grad_low, x).to(lora_a.dtype)
+        grads[3] = summed_outer(grad, F.linear(x, down).mul_(scale)).to(lora_b.dtype)
     return grad_x, grads

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.config.execution import Kernels
-from snuglm.model.attention import KVCache
+from snuglm.model.attention import MOST_WIDENED_KEYS, KVCache
 from snuglm.model.caches import Caches, Piece
 from snuglm.model.shapes import size_above, size_below
 
@@ -167,12 +167,14 @@ class Together:
         places = self.rows[: self.singles], self.positions[: self.singles]
         keys.transpose(1, 2).index_put_(places, k)
         values.transpose(1, 2).index_put_(places, v)
+        # A CPU is faster in fp32, even with the keys to widen, while they are few.
+        dtype = torch.float32 if q.is_cpu and keys.shape[2] <= MOST_WIDENED_KEYS else q.dtype
         if window not in self.masks:
-            self.masks[window] = [self._mask(band, window, q.dtype) for band in self.bands]
+            self.masks[window] = [self._mask(band, window, dtype) for band in self.bands]
         # The heads of a group stand in as positions.
-        folded, mixed = q.unflatten(1, (k.shape[1], -1)), []
+        folded, mixed = q.to(dtype).unflatten(1, (k.shape[1], -1)), []
         for band, (reach, mask) in zip(self.bands, self.masks[window], strict=True):
-            seen = keys[band.rows, :, reach], values[band.rows, :, reach]
+            seen = keys[band.rows, :, reach].to(dtype), values[band.rows, :, reach].to(dtype)
             found = F.scaled_dot_product_attention(folded[band.queries], *seen, attn_mask=mask)
             mixed.append(found if band.wanted is None else found.index_select(0, band.wanted))
-        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).flatten(1, 2)
+        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).flatten(1, 2).to(q.dtype)

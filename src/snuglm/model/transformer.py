@@ -5,7 +5,7 @@ The residual stream is fp32 and flat, (tokens, width); matrix products run in `T
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class BlockInputs:
     kernels: Kernels
     packing: Packing | Prefixes | None = None
     cache: KVCache | Together | None = None
+    where: Tensor | None = None  # For the last block: of the other tokens it needs only keys and values.
 
 
 class Gain(nn.Module):
@@ -88,6 +89,7 @@ class Block(nn.Module):
     def compute(self, x: Tensor, inputs: BlockInputs, masks: list[Tensor]) -> Tensor:
         ops: Any = plain if torch.compiler.is_compiling() else lean
         branch = self._attention(ops, x, inputs)
+        x = x if inputs.where is None else x.index_select(0, inputs.where)
         x = torch.addcmul(x, branch, masks[0]) if masks else x + branch
         branch = self._feed_forward(ops, x, inputs)
         return torch.addcmul(x, branch, masks[1]) if masks else x + branch
@@ -109,7 +111,9 @@ class Block(nn.Module):
             mixed = attend_packed(q, k, v, inputs.packing, self.window, kernels)
         else:
             mixed = attend(q, k, v, self.window, kernels)
-        return ops.linear(mixed.transpose(1, 2).reshape(len(x), -1), attn.o_proj.weights())
+        mixed = mixed.transpose(1, 2).reshape(len(x), -1)
+        mixed = mixed if inputs.where is None else mixed.index_select(0, inputs.where)
+        return ops.linear(mixed, attn.o_proj.weights())
 
     def _feed_forward(self, ops: Any, x: Tensor, inputs: BlockInputs) -> Tensor:
         weights = [self.mlp.gate_proj.weights(), self.mlp.up_proj.weights()]
@@ -180,6 +184,8 @@ class Transformer(CausalLM):
         for block in self.blocks:
             sites = (2 * block.index, 2 * block.index + 1)
             masks = [dropout.mask(noise, site) for site in sites] if dropout and noise is not None else []
+            if block.index == self.spec.layers - 1 and not (masks or self.compiled):
+                inputs, where = replace(inputs, where=where), None
             x = block(x, inputs, masks, block.index < self.recomputed_blocks, self.compiled)
         if isinstance(cache, KVCache):
             cache.length += tokens.shape[1]

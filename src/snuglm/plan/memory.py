@@ -67,7 +67,7 @@ def predict(
     gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
     if execution.nproc > 1 and not execution.shard:
         gradients += trained  # DDP's buckets.
-    keeps_freed = policy.keeps_freed_memory(spec, recipe, execution)
+    keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
     slack = policy.allocator_slack(hardware, keeps_freed, execution.accumulation(recipe.batch_size) > 1)
     workspace += slack * (gradients + activations + workspace)
     runtime = policy.process_bytes(spec, hardware, execution.precision, execution.compile, execution.nproc)

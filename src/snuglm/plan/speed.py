@@ -99,7 +99,7 @@ class SpeedModel:
         if recipe.frozen_dtype not in BYTES:
             weights += spec.matmul_parameters * DECODING_TRAFFIC * count * _uses(spec, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
-        if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution):
+        if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
             seconds += tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp) / PAGE_FAULT_RATE
         return seconds
 
@@ -160,7 +160,7 @@ def measure(
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
     # Any limit makes the stand-in return freed memory, as the model itself will.
-    limit = None if keeps_freed_memory(spec, recipe, execution) else hardware.total_memory
+    limit = None if keeps_freed_memory(spec, recipe, execution, hardware) else hardware.total_memory
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"

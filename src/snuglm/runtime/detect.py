@@ -46,9 +46,12 @@ def _cpu() -> Hardware:
     # Only oneDNN uses those instructions, and some builds, Apple's among them, lack it.
     has_bf16 = has_bf16 and torch.backends.mkldnn.is_available()
     total, available = host.host_memory()
+    name = str(features.get("cpu_name") or platform.processor() or platform.machine())
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return Hardware(
         kind="cpu",
-        name=str(features.get("cpu_name") or platform.processor() or platform.machine()),
+        name=name,
+        slow_blas=has_both and "AMD" in name and bool(features.get("avx512_f")),
         count=1,
         memory=min(total, available + host.resident_sizes()[0]),
         total_memory=total,

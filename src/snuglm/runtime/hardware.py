@@ -18,6 +18,8 @@ class Hardware:
     threads: int = 1
     host_memory: int = 12 * 2**30  # What is free of it. For a card that is not here, that of a 16 GB machine.
     fp64: bool = True
+    # Whether oneDNN is far faster at fp32 products than BLAS: MKL leaves AVX-512 unused on AMD's processors.
+    slow_blas: bool = False
     collectives: bool = True  # Whether this PyTorch has the maker's library for several GPUs, such as NCCL.
     # PyTorch's index of the GPU for each process. The first `count` are alike; the rest only serve --nproc.
     indices: tuple[int, ...] = ()

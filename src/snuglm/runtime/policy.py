@@ -177,14 +177,17 @@ def muon_stack_elements(hardware: Hardware, trained: int, in_backward: bool) -> 
     return 2**20 if hardware.is_cpu else bucket_elements(hardware, trained, in_backward)
 
 
-def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
-    """Whether a CPU step holds on to the memory it frees.
+def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> bool:
+    """Whether a CPU step holds on to the memory it frees, which it does where there is plenty.
 
-    That saves a small model a sixth of its time in page faults, and wastes a third or more of what it takes.
+    That saves a sixth of its time or more in page faults, and wastes a third or more of what it takes.
     """
     tokens = execution.rows(recipe.batch_size) * recipe.context
-    allocated = 4 * (spec.parameters + tokens * spec.layers * (8 * spec.width + 2 * spec.mlp))
-    return execution.memory_limit is None and allocated <= 300 * MIB
+    weights = spec.parameters * (FROZEN_BYTES[recipe.frozen_dtype] if recipe.adapter else 16)
+    allocated = weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
+    saves_memory = execution.memory_limit or execution.recompute_layers or execution.in_backward
+    plenty = 0 if saves_memory or execution.offload != "none" else hardware.total_memory / 4 / execution.nproc
+    return execution.memory_limit is None and allocated <= max(300 * MIB, plenty)
 
 
 def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool) -> float:
