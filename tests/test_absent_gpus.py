@@ -19,7 +19,11 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.events import silent
 from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
+from snuglm.engine.objectives import Objective
 from snuglm.infer import loading
+from snuglm.infer.rollouts import roll_out
+from snuglm.methods.dpo import DpoLoss, sides
+from snuglm.methods.grpo import GrpoLoss, Rollout
 from snuglm.model import nf4
 from snuglm.runtime import policy
 from snuglm.store.tensors import StoredTensor
@@ -72,7 +76,15 @@ def gemma():
     return read_spec({"model_type": "gemma3_text", "head_dim": 128} | sizes | kinds, "config.json", silent)
 
 
-def engine_on(hardware, spec=SMALL, recompute_layers=0, in_backward=False, offload="none", **recipe):
+def engine_on(
+    hardware,
+    spec=SMALL,
+    recompute_layers=0,
+    in_backward=False,
+    offload="none",
+    objective=None,
+    **recipe,
+):
     spec = spec() if callable(spec) else spec
     # A wrapped model's half precision is autocast's, which the meta device lacks.
     precision = "fp32" if spec.foreign else policy.precision(hardware)[0]
@@ -81,7 +93,15 @@ def engine_on(hardware, spec=SMALL, recompute_layers=0, in_backward=False, offlo
     )
     recipe = Recipe(4, SMALL.context, steps=10, **recipe)
     nothing = torch.empty((), device="meta")
-    return Engine(spec, recipe, execution, hardware, weights=lambda name: nothing, base=absent_model(spec))
+    return Engine(
+        spec,
+        recipe,
+        execution,
+        hardware,
+        weights=lambda name: nothing,
+        base=absent_model(spec),
+        objective=objective or Objective(),
+    )
 
 
 def conversations(lengths):
@@ -112,7 +132,19 @@ def adapting(spec=TWO_PIECES, **settings):
     return training(CHATS[:2], spec=spec, optimizer="adamw", lora_rank=16, **settings)
 
 
+def rolling_out(hardware):
+    engine = engine_on(hardware, optimizer="adamw", lora_rank=16)
+    tokenizer, prompts = (
+        SimpleNamespace(token_bytes=lambda token: b"a"),
+        [([1] * 40, seed) for seed in range(4)],
+    )
+    return lambda: roll_out(engine.model, engine.device, tokenizer, prompts, (), 2, 64, 4)
+
+
 TEXT, CHATS = [Example(np.zeros(513, np.int32))] * 4, conversations((300, 290, 280, 270))
+PAIRS = sides(CHATS, [-1.0] * 4, 0.5)
+ROLLOUTS = [Rollout(each.tokens, each.trained, 0.5, np.zeros(each.targets)) for each in CHATS]
+LORA = {"optimizer": "adamw", "lora_rank": 16}
 # By name: what makes the call to guard for a card, and the most operations that it may launch.
 PATHS = {
     "pretraining": (training(TEXT, dropout=0.1, negatives=4096), 1050),
@@ -120,6 +152,10 @@ PATHS = {
     "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1100),
     "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
+    "DPO": (training(PAIRS, objective=DpoLoss(0.1), **LORA), 1100),
+    "DPO of every weight": (training(PAIRS, objective=DpoLoss(0.1), optimizer="adamw"), 1100),
+    "GRPO": (training(ROLLOUTS, objective=GrpoLoss(0.1), **LORA), 1100),
+    "rollouts": (rolling_out, 1100),
 }
 FROZEN_PATHS = {
     "NF4": (adapting(base_dtype="nf4", lora_token_ids=(5, 39999)), 550),
@@ -129,7 +165,12 @@ FROZEN_PATHS = {
     "decoding streamed NF4": (functools.partial(decoding, dtype="nf4", offload="disk"), 320),
 }
 # To read only the rows it needs of a streamed embedding, the host takes back the tokens of each pass.
-READINGS = {"streaming from the host": 1, "streaming NF4 from disk": 1, "decoding streamed NF4": 3}
+READINGS = {
+    "streaming from the host": 1,
+    "streaming NF4 from disk": 1,
+    "decoding streamed NF4": 3,
+    "rollouts": 3,
+}
 
 
 @pytest.mark.parametrize(

@@ -392,9 +392,7 @@ class Grpo(TuneSft):
             "equal_groups": count(lambda row: 1 - row["useful_groups"], recipe.batch_size // size),
         }
         if judged.rollouts["equal_groups"] == judged.rollouts["groups"]:
-            judged.warnings.append(
-                "There was no signal to learn from: the rewards within each group were equal."
-            )
+            judged.warnings.append("There was no signal to learn from: every group had equal rewards.")
         if judged.verdict.word == "better" or judged.verdict.too_few:
             return judged
         if judged.rollouts["equal_groups"] > 0.8 * judged.rollouts["groups"]:

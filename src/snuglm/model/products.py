@@ -17,7 +17,10 @@ def use_onednn(for_fp32: bool) -> None:
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    return _onednn and a.is_cpu and a.dtype == torch.float32 and a.numel() * b.shape[1] >= SMALLEST
+    if not (_onednn and a.is_cpu and a.dtype == torch.float32 and a.numel() * b.shape[1] >= SMALLEST):
+        return False
+    # With gaps in the second factor, it falls back to a kernel that is hundreds of times slower.
+    return b.is_contiguous() or b.T.is_contiguous()
 
 
 def mm(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
@@ -37,7 +40,7 @@ def addmm(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def summed_outer(a: Tensor, b: Tensor) -> Tensor:
     """a.T @ b: a weight's gradient. A CPU is faster with the narrower factor first."""
     narrow, wide = sorted((a.shape[1], b.shape[1]))
-    turned = _suits_onednn(a.T, b) and wide >= SHORTEST_TURNED and narrow * wide <= LARGEST_TURNED
+    turned = _suits_onednn(a.T, b) and a.is_contiguous() and wide >= SHORTEST_TURNED and narrow * wide <= LARGEST_TURNED
     product = mm if turned else torch.mm
     if a.is_cpu and a.shape[1] == wide > narrow and (turned or 16 * narrow <= wide <= 2**14):
         return product(b.T, a).T.contiguous()

@@ -197,7 +197,8 @@ class Fitter:
         elif given or in_backward:
             yield recipe.batch_size, min(given or share, share)
         else:
-            most = max(1, policy.micro_batch_tokens(self.machine.hardware) // recipe.context)
+            ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
+            most = max(1, policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context)
             # Evened out, so that the last pass is not a small one.
             even = (math.ceil(share / math.ceil(share / rows)) for rows in _halvings(min(share, most)))
             yield from ((recipe.batch_size, rows) for rows in even)

@@ -78,9 +78,11 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
     )
 
 
-def micro_batch_tokens(hardware: Hardware) -> int:
-    """Beyond this a larger micro-batch costs memory and gains no speed."""
-    return 2048 if hardware.is_cpu else 8192 if hardware.kind == "mps" else 65536
+def micro_batch_tokens(hardware: Hardware, frozen: bool = False) -> int:
+    """Beyond this a pass costs memory and gains no speed. It is less where weights lie ready and `frozen`."""
+    if hardware.is_cpu:
+        return 768 if frozen else 2048
+    return 8192 if hardware.kind == "mps" else 65536
 
 
 def rollouts_at_once(hardware: Hardware, recipe: Recipe, execution: Execution) -> int:

@@ -1,0 +1,60 @@
+"""Examples that begin alike are computed once, and get what transformers gives each alone."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from frozen_support import write_model
+
+from snuglm.config.execution import Kernels
+from snuglm.data.batches import Example
+from snuglm.engine.microbatch import PassLimits, split_batch
+from snuglm.model import prefixes
+from snuglm.model.weights import empty_model, materialise
+from snuglm.runtime.group import Group
+from snuglm.weights.locate import open_model
+
+CPU = torch.device("cpu")
+
+
+def tree(draw):
+    """Each example begins with some of an earlier one: none of it, a part, or all."""
+    rows = [[draw.randrange(300) for _ in range(30)]]
+    for _ in range(7):
+        start = draw.choice(rows)[: draw.choice((0, 12, 20, 99))]
+        rows.append(start + [draw.randrange(300) for _ in range(draw.choice((0, 3, 25)) or 2 * (not start))])
+    return [Example(np.array(row), np.arange(len(row)) >= draw.randrange(1, len(row))) for row in rows]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_losses_and_gradients_are_those_of_each_example_alone(tmp_path, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(prefixes, "BAND_QUERIES", draw.choice((1, 40, 128)))
+    theirs = write_model(tmp_path, draw.choice(("qwen3-windowed", "llama")), torch.float32).requires_grad_()
+    stored, examples = open_model(str(tmp_path)), tree(draw)
+    # Without a GPU's kernel for packed examples, its way attends to one at a time.
+    ours = empty_model(stored.spec, Kernels(packed_attention="absent" if seed % 2 else None), torch.float32)
+    materialise(ours, CPU)
+    for name, parameter in ours.named_parameters():
+        parameter.data.copy_(stored.weight(name))
+    parts = split_batch(examples, PassLimits.of(ours, draw.choice((2, 8)), 100), Group(), CPU)
+    assert sum(part.tokens.numel() for part in parts) < sum(len(each.tokens) - 1 for each in examples)
+    for part in parts:
+        found, weights = part.sums(part.log_probs(ours)), torch.rand(len(part.examples))
+        (found @ weights).backward()
+        for example, total, weight in zip(part.examples, found, weights, strict=True):
+            ids = torch.from_numpy(example.tokens)
+            each = theirs(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+            (weight * each[example.trained[1:]].sum()).backward()
+            assert total.item() == pytest.approx(each[example.trained[1:]].sum().item(), rel=1e-5)
+    for name, parameter in ours.named_parameters():
+        wanted = theirs.get_parameter(name).grad
+        assert (parameter.grad - wanted).norm() < 1e-4 * wanted.norm(), name
+
+
+def test_a_long_shared_beginning_lets_a_pass_hold_more_examples():
+    rows = [np.array([*range(200), *[at] * 10]) for at in range(8)]
+    examples = [Example(row, np.arange(210) > 204) for row in rows]
+    (part,) = split_batch(examples, PassLimits(2, 210, shared_cost=1 / 16), Group(), CPU)
+    assert part.tokens.numel() == 200 + 8 * 9
