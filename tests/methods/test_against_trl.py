@@ -112,7 +112,11 @@ def test_dpo(chat_model, last_step, tmp_path, flags, beta, likelihood):
 
 @pytest.mark.parametrize(
     ("flags", "options"),
-    [([], {}), (["--beta", 0.2, "--micro-batch", 2], {"beta": 0.2}), (["--full"], {})],
+    [
+        ([], {}),
+        (["--beta", 0.2, "--temperature", 1.3, "--micro-batch", 2], {"beta": 0.2, "temperature": 1.3}),
+        (["--full"], {}),
+    ],
 )
 def test_grpo(chat_model, last_step, tmp_path, flags, options):
     prompts, rewards = write_prompts(tmp_path)

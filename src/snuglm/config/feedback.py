@@ -32,6 +32,9 @@ class Feedback:
     group_size: int | None = setting(
         None, f"Replies to each prompt, which are compared. Default: {GROUP_SIZE}.", minimum=2, maximum=1024
     )
+    temperature: float | None = setting(
+        None, "For grpo: how freely replies are drawn. Default: 1.", metavar="T", minimum=0.05, maximum=5
+    )
     mask_truncated: bool | None = setting(None, "Do not learn from replies that --max-tokens cut short.")
     reward_changed: bool = setting(False, "Go on although the file of a reward has changed.")
 

@@ -152,14 +152,14 @@ class Engine:
         return float(self.group.sum(total))
 
     @torch.no_grad()
-    def log_probs(self, examples: Sequence[Example]) -> list[np.ndarray]:
+    def log_probs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[np.ndarray]:
         """Of each example's targets. The processes share the work, and all get the whole result."""
         examples = [copy.copy(example) for example in examples]  # Told apart by identity.
         ends = np.cumsum([example.targets for example in examples])
         starts = {id(example): end - example.targets for example, end in zip(examples, ends, strict=True)}
         whole = torch.zeros(int(ends[-1]))
         for part in split_batch(examples, self._limits, self.group, self.device):
-            found = self.model(part.log_probs).cpu()
+            found = self.model(part.log_probs, temperature).cpu()
             for example in filter(lambda each: each.targets, part.examples):
                 whole[starts[id(example)] :][: example.targets] = found[: example.targets]
                 found = found[example.targets :]

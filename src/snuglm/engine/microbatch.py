@@ -42,9 +42,9 @@ class MicroBatch:
         layout: dict[str, Any] = {"branches": self.branches} if self.branches else {"lengths": self.lengths}
         return model.hidden(self.tokens, noise=self.noise, where=self.where, **layout)
 
-    def log_probs(self, model: CausalLM) -> Tensor:
+    def log_probs(self, model: CausalLM, temperature: float = 1.0) -> Tensor:
         """One for each target."""
-        return model.log_probs(self.hidden(model), self.targets)
+        return model.log_probs(self.hidden(model), self.targets, temperature)
 
     def floats(self, numbers: Sequence[float] | np.ndarray) -> Tensor:
         """On the pass's device, without waiting for it."""

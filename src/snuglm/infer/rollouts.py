@@ -23,6 +23,7 @@ def roll_out(
     max_tokens: int,
     context: int,
     at_once: int,
+    temperature: float = 1.0,
 ) -> list[Request]:
     """A reply to each prompt and its seed. Equal prompts that follow each other are read once.
 
@@ -32,7 +33,7 @@ def roll_out(
     requests = (
         Request(
             prompt,
-            Unfiltered(Sampling(min(max_tokens, context - len(prompt)), seed=seed)),
+            Unfiltered(Sampling(min(max_tokens, context - len(prompt)), temperature, seed=seed)),
             stop_ids,
             tokenizer,
         )

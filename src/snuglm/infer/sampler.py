@@ -52,7 +52,7 @@ class Sampler:
 
 
 class Unfiltered(Sampler):
-    """Draws by the model's own probabilities, as learning from the draws needs. It sorts nothing."""
+    """Draws from the whole vocabulary, as learning from the draws needs. It sorts nothing."""
 
     def quantile(self) -> float:
         return float(torch.rand((), generator=self.generator))
@@ -69,7 +69,10 @@ def choose(logits: Tensor, choices: Sequence[Choice]) -> list[int | None]:
     unfiltered = [choice.sampler for choice in choices if isinstance(choice.sampler, Unfiltered)]
     if unfiltered:
         assert len(unfiltered) == len(choices)
-        return _at_quantiles(logits, [sampler.quantile() for sampler in unfiltered])
+        return _at_quantiles(
+            logits / unfiltered[0].sampling.value("temperature"),
+            [sampler.quantile() for sampler in unfiltered],
+        )
     chosen: list[int | None] = [None] * len(choices)
     for rows, scores, tokens in candidates(logits, choices):
         scores, tokens = scores.cpu(), tokens.cpu()

@@ -66,6 +66,7 @@ class GrpoLoss(Objective):
     """Each batch is used once, by the weights that drew it. So every ratio is 1, and none is ever clipped."""
 
     beta: float
+    temperature: float = 1.0
 
     def needed(self, examples: Sequence[Any]) -> Sequence[Example]:
         useful = [each for each in examples if each.targets and (each.advantage or self.beta)]
@@ -73,7 +74,7 @@ class GrpoLoss(Objective):
 
     def loss(self, model: "CausalLM", part: "MicroBatch") -> "Tensor":
         rollouts: Any = part.examples
-        log_probs = part.log_probs(model)
+        log_probs = part.log_probs(model, self.temperature)
         losses = part.for_targets([-each.advantage for each in rollouts])
         if self.beta:
             gap = part.for_targets([each.reference[: each.targets] for each in rollouts]) - log_probs
@@ -123,7 +124,7 @@ class Rollouts(BatchSource):
         if not self.method.setting("beta"):
             return list(rollouts)
         with self.engine.model.without_adapter():
-            references = self.engine.log_probs(rollouts)
+            references = self.engine.log_probs(rollouts, self.method.setting("temperature"))
         return [replace(each, reference=found) for each, found in zip(rollouts, references, strict=True)]
 
     def _draw(self, step: int) -> tuple[list[Question], list[Reply], np.ndarray]:
@@ -153,7 +154,7 @@ class Rollouts(BatchSource):
         engine, recipe = self.engine, self.recipe
         prompts = [(asked[at].prompt or [], derive(recipe.seed, "rollout", step, at)) for at in own]
         at_once = policy.rollouts_at_once(engine.hardware, recipe, engine.execution)
-        limits = recipe.max_tokens or 1, engine.recipe.context, at_once
+        limits = recipe.max_tokens or 1, engine.recipe.context, at_once, self.method.setting("temperature")
         requests = roll_out(engine.model, engine.device, self.tokenizer, prompts, self.stop_ids, *limits)
         return [
             Reply(
@@ -214,7 +215,7 @@ class Grpo(TuneSft):
     unit, validates = "replies", False
     can_shard = False  # Each process decodes for as long as its own replies go on.
     feedback_defaults = (
-        *(("beta", 0.0), ("mask_truncated", False)),
+        *(("beta", 0.0), ("temperature", 1.0), ("mask_truncated", False)),
         *(("reward", None), ("reward_weights", None), ("group_size", None), ("reward_changed", None)),
     )
 
@@ -313,7 +314,7 @@ class Grpo(TuneSft):
         return f"{prompts} prompts x {recipe.group_size} replies of up to {recipe.max_tokens} tokens"
 
     def objective(self) -> Objective:
-        return GrpoLoss(self.setting("beta"))
+        return GrpoLoss(self.setting("beta"), self.setting("temperature"))
 
     def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
         return Rollouts(self, recipe, engine)
@@ -347,8 +348,8 @@ class Grpo(TuneSft):
         unexpected = [name for name in changed if was[name].removeprefix(FAILED) not in mended]
         if unexpected and not (self.job.feedback.reward_changed or position.done):
             raise UserError(
-                f"The file of the reward {unexpected[0]} has changed since {self.run.folder} was saved, at step "
-                f"{position.step:,}. Put it back as it was, or to go on with it as it is now, run:\n"
+                f"The file of the reward {unexpected[0]} has changed since {self.run.folder} was saved, at "
+                f"step {position.step:,}. Put it back as it was, or to go on with it as it is now, run:\n"
                 f"  {self.command_line({'reward_changed': True})}"
             )
         reasons = record.reasons
@@ -387,9 +388,9 @@ class Grpo(TuneSft):
 
         judged.rollouts = {
             "replies": len(rows) * recipe.batch_size,
-            "truncated": count(lambda row: row["truncated"], recipe.batch_size),
+            "truncated": count(lambda row: row.get("truncated", 0), recipe.batch_size),
             "groups": len(rows) * recipe.batch_size // size,
-            "equal_groups": count(lambda row: 1 - row["useful_groups"], recipe.batch_size // size),
+            "equal_groups": count(lambda row: 1 - row.get("useful_groups", 0), recipe.batch_size // size),
         }
         if judged.rollouts["equal_groups"] == judged.rollouts["groups"]:
             judged.warnings.append("There was no signal to learn from: every group had equal rewards.")

@@ -162,9 +162,15 @@ class CausalLM(nn.Module, ABC):
             head = Head(head.weight.index_select(0, ids), log_weights)
         return summed_loss(hidden, head, targets, self.dtype, self.kernels.loss_rows, counted)
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Of each target, and without the full logits ever existing."""
         hidden, head = self._head(hidden)
+        if temperature != 1:
+            bias = None if head.bias is None else head.bias / temperature
+            hidden, head = (
+                hidden / temperature,
+                head._replace(bias=bias, cap=head.cap and head.cap / temperature),
+            )
         return -token_losses(hidden, head, targets, self.dtype, self.kernels.loss_rows)
 
     def forward(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:

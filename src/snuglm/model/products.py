@@ -40,7 +40,12 @@ def addmm(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def summed_outer(a: Tensor, b: Tensor) -> Tensor:
     """a.T @ b: a weight's gradient. A CPU is faster with the narrower factor first."""
     narrow, wide = sorted((a.shape[1], b.shape[1]))
-    turned = _suits_onednn(a.T, b) and a.is_contiguous() and wide >= SHORTEST_TURNED and narrow * wide <= LARGEST_TURNED
+    turned = (
+        _suits_onednn(a.T, b)
+        and a.is_contiguous()
+        and wide >= SHORTEST_TURNED
+        and narrow * wide <= LARGEST_TURNED
+    )
     product = mm if turned else torch.mm
     if a.is_cpu and a.shape[1] == wide > narrow and (turned or 16 * narrow <= wide <= 2**14):
         return product(b.T, a).T.contiguous()

@@ -16,7 +16,7 @@ from snuglm.store.run import RunFolder
 Point = tuple[float, float]
 ADAPTER_FIELDS = asdict(AdapterRecipe())
 SHOWN_ROLLOUTS = 4
-FEEDBACK_FLAGS = ("beta", "likelihood_weight", "reward", "reward_weights", "mask_truncated")
+FEEDBACK_FLAGS = ("beta", "likelihood_weight", "reward", "reward_weights", "temperature", "mask_truncated")
 
 
 @dataclass(frozen=True)
