@@ -1,8 +1,10 @@
 """Showing events: a progress bar on a terminal, plain lines in a log or notebook. Both fronts use it."""
 
+import contextlib
 import os
 import sys
 import time
+from typing import Any, TextIO
 
 from rich import progress
 from rich.console import Console
@@ -13,8 +15,30 @@ from snuglm.core.events import Event, Notice, Progress, Text
 SECONDS_BETWEEN_LINES = 10
 
 
+class _Dispensable:
+    """A stream whose reader may go away, as `head` does or a terminal. The work goes on without it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except (OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write does."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def console(stderr: bool) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
+    stream: Any = _Dispensable(sys.stderr) if stderr else sys.stdout
     # Markup is off so that users' text and paths are shown as they are.
     return Console(
         file=stream,

@@ -4,6 +4,7 @@ Its work is `pipeline.jobs.run_job`, unless the module has a `run` of its own. A
 `exit_code`. Nothing here imports torch, so help is instant.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -40,17 +41,20 @@ COMMANDS = {
 
 def main() -> None:
     from snuglm.runtime.host import prepare_environment
+    from snuglm.training.stopping import stop_on_signals
 
+    _open_closed_streams()
     prepare_environment()
     # PowerShell can put a byte order mark before what it pipes.
     _set_encoding(sys.stdin, "utf-8-sig", "surrogateescape")
     _set_encoding(sys.stdout, "utf-8", "backslashreplace")
     _set_encoding(sys.stderr, "utf-8", "backslashreplace")
-    signal.signal(signal.SIGTERM, _stop)
+    stop_on_signals()
     status = run(sys.argv[1:])
     if status > 128:
         # At once: a normal exit would wait for compiler and upload threads.
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)
     gc.freeze()  # Spares the exit several collections over all of PyTorch's objects.
     sys.exit(status)
@@ -63,8 +67,18 @@ def _set_encoding(stream: object, encoding: str, errors: str) -> None:
         stream.reconfigure(encoding=None if stands else encoding, errors=errors)
 
 
-def _stop(number: int, frame: object) -> None:
-    raise Stopped(number)
+def _open_closed_streams() -> None:
+    """Otherwise a file of the run would get the number of one, and with it all that libraries print."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        mode = "w" if descriptor else "r"
+        setattr(sys, ("stdin", "stdout", "stderr")[descriptor], os.fdopen(descriptor, mode, encoding="utf-8"))
+    os.close(descriptor)
+
+
+def _complain(text: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal may be gone.
+        print(text, file=sys.stderr, flush=True)
 
 
 def run(arguments: list[str]) -> int:
@@ -72,10 +86,10 @@ def run(arguments: list[str]) -> int:
     try:
         return _dispatch(arguments)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _complain("Interrupted.")
         return 128 + signal.SIGINT
     except Stopped as stop:
-        print(f"Stopped by {signal.Signals(stop.signal).name}.", file=sys.stderr)
+        _complain(f"Stopped by {signal.Signals(stop.signal).name}.")
         return 128 + stop.signal
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -84,10 +98,10 @@ def run(arguments: list[str]) -> int:
         if "--debug" in arguments:
             traceback.print_exc()
         if isinstance(error, SnugError):
-            print(f"error: {error}", file=sys.stderr)
+            _complain(f"error: {error}")
             return error.exit_code
         summary = first_line(error)
-        print(f"error: {type(error).__name__}: {summary} (add --debug for the traceback)", file=sys.stderr)
+        _complain(f"error: {type(error).__name__}: {summary} (add --debug for the traceback)")
         return 1
 
 

@@ -12,6 +12,7 @@ from snuglm.training.result import TrainResult
 def figures(result: TrainResult, usable: str = "trained") -> list[tuple[str, str]]:
     cause = f" by {signal.Signals(result.signal).name}" if result.signal else ""
     state = "Done" if result.status == "done" else f"Paused{cause}"
+    state += ", but worse" if result.worse else ""
     spent = format_duration(result.elapsed_seconds)
     rows = [(state, f"step {result.step:,}, {format_count(result.tokens)} tokens, {spent}")]
     if result.val_loss is not None:

@@ -18,7 +18,9 @@ USUAL_RANKS = (16, 8, 4)
 class AdapterFlags:
     """Adapters (left out: every weight is trained, if that fits)."""
 
-    lora_rank: int | None = setting(None, "Train adapters of this rank on a frozen base.", minimum=1)
+    lora_rank: int | None = setting(
+        None, "Train adapters of this rank on a frozen base.", minimum=1, maximum=4096
+    )
     lora_alpha: float | None = setting(
         None, "An adapter counts alpha / rank times. Default: twice the rank.", metavar="A", above=0
     )

@@ -13,6 +13,7 @@ from snuglm.config.shape import Shape
 from snuglm.core.errors import UserError
 
 DEFAULT_MINUTES = 5.0
+EXTEND = "Go on from this run's model in a new run, for longer or with more data. What it held out stays so."
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,11 @@ class RunFlags:
     )
     until_step: int | None = setting(None, "Pause after this step.", minimum=1)
     stop_after: float | None = setting(
-        None, "Pause in time to be saved and uploaded within this many minutes.", metavar="MINUTES", above=0
+        None,
+        "Pause in time to be saved and uploaded within this many minutes.",
+        metavar="MINUTES",
+        above=0,
+        maximum=10**7,
     )
     hub: str | None = setting(
         None, "Keep a copy in a folder, at hf://user/repo or at a URL such as s3://.", metavar="LOCATION"
@@ -103,6 +108,7 @@ class AutoJob:
     chat: tuple[str, ...] = setting((), "Conversations to tune on after pretraining.", metavar="FILE")
     init: str | None = setting(None, "Start from this model, grown if the shape is larger.", metavar="MODEL")
     publish: str | None = setting(None, "Upload the finished export here.", metavar="LOCATION")
+    extend: Path | None = setting(None, EXTEND, metavar="RUN")
     preparing: Preparing = Preparing()
     shape: Shape = Shape()
     recipe: RecipeFlags = RecipeFlags()

@@ -48,7 +48,10 @@ class EvalJob:
     out: Path | None = setting(None, "Write every row with its reply and scores.", metavar="FILE.jsonl")
     overwrite: bool = setting(False, "Write --out although it is some other file.")
     context: int | None = setting(
-        None, "Tokens per window. Default: the model's context, halved until it fits in memory.", minimum=1
+        None,
+        "Tokens per window. Default: the model's context, halved until it fits in memory.",
+        minimum=1,
+        maximum=2**22,
     )
     scoring: Scoring = Scoring()
     fields: Fields = Fields()
@@ -107,7 +110,7 @@ class ChatJob:
     prompt: str | None = setting(None, "Answer this one message and exit.", metavar="TEXT")
     system: str | None = setting(None, "The system message.", metavar="TEXT")
     context: int | None = setting(
-        None, "Tokens to remember. Default: the model's context, up to 8192.", minimum=2
+        None, "Tokens to remember. Default: the model's context, up to 8192.", minimum=2, maximum=2**22
     )
     sampling: Sampling = Sampling()
     loading: Loading = Loading()
@@ -128,7 +131,11 @@ class ExportJob:
         None, "Type of the weights; q8_0 and q4_k_m are for GGUF. Default: as the model stores them."
     )
     max_shard_mb: float | None = setting(
-        None, "Split the weights into files of at most this size. Default: 5000.", metavar="N", above=0
+        None,
+        "Split the weights into files of at most this size. Default: 5000.",
+        metavar="N",
+        above=0,
+        maximum=10**9,
     )
     overwrite: bool = setting(False, "Write into --out although it holds another model or other files.")
 
@@ -153,7 +160,7 @@ class GrowJob:
     out: Path = setting(REQUIRED, "The folder to write the grown model to.", metavar="PATH")
     layers: int | None = setting(None, "The new number of blocks.", minimum=1, maximum=1024)
     width: int | None = setting(None, "The new width; heads and MLP follow.", minimum=2, maximum=2**17)
-    mlp: int | None = setting(None, "The new hidden size of the MLP.", minimum=1)
+    mlp: int | None = setting(None, "The new hidden size of the MLP.", minimum=1, maximum=2**20)
     overwrite: bool = setting(False, "Write into --out although it holds another model or other files.")
 
     def __post_init__(self) -> None:

@@ -13,7 +13,9 @@ from snuglm.core.errors import UserError
 @dataclass(frozen=True)
 class DoctorJob:
     device: DeviceName = setting("auto", "The device to prove; AMD GPUs are cuda too.")
-    timeout: float = setting(120.0, "Seconds after which one check counts as hung.", metavar="S", above=0)
+    timeout: float = setting(
+        120.0, "Seconds after which one check counts as hung.", metavar="S", above=0, maximum=10**6
+    )
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,15 @@ class MatmulFlags:
 class MlpFlags:
     """bench mlp (also takes --device, --precision, --batch-size 64, --steps 100, --lr 0.001, --seed 42)."""
 
-    inputs: int | None = setting(None, "Size of the input. Default: 128.", minimum=1)
-    hidden: int | None = setting(None, "Size of the hidden layer. Default: 256.", minimum=1)
-    outputs: int | None = setting(None, "Size of the output. Default: 64.", minimum=1)
+    inputs: int | None = setting(None, "Size of the input. Default: 128.", minimum=1, maximum=2**20)
+    hidden: int | None = setting(None, "Size of the hidden layer. Default: 256.", minimum=1, maximum=2**20)
+    outputs: int | None = setting(None, "Size of the output. Default: 64.", minimum=1, maximum=2**20)
     data_range: float | None = setting(None, "Inputs and targets lie within ± this. Default: 0.5.", above=0)
     weight_range: float | None = setting(None, "First weights lie within ± this. Default: 0.05.", above=0)
-    passes: int | None = setting(None, "Inference passes. Default: 1000.", minimum=1)
-    repeats: int | None = setting(None, "Timed repetitions of the whole. Default: up to 5.", minimum=1)
+    passes: int | None = setting(None, "Inference passes. Default: 1000.", minimum=1, maximum=10**9)
+    repeats: int | None = setting(
+        None, "Timed repetitions of the whole. Default: up to 5.", minimum=1, maximum=10**6
+    )
 
 
 @dataclass(frozen=True)

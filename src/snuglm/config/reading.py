@@ -55,6 +55,6 @@ class Preparing:
         None, "Use this model's tokenizer instead of training one.", metavar="MODEL"
     )
     max_mb: float | None = setting(
-        None, "Stop reading after this many megabytes of text.", metavar="N", above=0
+        None, "Stop reading after this many megabytes of text.", metavar="N", above=0, maximum=10**9
     )
     reading: Reading = Reading()

@@ -14,14 +14,19 @@ from snuglm.core.files import since_version
 class RecipeFlags:
     """What is learned (fixed once a run has begun)."""
 
-    steps: int | None = setting(None, "Train for this many optimizer steps.", minimum=1)
+    steps: int | None = setting(None, "Train for this many optimizer steps.", minimum=1, maximum=10**12)
     minutes: float | None = setting(
-        None, "Budget of the whole job, start-up included, added up over restarts.", metavar="M", above=0
+        None,
+        "Budget of the whole job, start-up included, added up over restarts.",
+        metavar="M",
+        above=0,
+        maximum=10**7,
     )
     batch_size: int | None = setting(
         None,
         "Sequences, conversations, pairs or replies per optimizer step, all devices together.",
         minimum=1,
+        maximum=2**18,
     )
     optimizer: Literal["muon", "adamw", "lion"] | None = setting(
         None, "Muon learns fastest; Lion needs the least memory."
@@ -49,6 +54,7 @@ class RecipeFlags:
         "Until the last tenth of pretraining, score a step's targets and N sampled tokens; 0 scores all.",
         metavar="N",
         minimum=0,
+        maximum=2**24,
     )
     weight_decay: float | None = setting(None, "Decoupled weight decay of the matrices.", minimum=0)
     dropout: float | None = setting(
@@ -91,6 +97,8 @@ class Recipe(AdapterRecipe):
     seed: int = 0
     priors: bool = False
     negatives: int = 0
+    # Whether short sequences are cut from the epoch's windows. In snuglm 0.1 each length had its own order.
+    cuts_windows: bool = since_version(3, False)
     # Where a step's examples are drawn from the model: how many for each prompt, and how long they may be.
     group_size: int | None = since_version(3, None)
     max_tokens: int | None = since_version(3, None)

@@ -16,5 +16,8 @@ class Scoring:
         metavar="METRIC...",
     )
     max_tokens: int | None = setting(
-        None, "Most tokens in a reply. Default: half as many again as the longest expected.", minimum=1
+        None,
+        "Most tokens in a reply. Default: half as many again as the longest expected.",
+        minimum=1,
+        maximum=2**22,
     )

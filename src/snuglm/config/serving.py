@@ -20,10 +20,16 @@ class ServeJob:
     )
     name: str | None = setting(None, "What clients call the model. Default: MODEL as given.")
     context: int | None = setting(
-        None, "Most tokens of a prompt with its reply. Default: the model's context, up to 8192.", minimum=2
+        None,
+        "Most tokens of a prompt with its reply. Default: the model's context, up to 8192.",
+        minimum=2,
+        maximum=2**22,
     )
     batch_size: int | None = setting(
-        None, "Most replies decoded at once. Default: 64, or 256 on a GPU, as memory allows.", minimum=1
+        None,
+        "Most replies decoded at once. Default: 64, or 256 on a GPU, as memory allows.",
+        minimum=1,
+        maximum=2**18,
     )
     max_queue: int = setting(256, "Most replies that are running or waiting; more get 429.", minimum=1)
     max_body: int = setting(4 * MIB, "The largest request; a larger one gets 413.", metavar="SIZE", minimum=1)

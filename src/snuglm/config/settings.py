@@ -19,6 +19,8 @@ from snuglm.core.units import parse_size
 
 T = TypeVar("T")
 REQUIRED: Any = MISSING
+# For a setting with no maximum of its own: a cap or a rate, which costs nothing for being large.
+LARGEST: dict[type, float] = {int: 2**63 - 1, float: 1e30}
 
 
 def setting(
@@ -96,8 +98,8 @@ class Setting:
             raise UserError(f"{self.label} must be at least {self.minimum}, not {value}.")
         if self.above is not None and number <= self.above:
             raise UserError(f"{self.label} must be more than {self.above}, not {value}.")
-        if self.maximum is not None and number > self.maximum:
-            raise UserError(f"{self.label} must be at most {self.maximum}, not {value}.")
+        if number > (most := LARGEST[self.kind] if self.maximum is None else self.maximum):
+            raise UserError(f"{self.label} must be at most {most}, not {value}.")
         return number
 
 

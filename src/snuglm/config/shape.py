@@ -39,8 +39,10 @@ class Shape:
     layers: int | None = setting(None, "Number of blocks.", minimum=1, maximum=1024)
     width: int | None = setting(None, "Size of the residual stream.", minimum=2, maximum=2**17)
     heads: int | None = setting(None, "Query heads.", minimum=1, maximum=4096)
-    kv_heads: int | None = setting(None, "Key and value heads; must divide --heads.", minimum=1)
-    mlp: int | None = setting(None, "Hidden size of the MLP. Default: 8/3 of the width.", minimum=1)
+    kv_heads: int | None = setting(None, "Key and value heads; must divide --heads.", minimum=1, maximum=4096)
+    mlp: int | None = setting(
+        None, "Hidden size of the MLP. Default: 8/3 of the width.", minimum=1, maximum=2**20
+    )
     context: int | None = setting(None, "Tokens per sequence.", minimum=2, maximum=2**22)
     window_pattern: str | None = setting(
         None,

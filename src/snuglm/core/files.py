@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from snuglm.core.errors import SnugError, UserError
 
 T = TypeVar("T")
 PARTIAL = ".snug-partial-"
+SEAL = "content_sha256"  # snuglm 0.1 wrote none.
 # Windows' errors for a file that another program has open, as a virus scanner has every new one:
 # access denied, sharing violation, lock violation, and a folder whose files are not gone yet.
 HELD = (5, 32, 33, 145)
@@ -28,6 +30,10 @@ PATIENT_SECONDS, BRIEF_SECONDS = 30.0, 1.0
 
 class Damaged(SnugError):
     """A stored file is missing, cut short or altered."""
+
+
+class DamagedData(Damaged):
+    """Prepared data is damaged. A run that finds this out saves before it stops."""
 
 
 def since_version(version: int, default: Any) -> Any:
@@ -90,6 +96,14 @@ def _once_released(action: Callable[[], object], seconds: float) -> None:
 def rename(source: Path | str, target: Path, seconds: float = PATIENT_SECONDS) -> None:
     """`os.replace`, waiting while another program holds either file."""
     _once_released(lambda: os.replace(source, target), seconds)
+
+
+def set_aside(path: Path) -> Path:
+    """It may be somebody's edit, so it is kept."""
+    names = (path.with_name(f".{path.name}.damaged-{number}") for number in itertools.count(1))
+    target = next(name for name in names if not name.exists())
+    rename(path, target)
+    return target
 
 
 def delete(file: Path) -> None:
@@ -177,9 +191,14 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
-def write_versioned(path: Path, kind: str, version: int, content: Any) -> None:
-    """Write a dataclass or mapping as JSON, headed by `format: snuglm-KIND` and `version`."""
-    record = {"format": f"snuglm-{kind}", "version": version} | to_plain(content)
+def write_versioned(path: Path, kind: str, version: int, content: Any, sealed: bool = True) -> None:
+    """Write a dataclass or mapping as JSON, headed by `format: snuglm-KIND` and `version`.
+
+    It is `sealed` with a checksum, unless it has one of its own.
+    """
+    plain = to_plain(content)
+    seal = {SEAL: sha256_of_json(json.loads(json.dumps(plain)))} if sealed else {}
+    record = {"format": f"snuglm-{kind}", "version": version} | plain | seal
     write_text(path, json.dumps(record, indent=1) + "\n")
 
 
@@ -188,7 +207,7 @@ def parse_versioned(raw: bytes, place: object, kind: str, newest: int) -> dict[s
     try:
         record = json.loads(raw)
         found, version = record.pop("format"), int(record.pop("version"))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise Damaged(f"{place} is damaged or is not a snuglm {kind} file.") from error
     if found != f"snuglm-{kind}":
         raise Damaged(f"{place} is not a snuglm {kind} file.")
@@ -197,6 +216,8 @@ def parse_versioned(raw: bytes, place: object, kind: str, newest: int) -> dict[s
             f"{place} has {kind} format version {version}, from a newer snuglm; "
             f"this one reads up to version {newest}. Upgrade snuglm."
         )
+    if SEAL in record and record.pop(SEAL) != sha256_of_json(record):
+        raise Damaged(f"{place} is damaged or was edited: it does not match its checksum.")
     return record
 
 

@@ -24,6 +24,7 @@ from snuglm.engine.build import build_model
 from snuglm.engine.microbatch import MicroBatch, PassLimits, split_batch
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
+from snuglm.engine.subtotals import Subtotals
 from snuglm.model.weights import WeightSource
 from snuglm.optim.base import Optimizer, Update, local
 from snuglm.optim.scaler import LossScaler
@@ -111,7 +112,9 @@ class Engine:
         # DDP and FSDP2 average over the processes, and the whole batch's count is the one divisor.
         weight = self.scaler.scale * (self.group.size / batch.divisor)
         total = torch.zeros((), device=self.device)
-        for part in batch.parts:
+        subtotals = Subtotals(self.parameters.values(), len(batch.parts))
+        for done, part in enumerate(batch.parts):
+            subtotals.before_pass(done)
             with parallel.syncing(self._forward, last=part is batch.parts[-1]):
                 with self.phase("forward"):
                     loss = self._forward(self.objective.loss, part)
@@ -192,6 +195,12 @@ class Engine:
                 )
         for name, own in self.method_state.items():
             parallel.fill(own, own.shape, functools.partial(read, METHOD + name, own), self.group, False)
+
+    def misfit(self, checkpoint: Checkpoint) -> str | None:
+        """A tensor that the checkpoint and the model do not both have, in one shape."""
+        own = {name: tuple(shape) for name, _, shape in self._saved_tensors() if not name.startswith(STATE)}
+        saved = {name: tensor.shape for name, tensor in checkpoint.stored_tensors().items()}
+        return min((name for name, _ in own.items() ^ saved.items()), default=None)
 
     def _saved_tensors(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
         """Each with this process's part of it, and the shape of the whole."""

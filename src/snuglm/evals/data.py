@@ -9,7 +9,7 @@ from typing import Any
 from snuglm.config.command_line import as_flags, quoted
 from snuglm.config.model_jobs import EvalJob
 from snuglm.config.settings import given_values
-from snuglm.core.errors import UserError
+from snuglm.core.errors import ELSEWHERE, UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import to_plain, written_aside
 from snuglm.data.chat.batches import default_context
@@ -108,7 +108,7 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
     if not is_ours:
         raise UserError(
             f"{out} exists and `snug eval` did not write it. Choose another --out, or add --overwrite."
-        )
+        ).advising("write it elsewhere", out=ELSEWHERE)
 
 
 def write_replies(out: Path, result: Scored, against: Scored | None = None, name: str = "against") -> None:

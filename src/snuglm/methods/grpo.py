@@ -45,6 +45,7 @@ LEAST_DEVIATION = 1e-4
 # A reward is said to give no signal after so many batches without any.
 BATCHES_TRIED = 3
 SHOWN_CHARACTERS = 300
+FEWER_ENDED = 0.15
 # Before the checksum of a reward's file, once it has failed and is expected to be mended.
 FAILED = "failed:"
 
@@ -349,9 +350,8 @@ class Grpo(TuneSft):
         if unexpected and not (self.job.feedback.reward_changed or position.done):
             raise UserError(
                 f"The file of the reward {unexpected[0]} has changed since {self.run.folder} was saved, at "
-                f"step {position.step:,}. Put it back as it was, or to go on with it as it is now, run:\n"
-                f"  {self.command_line({'reward_changed': True})}"
-            )
+                f"step {position.step:,}. Put it back as it was."
+            ).advising("go on with it as it is now", reward_changed=True)
         reasons = record.reasons
         if changed:
             note = f"{', '.join(changed)} changed after step {position.step:,}"
@@ -360,10 +360,10 @@ class Grpo(TuneSft):
         return replace(record, learning_flags=record.learning_flags | {"reward_files": now}, reasons=reasons)
 
     def expect_mending(self, name: str) -> None:
-        record = self.run.record()
-        files = record.learning_flags["reward_files"]
+        """In place, since the loop writes the same record with its next checkpoint."""
+        files = self.record.learning_flags["reward_files"]
         files[name] = FAILED + files[name].removeprefix(FAILED)
-        self.run.write_record(record)
+        self.run.write_record(self.record)
 
     def metrics(self) -> list[Metric]:
         found = [*metrics_named(self.job.scoring.metric), *self.rewards.metrics()]
@@ -394,6 +394,18 @@ class Grpo(TuneSft):
         }
         if judged.rollouts["equal_groups"] == judged.rollouts["groups"]:
             judged.warnings.append("There was no signal to learn from: every group had equal rewards.")
+        ended = [each.summary.stopped or 0 for each in (before, after)]
+        if ended[1] < ended[0] - FEWER_ENDED:
+            judged.warnings.append(
+                f"Fewer replies end within {recipe.max_tokens} tokens than before. A reward that "
+                "counts a cut reply does not teach the model to stop."
+            )
+            judged.remedies.append(
+                (
+                    "To learn only from replies that end",
+                    {"mask_truncated": True, "max_tokens": 2 * self.max_tokens(record)},
+                )
+            )
         if judged.verdict.word == "better" or judged.verdict.too_few:
             return judged
         if judged.rollouts["equal_groups"] > 0.8 * judged.rollouts["groups"]:

@@ -12,7 +12,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.data.text.agreement import suits
 from snuglm.data.text.batches import TextBatches
-from snuglm.data.tokenizer.tokenizer import Tokenizer
+from snuglm.data.tokenizer.tokenizer import TURN_END, TURN_START, Tokenizer
 from snuglm.plan.sizing import FRESH_EPOCHS
 from snuglm.store.record import RunRecord
 from snuglm.training.method import Method, NewRun, changed_flags
@@ -45,19 +45,28 @@ class Pretraining(Method):
     def tokenizer(self) -> Tokenizer:
         return self.dataset.tokenizer
 
+    def original_tokenizer(self) -> Tokenizer | None:
+        return self.dataset.tokenizer
+
     def batches(self, recipe: Recipe, engine: object = None) -> TextBatches:
-        return TextBatches(self.dataset, recipe.batch_size, recipe.context, recipe.seed)
+        return TextBatches(self.dataset, recipe.batch_size, recipe.context, recipe.seed, recipe.cuts_windows)
 
     def describe_batch(self, recipe: Recipe) -> str:
         return f"{recipe.batch_size} x {recipe.context} tokens"
 
     def first_weights(self, record: RunRecord) -> "WeightSource | None":
+        from snuglm.model.init import first_weight
         from snuglm.model.priors import Priors
 
-        return (
-            Priors(record.spec, record.recipe.seed, self.dataset.train.stretches)
-            if record.recipe.priors
-            else None
+        spec, recipe, special = record.spec, record.recipe, self.dataset.tokenizer.special_ids
+        # A tokenizer may part its documents with one of them, which pretraining then learns.
+        markers = [special[text] for text in (TURN_START, TURN_END) if text in special]
+        markers = [token for token in markers if token != self.dataset.tokenizer.start_id]
+        if recipe.priors:
+            return Priors(spec, recipe.seed, self.dataset.train.stretches, markers)
+        shapes = spec.shapes()
+        return lambda name: first_weight(
+            name, shapes[name], spec, recipe.seed, recipe.unit_embedding(spec), markers
         )
 
     def plan(self, planner: "Planner") -> NewRun:
@@ -70,6 +79,7 @@ class Pretraining(Method):
         vocab_size = base.spec.vocab_size if base else dataset.vocab_size
         plan = planner.pretraining(shape, vocab_size, dataset.train.tokens, traits)
         self.batches(plan.recipe)  # Refuses text that is too short, before anything is written.
+        plan = replace(plan, recipe=replace(plan.recipe, cuts_windows=bool(plan.recipe.context_warmup)))
         if base:
             plan = replace(plan, spec=replace(base.spec, context=max(base.spec.context, plan.recipe.context)))
         repeats = plan.steps * plan.recipe.batch_tokens > FRESH_EPOCHS * dataset.train.tokens

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from snuglm.config.adapter import AdapterFlags
-from snuglm.config.command_line import as_flags
+from snuglm.config.command_line import Command
 from snuglm.config.fields import Fields
 from snuglm.config.jobs import TrainingJob
 from snuglm.config.reading import Reading
 from snuglm.config.recipe import Recipe
-from snuglm.config.settings import REQUIRED, given_values, setting
+from snuglm.config.settings import REQUIRED, setting
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
@@ -49,8 +49,8 @@ class SftJob(TrainingJob):
     val: tuple[str, ...] = setting(
         (), "Conversations to validate on. Default: a share of --data.", metavar="FILE"
     )
-    context: int | None = setting(None, "Most tokens in a conversation.", minimum=2)
-    epochs: float | None = setting(None, "Passes over the conversations.", above=0)
+    context: int | None = setting(None, "Most tokens in a conversation.", minimum=2, maximum=2**22)
+    epochs: float | None = setting(None, "Passes over the conversations.", above=0, maximum=10**6)
     preview: bool = setting(False, "Show which tokens would be trained, and train nothing.")
     skip_bad_rows: bool = setting(False, "Go on even if most rows of a file cannot be used.")
     fields: Fields = Fields()
@@ -146,8 +146,9 @@ class Sft(Method):
 
     def command_line(self, changes: Mapping[str, Any]) -> str:
         """This command with other values, to paste. None drops a flag."""
-        settings = {"init": self.job.init, "data": self.job.data, **given_values(self.job), **changes}
-        return f"snug {self.command} {as_flags(settings)}"
+        # As a stage of `auto`, it is a command of its own.
+        asked = self.resolved.asked if self.resolved.hub_part == "run" else Command.of(self.command, self.job)
+        return asked.line(changes)
 
     def data_summary(self, record: RunRecord) -> dict[str, Any]:
         return to_plain(self.data(record.recipe.context).summary)
@@ -157,6 +158,11 @@ class Sft(Method):
             return Tokenizer.load(self.run.tokenizer)
         assert self.base is not None
         return chat_tokenizer(self.base.tokenizer)
+
+    def original_tokenizer(self) -> Tokenizer | None:
+        if (base := self.base_if_present) is None:
+            return None
+        return chat_tokenizer(base.tokenizer) if self.chats else base.tokenizer
 
     def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
         return ChatBatches(self.data(recipe.context), recipe.batch_size, recipe.seed)

@@ -1,23 +1,24 @@
 """The training stage of `tune`: sft with rows held out for a verdict, and defaults for a task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
-from snuglm.config.command_line import as_flags, quoted
 from snuglm.config.feedback import Feedback
+from snuglm.config.jobs import EXTEND
 from snuglm.config.model_jobs import Loading
 from snuglm.config.recipe import Recipe
 from snuglm.config.scoring import Scoring
 from snuglm.config.settings import REQUIRED, flag, given_values, setting
 from snuglm.config.spec import ModelSpec
-from snuglm.core.errors import OutOfMemory, SnugError, UserError
+from snuglm.core.errors import ELSEWHERE, OutOfMemory, SnugError, UserError
 from snuglm.core.events import Notice, silent
 from snuglm.core.units import format_duration, format_size
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.encoding import Encoding, Rows
-from snuglm.data.chat.holdout import SplitData, split_data
+from snuglm.data.chat.holdout import SPLIT, Sides, SplitData, read_sides, split_data, write_sides
 from snuglm.data.chat.passages import TextKind, text_kind
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.evals.metrics import Metric, metrics_named
@@ -27,6 +28,7 @@ from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime import policy
 from snuglm.store.record import RunRecord
 from snuglm.training.method import NewRun
+from snuglm.weights.inherited import Inherited
 from snuglm.weights.stored import StoredModel
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ class TuneJob(SftJob):
     )
     full: bool = setting(False, "Train every weight, not an adapter.")
     publish: str | None = setting(None, "Upload the finished export here.", metavar="LOCATION")
+    extend: Path | None = setting(None, EXTEND, metavar="RUN")
     scoring: Scoring = Scoring()
     feedback: Feedback = Feedback()
 
@@ -90,7 +93,7 @@ class Judged:
 
 class TuneSft(Sft):
     name, command, title = "tune-sft", "tune --method sft", "Tuning on conversations"
-    stage_of_tune = True
+    stage_of_tune = judged_apart = True
     Settings = TuneJob
     fewest_validation_batches, fewest_steps_to_validate = 16, 20
     rows: ClassVar[Rows] = "conversations"
@@ -110,12 +113,6 @@ class TuneSft(Sft):
         refused |= {"shard"} if job.execution.shard and not self.can_shard else set()
         if refused:
             raise UserError(f"{flag(min(refused))} is not for {method}. Drop it, or give another --method.")
-
-    def begun(self) -> RunRecord | None:
-        """The record that flags which are left out take their values from."""
-        if hasattr(self, "record"):
-            return self.record
-        return self.run.record() if self.run.exists and self.run.checkpoints.steps() else None
 
     def setting(self, name: str) -> Any:
         return self.record.learning_flags[name]
@@ -153,12 +150,21 @@ class TuneSft(Sft):
         return cast(SplitData, self._data_of(record))
 
     def _read(self, encoding: Encoding, tokenizer: Tokenizer) -> ChatData:
-        return split_data(super()._read(encoding, tokenizer), bool(self.job.val), tokenizer, self.validates)
+        data = super()._read(encoding, tokenizer)
+        return split_data(data, bool(self.job.val), tokenizer, self.validates, self._earlier_sides)
 
-    def command_line(self, changes: Mapping[str, Any]) -> str:
-        flags = given_values(self.job) | dict(changes)
-        named = " ".join(map(quoted, (flags.pop("init"), *flags.pop("data"))))
-        return f"snug tune {named} {as_flags(flags)}".rstrip()
+    @cached_property
+    def _earlier_sides(self) -> Sides | None:
+        if not self.job.extend:
+            return None
+        if (path := self.job.extend / SPLIT).exists():
+            return read_sides(path)
+        text = (
+            f"{self.job.extend} did not keep which rows it was trained on, so some may be judged now. See "
+            "--val."
+        )
+        self.report(Notice(text, warning=True))
+        return None
 
     def plan(self, planner: "Planner") -> NewRun:
         new = super().plan(planner)
@@ -202,18 +208,21 @@ class TuneSft(Sft):
         return super().own_differences(record)
 
     def _other_data(self, record: RunRecord) -> UserError:
-        """Going on from its weights would judge the result on rows that they were trained on."""
-        changes = {"out": self.run.unused_sibling(), "hub": None, "resume": None, "until_step": None}
-        return UserError(
-            f"{self.run.folder} holds a different run: it began with other rows, or other flags for them.\n"
-            f"Repeat its command to continue it. To tune on the data as it is now, run:\n"
-            f"  {self.command_line(changes)}"
+        """Only an extension knows which rows the weights were trained on, and judges others."""
+        error = UserError(
+            f"{self.run.folder} holds a different run: it began with other rows, or other flags for them. "
+            "Repeat its command to continue it."
         )
+        error.advising(
+            "go on from its model with the data as it is now", **self.resolved.extension(self.run.folder)
+        )
+        return error.advising("tune afresh", out=ELSEWHERE)
 
     def before_training(self, record: RunRecord) -> float:
         """Scores the model as it is. A metric that fails does so now, and not after the training."""
         from snuglm.evals.scores import scored
 
+        write_sides(self.run.folder / SPLIT, self.split(record).sides)
         if self.base_if_present is None:
             return ENDING_SECONDS
         try:
@@ -224,10 +233,11 @@ class TuneSft(Sft):
         if metrics and not (self.job.scoring.metric or self.feedback_defaults):
             self.report(Notice(f"The metric is {metrics[0].name}: {metrics[0].meaning}. See --metric."))
         self.report(Notice(f"Before tuning: {scored(self.questions, before.answers, metrics).summary}."))
-        if self.has_one_right_reply():
-            # With one right reply, sampling only loses: what is served should be what is judged.
-            self.base_if_present.inherited.greedy().save(self.run.tokenizer)
         return before.seconds + ENDING_SECONDS
+
+    def inherited(self) -> Inherited:
+        """With one right reply, sampling only loses: what is served should be what is judged."""
+        return super().inherited().greedy() if self.has_one_right_reply() else super().inherited()
 
     def metrics(self) -> list[Metric]:
         """Of the replies to the held-out rows. The first decides the verdict."""
@@ -259,7 +269,7 @@ class TuneSft(Sft):
         """The rows that judge the result."""
         from snuglm.evals.questions import read_questions
 
-        record = self.run.record()
+        record = self.begun() or self.run.record()
         encoding, judged = self._encoding(record.recipe.context, record.spec), self.split(record).judged
         return read_questions(self.job.val or self.job.data, self.tokenizer(), encoding, silent, only=judged)
 

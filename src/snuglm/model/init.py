@@ -1,6 +1,7 @@
 """The random weights that a new model or adapter starts from."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,11 +10,17 @@ from snuglm.config.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
 from snuglm.core.seeds import derive
 
 SMALL_STD = 0.02
-MARKERS, MARKER_NORM = slice(-2, None), 2.0
+# Where our own tokenizers have the tokens that mark chat turns.
+LAST_TWO, MARKER_NORM = (-2, -1), 2.0
 
 
 def first_weight(
-    name: str, shape: tuple[int, ...], spec: ModelSpec, seed: int, unit_embedding: bool
+    name: str,
+    shape: tuple[int, ...],
+    spec: ModelSpec,
+    seed: int,
+    unit_embedding: bool,
+    markers: Sequence[int] = LAST_TWO,
 ) -> Tensor:
     """A parameter's starting value: a function of its name, so that sharding does not change it.
 
@@ -36,8 +43,9 @@ def first_weight(
         std = (1.0 if unit_embedding else 0.5) / math.sqrt(shape[1])
     generator = torch.Generator().manual_seed(derive(seed, name))
     weight = torch.empty(shape).uniform_(-std * math.sqrt(3), std * math.sqrt(3), generator=generator)
-    if name == (EMBEDDING if spec.tie else HEAD):
-        # The last two tokens mark chat turns and are never pretrained. Left near zero, their rows would end
+    if name == (EMBEDDING if spec.tie else HEAD) and markers:
+        # The tokens that mark chat turns are never pretrained. Left near zero, their rows would end
         # up as those of all unseen tokens, and LoRA, which cannot change them, could never learn to stop.
-        weight[MARKERS] *= MARKER_NORM / weight[MARKERS].norm(dim=1, keepdim=True)
+        rows = list(markers)
+        weight[rows] *= MARKER_NORM / weight[rows].norm(dim=1, keepdim=True)
     return weight

@@ -4,7 +4,7 @@ They are only a starting point: the architecture is unchanged, and every weight 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -13,7 +13,7 @@ from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
 from snuglm.core.seeds import derive
 from snuglm.model.copying import Channels, wire_attention, wire_tables
 from snuglm.model.counts import fit_bigrams
-from snuglm.model.init import MARKERS, first_weight
+from snuglm.model.init import LAST_TWO, first_weight
 
 # Of an embedding's length, the share in the channel that stands in for the biases this architecture lacks.
 CONSTANT_SHARE = 0.35
@@ -24,8 +24,14 @@ NOISE = 0.1
 class Priors:
     """Gives each parameter's starting value once, by name. Only the two tables read the text."""
 
-    def __init__(self, spec: ModelSpec, seed: int, text: Callable[[], Iterable[np.ndarray]]) -> None:
-        self.spec, self.seed, self.text = spec, seed, text
+    def __init__(
+        self,
+        spec: ModelSpec,
+        seed: int,
+        text: Callable[[], Iterable[np.ndarray]],
+        markers: Sequence[int] = LAST_TWO,
+    ) -> None:
+        self.spec, self.seed, self.text, self.markers = spec, seed, text, list(markers)
         self._shapes = spec.shapes()
         self._tables: dict[str, Tensor] = {}
 
@@ -40,12 +46,12 @@ class Priors:
         return weight
 
     def _random(self, name: str) -> Tensor:
-        return first_weight(name, self._shapes[name], self.spec, self.seed, unit_embedding=True)
+        return first_weight(name, self._shapes[name], self.spec, self.seed, True, self.markers)
 
     def _counted_tables(self) -> dict[str, Tensor]:
         spec, channels = self.spec, Channels.of(self.spec)
         embedding, head = self._random(EMBEDDING), self._random(HEAD)
-        markers = head[MARKERS].clone()
+        markers = head[self.markers]
         inputs, outputs = embedding[:, channels.bigram], head[:, channels.bigram]
         bigrams = fit_bigrams(self.text(), spec.vocab_size, inputs.shape[1], derive(self.seed, "bigrams"))
         rank = bigrams.before.shape[1]
@@ -55,7 +61,7 @@ class Priors:
         inputs.mul_(NOISE)[:, :rank] += bigrams.before / sizes.clamp(min=0.2 * usual)
         outputs[:, :rank] = bigrams.after * usual
         wire_tables(spec, embedding, head)
-        head[MARKERS] = markers
+        head[self.markers] = markers
 
         constant, logits = CONSTANT_SHARE * math.sqrt(spec.width), bigrams.frequencies.log()
         embedding[:, channels.constant] = constant

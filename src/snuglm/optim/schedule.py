@@ -1,5 +1,7 @@
 """What changes over a run: the rate, the length of the sequences, and how many tokens are scored."""
 
+import math
+
 from snuglm.config.recipe import Recipe
 
 SHORTEST_SEQUENCE = 32
@@ -13,6 +15,18 @@ def rate(recipe: Recipe, step: int, progress: float) -> float:
     warm = min(1.0, step / recipe.warmup_steps) if recipe.warmup_steps else 1.0
     left = max(0.0, 1 - progress)
     return warm * (min(1.0, left / recipe.decay_fraction) if recipe.decay_fraction else 1.0)
+
+
+def pieces_in_step(recipe: Recipe, step: int, progress: float) -> int:
+    """Steps that pool their windows must cut them alike, so each pool goes by its first step."""
+    if not recipe.cuts_windows:
+        return pieces(recipe, progress)
+    for _, count in PIECES:
+        first = (step - 1) // count * count
+        then = first / recipe.steps if recipe.steps else progress * first / max(1, step - 1)
+        if pieces(recipe, then) >= count and first + count <= (recipe.steps or math.inf):
+            return count
+    return 1
 
 
 def pieces(recipe: Recipe, progress: float) -> int:

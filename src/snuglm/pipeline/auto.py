@@ -10,12 +10,13 @@ from snuglm.config.model_jobs import ExportJob
 from snuglm.config.recipe import RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.errors import UserError
-from snuglm.core.events import Reporter
+from snuglm.core.events import Notice, Reporter
 from snuglm.data.chat.reading import check_conversations
 from snuglm.data.text.prepare import sources_available
 from snuglm.methods.pretrain import Pretraining, TrainJob
 from snuglm.methods.sft import Sft, SftJob
-from snuglm.pipeline.auto_inputs import prepare_inputs
+from snuglm.pipeline.auto_inputs import name_missing, prepare_inputs
+from snuglm.pipeline.extending import extended
 from snuglm.pipeline.launch import under_torchrun
 from snuglm.pipeline.train import train
 from snuglm.store.hub import check_publish, publish
@@ -42,11 +43,12 @@ class AutoResult(TrainResult):
 
 def auto(job: AutoJob, resolved: ResolvedJob, report: Reporter) -> AutoResult:
     run, resolved = RunFolder(resolved.out, report), replace(resolved, supervised=True)
+    job = extended(job, resolved, report)
     if under_torchrun():
         return _under_torchrun(job, run, resolved, report)
     _check_inputs(job, run, report)
     with run.locked(".auto-lock"):
-        init = prepare_inputs(job, run, report)
+        init = prepare_inputs(job, run, resolved, report)
         return _finish(job, run, _train(job, run, init, resolved, report), report)
 
 
@@ -57,7 +59,7 @@ def _under_torchrun(job: AutoJob, run: RunFolder, resolved: ResolvedJob, report:
 
     def lead() -> str | None:
         _check_inputs(job, run, report)
-        return prepare_inputs(job, run, report)
+        return prepare_inputs(job, run, resolved, report)
 
     with joined(detect(job.execution.device)) as group:
         result = _train(job, run, group.decide(lead), resolved, report)
@@ -74,14 +76,20 @@ def _check_inputs(job: AutoJob, run: RunFolder, report: Reporter) -> None:
         if job.run.resume and not run.checkpoints.steps():
             raise UserError(
                 f"--resume found nothing to continue in {run.folder}. Check --out, or drop --resume."
-            )
+            ).advising("start it", resume=None)
     if job.init and job.preparing.vocab_size:
-        raise UserError("--init brings its own tokenizer. Drop --vocab-size.")
+        raise UserError("--init brings its own tokenizer. Drop --vocab-size.").advising(
+            "use it", vocab_size=None
+        )
     if "-" in job.chat:
         raise UserError("--chat cannot read standard input. Save the conversations to a file.")
     if job.chat and not run.chat.exists:
         # A tokenizer trained here gets ChatML, which has no tools.
         check_conversations(job.chat, job.chat_reading, bool(job.init or job.preparing.tokenizer))
+    if job.extend and not job.chat and not run.exists and RunFolder(job.extend).chat.exists:
+        report(
+            Notice(f"The chat stage of {job.extend} is not carried over. To tune it again, add --chat.", True)
+        )
     if job.publish:
         check_publish(job.publish, report)
 
@@ -108,6 +116,7 @@ def _train(
     if first.status != "done" or first.signal or not job.chat:
         return AutoResult(**vars(first))
     if run.chat.position().done and not sources_available(job.chat):
+        name_missing(job.chat, "chat", run.chat, report)
         return AutoResult(**vars(first))
     chosen_context = job.init or job.shape.context or job.shape.preset
     tuning = SftJob(
@@ -121,7 +130,13 @@ def _train(
     )
     second = replace(resolved, command=Sft.command, out=run.chat.folder, hub_part="chat")
     chat = train(tuning, replace(second, most_seconds=chat_seconds or None), report)
-    return replace(AutoResult(**vars(first)), status=chat.status, signal=chat.signal, chat=chat)
+    return replace(
+        AutoResult(**vars(first)),
+        status=chat.status,
+        signal=chat.signal,
+        chat=chat,
+        worse=first.worse or chat.worse,
+    )
 
 
 def _finish(job: AutoJob, run: RunFolder, result: AutoResult, report: Reporter) -> AutoResult:

@@ -2,8 +2,10 @@
 
 import pkgutil
 import time
+from pathlib import Path
 from typing import Any
 
+from snuglm.config.command_line import Command
 from snuglm.core.events import Reporter
 
 # Each is a function of (settings, report), loaded when it is needed. The methods' commands are in `METHODS`.
@@ -26,20 +28,28 @@ JOBS = {
 
 
 def run_job(command: str, job: Any, report: Reporter) -> Any:
-    if command in ("generate", "chat") and job.rows.prompts:
-        command = "prompts"
-    if command in JOBS:
-        return pkgutil.resolve_name(JOBS[command])(job, report)
     started = time.time()  # Before the imports, which a time budget pays for too.
+    from snuglm.pipeline.remedies import with_remedies
+    from snuglm.store.protected import check_output
+
+    asked = Command.of(command, job)
+    with with_remedies(asked):
+        for name in asked.values.keys() & {"out", "trace"}:
+            check_output(name, Path(asked.values[name]), may_be_data=command == "prepare")
+        if command in ("generate", "chat") and job.rows.prompts:
+            command = "prompts"
+        if command in JOBS:
+            return pkgutil.resolve_name(JOBS[command])(job, report)
     from snuglm.pipeline.train import resolve, train
 
     resolved = resolve(command, job, started)
-    if command == "auto":
-        from snuglm.pipeline.auto import auto
-
-        return auto(job, resolved, report)
     if command == "tune":
         from snuglm.pipeline.tune import tune
 
         return tune(job, resolved, report)
-    return train(job, resolved, report)
+    with with_remedies(asked, resolved.out):
+        if command == "auto":
+            from snuglm.pipeline.auto import auto
+
+            return auto(job, resolved, report)
+        return train(job, resolved, report)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import queue
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,18 +16,17 @@ from typing import Any
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.settings import given_values
 from snuglm.core import events
-from snuglm.core.errors import OutOfMemory, SnugError, Stopped, UserError
+from snuglm.core.errors import OutOfMemory, SnugError, Stopped, revived
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
 from snuglm.runtime.gpus import gpu_count
 from snuglm.runtime.oom import mentions_out_of_memory
 from snuglm.runtime.parent import KILLED, child_environment
 from snuglm.training.job import ResolvedJob
-from snuglm.training.stopping import deferred_signals
+from snuglm.training.stopping import STOP_SIGNALS, deferred_signals
 
 # After one worker fails, the time the others get to say why, in case theirs was the first fault.
 GRACE_SECONDS = 0.5
-ERRORS = {"memory": OutOfMemory, "user": UserError, "known": SnugError}
 
 
 def under_torchrun() -> bool:
@@ -149,9 +147,9 @@ def _fault(worker: _Worker, own_signal: int) -> BaseException:
     outcome, status = worker.outcome or {}, worker.process.returncode
     log = worker.log.read_text(encoding="utf-8", errors="replace")
     error: BaseException
-    if outcome.get("kind") in ERRORS:
-        error = ERRORS[outcome["kind"]](outcome["error"])
-    elif own_signal or status in (-signal.SIGTERM, -signal.SIGINT):
+    if outcome.get("kind", "other") != "other":
+        error = revived(outcome)
+    elif own_signal or -status in STOP_SIGNALS:
         error = Stopped(own_signal or -status)
     elif status == KILLED or (not outcome and mentions_out_of_memory(log)):
         text = f"Worker {worker.rank} was killed, most likely because the machine ran out of memory."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snuglm.config.perf_jobs import ReportJob
-from snuglm.core.errors import UserError
+from snuglm.core.errors import ELSEWHERE, UserError
 from snuglm.core.events import Notice, Reporter, silent
 from snuglm.core.files import write_text
 from snuglm.methods import method_named
@@ -61,7 +61,9 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
     with out.open("rb") as file:
         start = file.read(1024)
     if start and SIGNATURE.encode() not in start:
-        raise UserError(f"{out} exists and is not a snuglm report. Choose another --out, or add --overwrite.")
+        raise UserError(
+            f"{out} exists and is not a snuglm report. Choose another --out, or add --overwrite."
+        ).advising("write it elsewhere", out=ELSEWHERE)
 
 
 def _not_a_run(folder: Path) -> str:

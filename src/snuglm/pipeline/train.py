@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from snuglm.config.command_line import Command
 from snuglm.config.jobs import AutoJob, TrainingJob
 from snuglm.config.rules import check_together
 from snuglm.core.errors import OutOfMemory, UserError
@@ -12,6 +13,7 @@ from snuglm.core.events import Notice, Reporter
 from snuglm.methods import METHODS, by_command
 from snuglm.pipeline.launch import launch, process_count, under_torchrun
 from snuglm.store.record import RunRecord
+from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
 from snuglm.training.method import Method
 from snuglm.training.result import TrainResult
@@ -24,7 +26,12 @@ def resolve(command: str, job: TrainingJob | AutoJob, started: float) -> Resolve
     processes = process_count(job.execution)
     check_together(job.recipe, job.execution, processes)
     commands = {method.name: method.command for method in METHODS}
-    return ResolvedJob(command, job.run.out or Path("runs", command), processes, started, commands)
+    usual = Path("runs", command)
+    if earlier := getattr(job, "extend", None):
+        usual = next(RunFolder(earlier).successors())
+    return ResolvedJob(
+        command, job.run.out or usual, processes, started, commands, asked=Command.of(command, job)
+    )
 
 
 def train(job: TrainingJob, resolved: ResolvedJob, report: Reporter) -> Any:

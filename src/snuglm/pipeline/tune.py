@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from snuglm.config.model_jobs import ExportJob
 from snuglm.core.events import Notice, Reporter
+from snuglm.core.files import Damaged
+from snuglm.data.chat.holdout import SPLIT, write_sides
 from snuglm.data.chat.pairs import are_pairs
 from snuglm.data.chat.passages import text_kind
 from snuglm.data.chat.preview import Preview
-from snuglm.methods import method_named
 from snuglm.methods.dpo import Dpo
 from snuglm.methods.grpo import Grpo
 from snuglm.methods.tune import TuneJob, TuneSft, TuneText
+from snuglm.pipeline.extending import extended
 from snuglm.pipeline.launch import under_torchrun
+from snuglm.pipeline.remedies import with_remedies
 from snuglm.pipeline.report import write_report
 from snuglm.pipeline.train import train
 from snuglm.store.hub import check_publish, publish
@@ -58,6 +61,11 @@ class TuneResult(TrainResult):
 
 def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | Preview:
     run = RunFolder(_out_for(job, resolved.out), report)
+    with with_remedies(resolved.asked, run.folder):
+        return _tune(extended(job, resolved, report), run, resolved, report)
+
+
+def _tune(job: TuneJob, run: RunFolder, resolved: ResolvedJob, report: Reporter) -> TuneResult | Preview:
     name = _method_for(job, run)
     resolved = replace(resolved, command=BY_FLAG[name].command, out=run.folder, supervised=True)
     BY_FLAG[name](job, resolved, report).check()
@@ -78,9 +86,9 @@ def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | 
 def _method_for(job: TuneJob, run: RunFolder | None) -> str:
     if job.method or job.feedback.reward:
         return job.method or "grpo"
-    if run and run.exists and run.checkpoints.steps() and not job.preview:
-        begun = method_named(run.record().method)
-        if name := next((name for name, method in BY_FLAG.items() if method is begun), None):
+    with contextlib.suppress(Damaged):  # Opening the run mends that, or says so.
+        begun = run.record().method if run and run.checkpoints.steps() and not job.preview else None
+        if name := next((name for name, method in BY_FLAG.items() if method.name == begun), None):
             return name
     if text_kind(job.data, job.reading, job.fields):
         return "text"
@@ -90,7 +98,7 @@ def _method_for(job: TuneJob, run: RunFolder | None) -> str:
 def _out_for(job: TuneJob, usual: Path) -> Path:
     """A run that goes on from another is named after it, so that stages follow each other with no --out."""
     earlier = RunFolder(Path(job.init).expanduser())
-    if job.run.out or not earlier.exists:
+    if job.run.out or job.extend or not earlier.exists:
         return usual
     name, folder = (
         _method_for(job, None),
@@ -118,6 +126,7 @@ def _finish(method: TuneSft, result: TuneResult) -> TuneResult:
     from snuglm.pipeline.tune_outcome import judge_run
 
     run, report, record = method.run, method.report, method.run.record()
+    write_sides(run.folder / SPLIT, method.split(record).sides)
     outcome = judge_run(method)
     dtype: Any = method.stored_dtype if record.spec.parameters > MOST_PARAMETERS_IN_FP32 else None
     folder = export(ExportJob(str(run.folder), run.folder / "export", dtype=dtype), report).path

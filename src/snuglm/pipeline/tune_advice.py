@@ -84,8 +84,11 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
     if position.step < SHORT_RUN or is_falling or (found.stopped is not None and found.stopped < FEW_ENDED):
-        steps = max(2 * position.step, 2 * SHORT_RUN if method.chats else 0)
-        return Advice("It was still learning, so take more steps", _again(method, steps=steps, **_NO_LENGTH))
+        more = {
+            "steps": max(position.step, 2 * SHORT_RUN if method.chats else 0),
+            "extend": method.run.folder,
+        }
+        return Advice("It was still learning, so take more steps", _again(method, **more, **_NO_LENGTH))
     if verdict.too_few:
         return None
     if verdict.ignores_prompts:
@@ -97,7 +100,9 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
         return Advice(
             f"It knows the training rows far better than new ones. {more_rows} {like}", _again(method)
         )
-    return Advice("More steps would not help, but a larger model may", _again(method, init=larger, lr=None))
+    return Advice(
+        "More steps would not help, but a larger model may", _again(method, init=larger, lr=None, extend=None)
+    )
 
 
 _NO_LENGTH = {"epochs": None, "minutes": None}

@@ -9,6 +9,7 @@ from snuglm.evals.scores import Scored, Scores, scored
 from snuglm.evals.verdict import Verdict, judge_loss
 from snuglm.methods.tune import TuneSft
 from snuglm.pipeline.tune_advice import Advice, Findings, advise
+from snuglm.store.record import WORSE
 from snuglm.weights.locate import open_run_model
 
 MOST_SHOWN, MOST_CHARACTERS = 200, 2000
@@ -50,6 +51,7 @@ class Outcome:
     advice: list[Advice]
     warnings: list[str]
     rollouts: dict[str, int] | None
+    worse: bool
 
 
 def judge_run(method: TuneSft) -> Outcome:
@@ -72,6 +74,11 @@ def judge_run(method: TuneSft) -> Outcome:
     ordinary = OrdinaryText(first.ordinary_loss, last.ordinary_loss, forgot)
     score = after.summary.metrics[metric] if metric and metric in BUILT_IN else None
     found = Findings(verdict, forgot, score, after.summary.stopped, first.answers.loss, last.answers.loss)
+    loss_rose = not method.feedback_defaults and last.answers.loss > WORSE * first.answers.loss
+    if loss_rose and verdict.word != "better":
+        rise = f"from {first.answers.loss:.3f} to {last.answers.loss:.3g}"
+        judged.warnings.append(f"It ended worse than it began: the held-out loss rose {rise}.")
+    worse = verdict.word == "worse" or (loss_rose and verdict.word != "better")
     advice = advise(method, record, found, judged.remedies)
     outcome = Outcome(
         before.summary,
@@ -82,6 +89,7 @@ def judge_run(method: TuneSft) -> Outcome:
         advice,
         judged.warnings,
         judged.rollouts,
+        worse,
     )
     if metrics:
         write_replies(run.scores / "replies.jsonl", after, before, name="before")

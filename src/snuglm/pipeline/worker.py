@@ -11,7 +11,7 @@ from typing import Any
 
 from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.config.settings import build
-from snuglm.core.errors import SnugError, UserError, first_line
+from snuglm.core.errors import SnugError, described, first_line
 from snuglm.core.events import Event, Reporter
 from snuglm.core.files import from_plain, to_plain
 from snuglm.runtime.host import prepare_environment
@@ -59,11 +59,10 @@ def main() -> None:
         status = 0
     except Exception as error:
         traceback.print_exc()
+        fault = {"kind": "other", "error": f"{type(error).__name__}: {first_line(error)}"}
         if isinstance(error, SnugError):
-            kind, text = "user" if isinstance(error, UserError) else "known", str(error)
-        else:
-            kind, text = "other", f"{type(error).__name__}: {first_line(error)}"
-        say(error=text, kind="memory" if is_out_of_memory(error) else kind, time=time.time())
+            fault = described(error)
+        say(**fault | ({"kind": "memory"} if is_out_of_memory(error) else {}), time=time.time())
         status = 1
     # At once: after a failure, tidying up would wait for the other workers.
     sys.stderr.flush()

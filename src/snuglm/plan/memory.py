@@ -8,6 +8,7 @@ from snuglm.config.adapter import Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes
 from snuglm.model.shapes import size_above
@@ -67,6 +68,9 @@ def predict(
     gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
     if execution.nproc > 1 and not execution.shard:
         gradients += trained  # DDP's buckets.
+    narrow = recipe.weights_dtype == "bf16" and not recipe.adapter
+    if narrow and execution.accumulation(recipe.batch_size) > MOST_PASSES_IN_ONE_SUM:
+        gradients += trained // shards
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
     slack = policy.allocator_slack(hardware, keeps_freed, execution.accumulation(recipe.batch_size) > 1)
     workspace += slack * (gradients + activations + workspace)

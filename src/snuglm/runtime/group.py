@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from snuglm.core.errors import SnugError, UserError
+from snuglm.core.errors import SnugError, UserError, described, revived
+from snuglm.core.files import to_plain
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.policy import collective_backend
 
@@ -68,10 +69,10 @@ class Group:
         try:
             outcome = self.share({"value": decision()} if self.leads else None)
         except SnugError as error:
-            self.share({"error": str(error), "exit_code": error.exit_code})
+            self.share(to_plain(described(error)))
             raise
         if "error" in outcome:
-            raise (UserError if outcome["exit_code"] == 2 else SnugError)(outcome["error"])
+            raise revived(outcome)
         return outcome["value"]
 
 

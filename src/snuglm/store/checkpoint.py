@@ -1,10 +1,12 @@
 """One checkpoint: an immutable folder of safetensors files and a manifest with their checksums."""
 
+import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -37,6 +39,7 @@ class Checkpoint:
     step: int
     meta: dict[str, Any]
     files: dict[str, dict[str, Any]]  # By name: bytes, sha256 and the names of its tensors.
+    record: dict[str, Any] | None = None  # A copy of its run's. snuglm 0.1 kept none.
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -46,7 +49,16 @@ class Checkpoint:
             raise Damaged(f"{folder / MANIFEST} does not match its checksum.")
         if any(Path(name).name != name for name in content["files"]):
             raise Damaged(f"{folder / MANIFEST} names a file outside its folder.")
-        return cls(folder, content["step"], content["meta"], content["files"])
+        return cls(folder, content["step"], content["meta"], content["files"], content.get("record"))
+
+    def hold(self) -> None:
+        """Keep it from being pruned for as long as this object lives."""
+        try:
+            file = (self.folder / MANIFEST).open("rb")
+        except OSError as error:
+            raise Damaged(f"{self.folder / MANIFEST} cannot be read: {error.strerror}.") from error
+        weakref.finalize(self, file.close)
+        lock_file(file, shared=True)
 
     def verify(self, weights_only: bool = False) -> None:
         names = [name for name in self.files if name.startswith("weights") or not weights_only]
@@ -55,12 +67,13 @@ class Checkpoint:
 
     def _verify_file(self, name: str) -> None:
         path = self.folder / name
-        if not path.is_file():
-            raise Damaged(f"{path} is missing.")
-        if path.stat().st_size != self.files[name]["bytes"]:
-            raise Damaged(f"{path} has {path.stat().st_size:,} bytes, not {self.files[name]['bytes']:,}.")
-        if sha256_of(path) != self.files[name]["sha256"]:
-            raise Damaged(f"{path} does not match its checksum.")
+        try:
+            if (size := path.stat().st_size) != self.files[name]["bytes"]:
+                raise Damaged(f"{path} has {size:,} bytes, not {self.files[name]['bytes']:,}.")
+            if sha256_of(path) != self.files[name]["sha256"]:
+                raise Damaged(f"{path} does not match its checksum.")
+        except FileNotFoundError as error:
+            raise Damaged(f"{path} is missing.") from error
 
     @property
     def names(self) -> list[str]:
@@ -90,8 +103,27 @@ class Checkpoint:
         raise Damaged(f"{self.folder} has no tensor {name}; it was saved for another model.")
 
 
+def lock_file(file: IO[bytes], shared: bool) -> bool:
+    """Until it is closed. False if it is wanted alone and a reader has it.
+
+    Windows needs no lock: it cannot rename a folder in which a file is open.
+    """
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some network drives have no locks.
+            return not isinstance(error, BlockingIOError)
+    return True
+
+
 def write_checkpoint(
-    folder: Path, step: int, tensors: Iterable[tuple[str, "Tensor"]], meta: Mapping[str, Any]
+    folder: Path,
+    step: int,
+    tensors: Iterable[tuple[str, "Tensor"]],
+    meta: Mapping[str, Any],
+    record: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """Write aside, sync, then rename. `tensors` are taken one at a time and must be on the CPU."""
     from safetensors.torch import save_file
@@ -110,11 +142,17 @@ def write_checkpoint(
             held.clear()
         for name, checksum in checksums.items():
             files[name]["sha256"] = checksum.result()
-        content = to_plain({"step": step, "meta": meta, "files": files})
-        write_versioned(
-            partial / MANIFEST, "checkpoint", VERSION, content | {"checksum": sha256_of_json(content)}
+        content = to_plain(
+            {"step": step, "meta": meta, "files": files} | ({"record": record} if record else {})
         )
-    return Checkpoint(folder, step, content["meta"], files)
+        write_versioned(
+            partial / MANIFEST,
+            "checkpoint",
+            VERSION,
+            content | {"checksum": sha256_of_json(content)},
+            sealed=False,
+        )
+    return Checkpoint(folder, step, content["meta"], files, record)
 
 
 def _in_files(tensors: Iterable[tuple[str, "Tensor"]]) -> Iterator[tuple[str, dict[str, "Tensor"]]]:

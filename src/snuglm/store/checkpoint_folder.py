@@ -1,19 +1,27 @@
 """A folder of checkpoints: finding the newest sound one, adding one, and removing old ones."""
 
+import contextlib
+import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from snuglm.core.errors import SnugError
 from snuglm.core.events import Notice, Reporter, silent
 from snuglm.core.files import BRIEF_SECONDS, Damaged, clear_partials, is_held, partial_path, remove, rename
-from snuglm.store.checkpoint import Checkpoint, write_checkpoint
+from snuglm.store.checkpoint import MANIFEST, Checkpoint, lock_file, write_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 KEEP = 2
 DAMAGED = "damaged-"
+
+
+class NoneSound(Damaged):
+    """There are checkpoints, and all are damaged."""
 
 
 class CheckpointFolder:
@@ -30,15 +38,20 @@ class CheckpointFolder:
     def newest(self, *, set_aside: bool = False, weights_only: bool = False) -> Checkpoint | None:
         """The newest checkpoint that verifies; None only if there never was one.
 
-        Only the folder's writer may ask for the damaged ones to be set aside.
+        Only the folder's writer may ask for the damaged ones to be set aside. A reader asks for the weights
+        only, and holds what it gets.
         """
         faults: dict[int, Damaged] = {}
-        for step in reversed(self.steps()):
+        while steps := [step for step in self.steps() if step not in faults]:
+            step = steps[-1]
             try:
                 checkpoint = Checkpoint.open(self.path(step))
+                if weights_only:
+                    checkpoint.hold()
                 checkpoint.verify(weights_only)
             except Damaged as fault:
-                faults[step] = fault
+                if os.path.lexists(self.path(step)):  # Otherwise it was pruned just now, for a newer one.
+                    faults[step] = fault
                 continue
             for bad, cause in faults.items():
                 where = f" It is set aside as {self.set_aside(bad)}." if set_aside else ""
@@ -47,7 +60,7 @@ class CheckpointFolder:
                 )
             return checkpoint
         if faults or any(self.folder.glob(f"{DAMAGED}*")):
-            raise Damaged(
+            raise NoneSound(
                 f"No checkpoint in {self.folder} is sound. {' '.join(map(str, faults.values()))} "
                 "Put back a copy, or start again in another folder; nothing was removed."
             )
@@ -66,8 +79,9 @@ class CheckpointFolder:
         tensors: Iterable[tuple[str, "Tensor"]],
         meta: Mapping[str, Any],
         pinned: Collection[int] = (),
+        record: dict[str, Any] | None = None,
     ) -> Checkpoint:
-        checkpoint = write_checkpoint(self.path(step), step, tensors, meta)
+        checkpoint = write_checkpoint(self.path(step), step, tensors, meta, record)
         self.prune(pinned)
         return checkpoint
 
@@ -77,12 +91,37 @@ class CheckpointFolder:
                 # Renamed first, so that a kill leaves a leftover and not half a checkpoint.
                 leftover = partial_path(self.path(step))
                 try:
-                    rename(self.path(step), leftover, BRIEF_SECONDS)
+                    with self._unless_read(step) as is_free:
+                        if not is_free:
+                            continue
+                        rename(self.path(step), leftover, BRIEF_SECONDS)
                 except OSError as error:
                     if is_held(error):
                         continue  # Somebody is reading it. The next save tries again.
                     raise
                 remove(leftover)
+
+    @contextlib.contextmanager
+    def _unless_read(self, step: int) -> Iterator[bool]:
+        manifest = self.path(step) / MANIFEST
+        if sys.platform == "win32" or not manifest.is_file():
+            yield True
+        else:
+            with manifest.open("rb") as file:
+                yield lock_file(file, shared=False)
+
+    def check_writable(self) -> None:
+        probe = partial_path(self.folder / "probe")
+        try:
+            self.folder.mkdir(exist_ok=True)
+            probe.write_bytes(b"0")
+        except OSError as error:
+            raise SnugError(
+                f"Cannot write checkpoints to {self.folder}: {error.strerror}. "
+                "Free some space or fix the permissions, then run the same command again."
+            ) from error
+        finally:
+            remove(probe)
 
     def clear_leftovers(self) -> None:
         clear_partials(self.folder, locked=True)

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from snuglm.core.errors import SnugError
-from snuglm.core.files import to_plain
+from snuglm.core.files import to_plain, written_aside
 
 
 def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -35,7 +37,7 @@ class MetricsLog:
         self.path = path
         kept = max((end for end, row in _lines(path) if row["step"] <= step), default=0)
         with self._explained():
-            self.file = path.open("ab", buffering=0)
+            self.file = path.open("a+b", buffering=0)
             self.file.truncate(kept)
 
     def write(self, row: Mapping[str, Any]) -> None:
@@ -48,6 +50,27 @@ class MetricsLog:
         """Called before a save, so that no checkpoint is ahead of the log."""
         with self._explained():
             os.fsync(self.file.fileno())
+
+    def whereabouts(self) -> Path | None:
+        """Where the open file is now. None if it was deleted, or another has taken its place."""
+        status = os.fstat(self.file.fileno())
+
+        def is_it(path: Path | str) -> bool:
+            with contextlib.suppress(OSError):
+                return os.path.samestat(status, os.stat(path))
+            return False
+
+        if is_it(self.path):
+            return self.path
+        return next((Path(each.path) for each in psutil.Process().open_files() if is_it(each.path)), None)
+
+    def write_again(self) -> None:
+        with self._explained(), self.file as old:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            old.seek(0)
+            with written_aside(self.path) as partial:
+                partial.write_bytes(old.read())
+            self.file = self.path.open("a+b", buffering=0)
 
     def close(self) -> None:
         self.file.close()

@@ -11,6 +11,7 @@ from snuglm.core.files import from_plain, since_version, to_plain
 
 # The keys of run.json that differ from the fields' names.
 STORED_AS = {"method": "stage", "base": "origin"}
+WORSE = 1.01
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,16 @@ class RunRecord:
     execution_flags: dict[str, Any] = field(default_factory=dict)
     learning_flags: dict[str, Any] = field(default_factory=dict)  # The shape and recipe flags first given.
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
+    # snuglm 0.1 wrote none of the rest, and reads past them.
+    tokenizer_files: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each.
+    named: list[str] = field(default_factory=list)  # Its sources and its model, as the command spelled them.
+    # The validation loss before the first step and after the last, on the same examples.
+    first_loss: float | None = None
+    last_loss: float | None = None
+
+    @property
+    def ended_worse(self) -> bool:
+        return bool(self.first_loss and self.last_loss and self.last_loss > WORSE * self.first_loss)
 
     def encode(self) -> dict[str, Any]:
         return {STORED_AS.get(name, name): value for name, value in to_plain(self).items()}

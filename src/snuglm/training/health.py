@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from snuglm.core.errors import SnugError
+from snuglm.core.errors import ELSEWHERE, SnugError
 from snuglm.core.events import Notice, Reporter
 
 # Under fp16, the loss scale may need halving many times before a step goes through.
 PATIENCE, PATIENCE_WITH_SCALING = 10, 30
+USUAL_RATES = dict.fromkeys(("lr", "muon_lr", "embedding_lr"))
 SLOWDOWN, SLOW_STEPS, USUAL_STEPS = 5, 5, 20
 
 
@@ -23,6 +24,7 @@ class Diverged(SnugError):
             f"Training diverged: {what}. {kept}. Start again in another --out with a lower --lr and "
             "--muon-lr, or more --warmup-steps. In half precision, first try --precision fp32."
         )
+        self.advising("start again at the usual rates", out=ELSEWHERE, **USUAL_RATES)
 
 
 class HealthCheck:

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from snuglm.config.command_line import Command
+from snuglm.core.errors import ELSEWHERE
 
 
 @dataclass(frozen=True)
@@ -17,3 +21,21 @@ class ResolvedJob:
     most_seconds: float | None = None  # Shortens a run whose length was left automatic.
     supervised: bool = False  # Whether a parent has checked the hub, and retries when memory runs out.
     hub_part: str = "run"
+    asked: Command = Command("", [], {})  # The whole command, of which this may be a stage.
+
+    @property
+    def extends(self) -> Path | None:
+        """The run that this one goes on from."""
+        run = self.asked.values.get("extend")
+        return Path(run) if run and self.hub_part == "run" else None
+
+    @property
+    def named(self) -> list[str]:
+        values = (self.asked.values.get(name) or [] for name in ("sources", "val", "chat", "init"))
+        return [each for value in values for each in (value if isinstance(value, list) else [value])]
+
+    def extension(self, run: Path) -> dict[str, Any]:
+        """The flags that make this command go on from a run's model, in a new folder."""
+        if self.asked.name in ("auto", "tune"):
+            return {"extend": run, "out": ELSEWHERE}
+        return {"init": run, "out": ELSEWHERE}

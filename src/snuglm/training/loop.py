@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from snuglm.core.errors import UserError
+from snuglm.core.errors import SnugError, UserError, described, revived
 from snuglm.core.events import Notice, Reporter
+from snuglm.core.files import DamagedData, to_plain
 from snuglm.data.batches import BatchSource
 from snuglm.engine.engine import Batch, Engine
-from snuglm.optim.schedule import negatives, pieces, rate
+from snuglm.optim.schedule import negatives, pieces_in_step, rate
 from snuglm.runtime.meter import StepMeter
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
@@ -25,7 +26,7 @@ from snuglm.training.health import Diverged, HealthCheck
 from snuglm.training.mirror import Mirror
 from snuglm.training.step_log import StepLog
 from snuglm.training.stopping import StopRequest
-from snuglm.training.validation import Validator
+from snuglm.training.validation import ValidationLoss, Validator
 
 
 @dataclass
@@ -48,20 +49,22 @@ class Loop:
         self.health = HealthCheck(self.engine.scaler.enabled, self.report, self.position.step)
         self.saved = dataclasses.replace(self.position)
         self.prefetched: Batch | None = None
-        self.failure: UserError | None = None  # Of the user's own code, while a batch was made.
+        self.failure: SnugError | None = None  # Why it must stop, though it can save first.
+        self.moved = False
         self.engine.phase = self._sampling
 
-    def train(self) -> None:
-        """Go on until the run is done or must pause, and leave it saved."""
+    def train(self, compares: bool = True) -> None:
+        """Go on until the run is done or must pause, and leave it saved.
+
+        If it `compares`, the record gets the validation loss of before and after.
+        """
         position, pause = self.position, False
+        if compares and not position.step and (first := self._score(final=False)):
+            self._amend(first_loss=first.loss)
+            self.clock.start()
         if position.progress >= 1:  # Stopped during the last validation.
             self._validate(final=True)
-        while position.progress < 1 and not pause:
-            try:
-                row = self._step()
-            except UserError as error:
-                self.failure = error
-                break
+        while position.progress < 1 and not pause and (row := self._step()):
             validate, save, pause = self._agree()
             if position.progress >= 1 or (validate and self.health.loss_is_finite):
                 row |= self._validate(final=position.progress >= 1)
@@ -74,13 +77,46 @@ class Loop:
                 self._save()
             pause = pause or (validate and self._interrupted())
         self._save()
+        self._share_failure()
 
-    def _step(self) -> dict[str, Any]:
+    def _share_failure(self) -> None:
+        own = self.failure and to_plain(described(self.failure))
+        faults = [fault for fault in self.engine.group.gather(own) if fault]
+        self.failure = revived(faults[0]) if faults and (self.moved or not self.position.done) else None
+        if self.failure and not self.moved:
+            kept = f"Step {self.saved.step:,} is saved, and the" if self.saved.step else "The"
+            self.failure.args = (f"{self.failure} {kept} same command goes on from there.",)
+
+    def _amend(self, **changes: Any) -> None:
+        self.record = dataclasses.replace(self.record, **changes)
+        if self.step_log:
+            self._follow_folder()
+            self.run.make_whole(self.record)
+
+    def _follow_folder(self) -> None:
+        """A run whose folder was renamed saves there and stops. One that was deleted is written again."""
+        assert self.step_log is not None
+        log, was = self.step_log.log, self.run.folder
+        place = log.whereabouts()
+        if place and place != log.path and place.name == log.path.name and not log.path.exists():
+            log.path, self.moved = place, True
+            self.run.move_to(place.parent)
+            whole = place.parent.parent if was.name == place.parent.name == "chat" else place.parent
+            self.failure = UserError(f"{was} was moved to {place.parent} while it ran, and is saved there.")
+            self.failure.advising("go on with it", out=whole)
+        elif place != log.path:
+            log.write_again()
+
+    def _step(self) -> dict[str, Any] | None:
+        """None if there is no batch to take it on."""
         position, recipe = self.position, self.record.recipe
         step = position.step + 1
         share = rate(recipe, step, position.progress)
         with self.meter.step() as reading:
             batch = self.prefetched or self._load(step)
+            if self.prefetched is None and self.engine.group.largest(batch is None)[0]:
+                return None
+            assert batch is not None
             figures = self.source.figures()
             outcome = self.engine.step(batch, step, share)
             # Before the wait for the results, so that a GPU is busy meanwhile.
@@ -107,16 +143,21 @@ class Loop:
             **figures,
         }
 
-    def _load(self, step: int) -> Batch:
+    def _load(self, step: int) -> Batch | None:
         recipe = self.record.recipe
         progress = (step - 1) / recipe.steps if recipe.steps else self.position.progress
-        examples = self.source.batch(step, pieces(recipe, progress))
+        try:
+            examples = self.source.batch(step, pieces_in_step(recipe, step, progress))
+        except (UserError, DamagedData) as error:  # The user's own code failed, or the data.
+            self.failure = self.failure or error
+            return None
         return self.engine.load(examples, step, negatives(recipe, step, progress))
 
     def _agree(self) -> tuple[bool, bool, bool]:
         """Whether to validate, save and pause. The leader's clock decides, and a signal to any process."""
         position, clock, wishes = self.position, self.clock, [0.0] * 4
         if self.engine.group.leads:
+            self._follow_folder()
             progress = clock.progress(
                 position.step, position.progress, self.validator.cost_in_steps(final=True)
             )
@@ -130,22 +171,32 @@ class Loop:
                 clock.save_due(position.step),
                 clock.pause_due(position.step, other_seconds),
             ]
-        position.progress, *agreed, signal = self.engine.group.largest(*wishes, self.stop.signal)
+        stops = self.stop.signal or bool(self.failure)
+        position.progress, *agreed, signal = self.engine.group.largest(*wishes, stops)
         return bool(agreed[0]), bool(agreed[1]), bool(agreed[2] or signal)
 
     def _interrupted(self) -> bool:
-        (signal,) = self.engine.group.largest(self.stop.signal)
+        signal, unreadable = self.engine.group.largest(self.stop.signal, self.validator.fault is not None)
         self.stop.signal = self.stop.signal or int(signal)
-        return bool(signal)
+        return bool(signal or unreadable)
+
+    def _score(self, final: bool) -> ValidationLoss | None:
+        score = self.validator.score(final, self._interrupted)
+        self.failure = self.failure or self.validator.fault
+        return score
 
     def _validate(self, final: bool, compared: bool = True) -> dict[str, Any]:
-        position, score = self.position, self.validator.score(final, self._interrupted)
+        position, score = self.position, self._score(final)
         if final and not (self.health.loss_is_finite and (score is None or math.isfinite(score.loss))):
             raise Diverged("the loss was non-finite at the end", self.health.saved_step)
         if score is None:
             position.done = final and not self._interrupted()
             return {}
         position.done, position.val_loss, position.val_bpb = final, score.loss, score.bpb
+        if final and self.record.first_loss:
+            last = score if self.record.keep_best else self._score(final=False)
+            position.done = last is not None
+            self._amend(last_loss=last and min(last.loss, position.best_loss or math.inf))
         if final and (merged := self.validator.score_on_original(self._interrupted)):
             position.rounded_val_loss, position.merged_val_loss = score.loss, merged.loss
         if compared and self.record.keep_best:
@@ -177,9 +228,20 @@ class Loop:
         self._note_peak()
         if self.step_log:
             position.elapsed_seconds = self.clock.elapsed
+            self._follow_folder()
             self.step_log.log.sync()
+            self.run.make_whole(self.record)
             tensors = self.health.only_finite(self.engine.state())
-            self.run.checkpoints.add(position.step, tensors, position.encode(), [position.best_step or 0])
+            try:
+                pinned = [position.best_step or 0]
+                self.run.checkpoints.add(
+                    position.step, tensors, position.encode(), pinned, self.record.encode()
+                )
+            except (SnugError, OSError):
+                self._follow_folder()
+                if self.moved and self.failure:  # While it was saving; the checkpoint before is whole.
+                    raise self.failure from None
+                raise
         else:
             deque(self.engine.state(), maxlen=0)
         self.saved, self.health.saved_step = dataclasses.replace(position), position.step

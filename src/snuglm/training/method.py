@@ -1,5 +1,6 @@
 """What the loop asks of a way of training. Imports no torch."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,18 +12,19 @@ from snuglm.config.jobs import TrainingJob
 from snuglm.config.recipe import Recipe
 from snuglm.config.settings import flag, given_values
 from snuglm.config.spec import ModelSpec
-from snuglm.core.errors import SnugError, UserError
+from snuglm.core.errors import ELSEWHERE, SnugError, UserError
 from snuglm.core.events import Reporter
-from snuglm.core.files import to_plain
+from snuglm.core.files import Damaged, to_plain
 from snuglm.data.batches import BatchSource
-from snuglm.data.text.shards import Dataset
+from snuglm.data.text.shards import MANIFEST, Dataset, damage_in
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.objectives import Objective
 from snuglm.plan.sizing import BaseTraits
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
-from snuglm.weights.locate import open_model, open_run_model
+from snuglm.weights.inherited import Inherited
+from snuglm.weights.locate import open_kept_base, open_model, open_run_model
 from snuglm.weights.stored import StoredModel
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class Method(ABC):
     fewest_validation_batches: ClassVar[int] = 0
     fewest_steps_to_validate: ClassVar[int] = 100  # A shorter run is validated only at its end.
     steps_down: ClassVar[bool] = False  # Whether it goes on with lighter settings when out of memory.
+    judged_apart: ClassVar[bool] = False  # Whether a later stage compares its model with the first.
     can_shard: ClassVar[bool] = True
     record: RunRecord  # Once the run is open, in every process.
 
@@ -93,6 +96,14 @@ class Method(ABC):
         """Of a run with no base. None leaves them random."""
         return None
 
+    def original_tokenizer(self) -> Tokenizer | None:
+        """What a new run would be given, if that is at hand."""
+        return None
+
+    def inherited(self) -> Inherited:
+        """What a new run keeps beside its tokenizer. Its record is known by then."""
+        return self.base.inherited if self.base else Inherited()
+
     def before_training(self, record: RunRecord) -> float:
         """The leader's work once the run is planned. Gives the seconds of a budget to keep for the end."""
         return 0.0
@@ -120,7 +131,24 @@ class Method(ABC):
     @cached_property
     def dataset(self) -> Dataset:
         assert self.data_folder is not None
-        return Dataset.open(self.data_folder)
+        try:
+            if missing := not (self.data_folder / MANIFEST).is_file() and damage_in(self.data_folder):
+                raise Damaged(missing)
+            dataset = Dataset(self.data_folder)
+            dataset.verify(report=self.report)
+        except Damaged as fault:
+            raise Damaged(
+                f"{fault} Run the command that prepared it again, or give the run's --hub."
+            ) from fault
+        return dataset
+
+    def begun(self) -> RunRecord | None:
+        """The record of the run that this command goes on with, once that has a checkpoint."""
+        if hasattr(self, "record"):
+            return self.record
+        with contextlib.suppress(Damaged):  # Opening the run mends that, or says so.
+            return self.run.record() if self.run.checkpoints.steps() else None
+        return None
 
     def recorded_values(self) -> dict[str, Any]:
         return to_plain({name: getattr(self.job, name) for name in self.recorded_flags})
@@ -146,14 +174,37 @@ class Method(ABC):
 
     @cached_property
     def base(self) -> StoredModel | None:
+        """The model that --init names; or if that has changed since the run began, the run's own copy."""
         if self.job.init is None:
             return None
-        named = RunFolder(Path(self.job.init))
-        if named.chat.folder.resolve() == self.run.folder.resolve():  # Or it would begin from itself.
-            return open_run_model(named.folder, self.report)
+        recorded = (begun := self.begun()) and begun.base
+        try:
+            named = self._named_base(self.job.init)
+        except SnugError:
+            if recorded and (kept := open_kept_base(self.run.folder, recorded)):
+                return kept
+            raise
+        has_changed = recorded and named.fingerprint != recorded.fingerprint
+        if (
+            begun
+            and recorded
+            and has_changed
+            and (named.name == recorded.name or self.job.init in begun.named)
+        ):
+            return open_kept_base(self.run.folder, recorded) or named
+        return named
+
+    def _named_base(self, name: str) -> StoredModel:
+        named = RunFolder(Path(name))
         if named.folder.resolve() == self.run.folder.resolve():
-            raise UserError(f"--init and --out are both {self.run.folder}. Choose another --out.")
-        return open_model(self.job.init, self.report, to_tune=self.chats)
+            error = UserError(f"--init and --out are both {self.run.folder}. Choose another --out.")
+            raise error.advising("go on from it in a new folder", out=ELSEWHERE)
+        # Not its chat stage, which is this run, or is tuned again after it.
+        if named.chat.folder.resolve() == self.run.folder.resolve() or (
+            self.resolved.extends and not self.chats
+        ):
+            return open_run_model(named.folder, self.report)
+        return open_model(name, self.report, to_tune=self.chats)
 
     @cached_property
     def base_if_present(self) -> StoredModel | None:

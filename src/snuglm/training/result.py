@@ -22,6 +22,7 @@ class TrainResult:
     predicted_memory_bytes: int
     execution: dict[str, object]
     signal: int | None = None  # The one that paused the run.
+    worse: bool = field(default=False, kw_only=True)  # Whether it ended worse than it began.
     summary: dict[str, Any] | None = field(default=None, kw_only=True)  # What became of the data's rows.
 
     @property

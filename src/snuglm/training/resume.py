@@ -1,12 +1,13 @@
 """Finding out which run a command means: a new one, or one to continue from here or from a hub."""
 
+import contextlib
 import secrets
 import time
 from dataclasses import dataclass, replace
 
 from snuglm.config.recipe import Recipe
 from snuglm.config.settings import given_values
-from snuglm.core.errors import UserError
+from snuglm.core.errors import ELSEWHERE, UserError
 from snuglm.core.events import Notice
 from snuglm.core.files import Damaged, remove, to_plain
 from snuglm.core.units import format_duration
@@ -14,10 +15,14 @@ from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import stored_bytes
 from snuglm.plan.planner import Planner
 from snuglm.store.checkpoint import Checkpoint
-from snuglm.store.checkpoint_folder import KEEP
+from snuglm.store.checkpoint_folder import KEEP, NoneSound
 from snuglm.store.record import BaseRecord, Position, RunRecord
+from snuglm.store.sealed_files import checksums_of
+from snuglm.training.integrity import mend_record, sound_record
 from snuglm.training.method import Method
 from snuglm.training.mirror import Mirror, fetch_data
+from snuglm.weights.kept_base import keep_base
+from snuglm.weights.locate import open_kept_base
 
 
 @dataclass(frozen=True)
@@ -36,17 +41,22 @@ def step_recipe(method: Method, record: RunRecord) -> Recipe:
 def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> RunState:
     """Called by the leader, which holds the run's lock."""
     run, job = method.run, method.job
-    checkpoint = _newest_checkpoint(method, mirror)
-    record = run.record() if run.exists else None
+    try:
+        checkpoint = _newest_checkpoint(method, mirror)
+    except NoneSound as fault:
+        raise fault.advising("start again beside it", out=ELSEWHERE) from None
+    record = sound_record(method, checkpoint, mirror)
+    if record and checkpoint:
+        method.record = record
+        _check_named(method, record, checkpoint)
     if record and (differences := method.differences(record)):
         if checkpoint:
-            raise UserError(
-                f"{run.folder} holds a different run: {'; '.join(differences)}. Repeat its command to "
-                f"continue it, or choose another --out; --init {run.folder} starts from its weights."
-            )
+            raise _different(method, record, differences)
         record = None
     if job.run.resume and not checkpoint:
-        raise UserError(f"--resume found nothing to continue in {run.folder}. Check --out, or drop --resume.")
+        raise UserError(
+            f"--resume found nothing to continue in {run.folder}. Check --out, or drop --resume."
+        ).advising("start it", resume=None)
     hub_lacks_data = mirror and method.data_folder and not mirror.check_data(method.dataset)
     if run.exists and not checkpoint:
         method.report(Notice(f"{run.folder} has no checkpoint yet, so training starts from the first step."))
@@ -67,10 +77,44 @@ def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> 
         run.check_space(size, copies)
         if state.record != record:
             run.write_record(state.record)
+            run.make_whole(state.record)
         _announce(method, state, record)
+    if state.record.base and (base := method.base_if_present):
+        keep_base(run, base, state.record.base, method.report)
+        if mirror:
+            mirror.push_base()
     if mirror and hub_lacks_data:
         mirror.push_data(method.dataset)
     return state
+
+
+def _check_named(method: Method, record: RunRecord, checkpoint: Checkpoint) -> None:
+    """A run with all its weights goes on without the model that it began from, but a slip is named."""
+    init, needed = method.job.init, record.recipe.adapter or method.judged_apart
+    if init and record.base and method.base_if_present is None:
+        is_a_slip = Position(**checkpoint.meta).done and init not in (*record.named, record.base.name)
+        if needed or is_a_slip:
+            method.base  # noqa: B018  Raises the cause.
+        method.report(
+            Notice(f"--init {init} cannot be opened; the run goes on from its own weights.", warning=True)
+        )
+
+
+def _different(method: Method, record: RunRecord, differences: list[str]) -> UserError:
+    run, resolved = method.run, method.resolved
+    error = UserError(
+        f"{run.folder} holds a different run: {'; '.join(differences)}. Repeat its command to "
+        "continue it, or "
+        "choose another --out."
+    )
+    flags = [each.split()[0].removeprefix("--").replace("-", "_") for each in differences]
+    if resolved.hub_part != "run":
+        return error.advising("tune it anew in another folder", **resolved.extension(run.folder.parent))
+    if set(flags) <= {"steps", "minutes", "epochs"}:
+        error.advising("train its model for that much longer", **resolved.extension(run.folder))
+    elif set(flags) <= resolved.asked.values.keys() - {"init", "reward"}:
+        error.advising("continue it as it is", **dict.fromkeys(flags))
+    return error.advising("start a new run", out=ELSEWHERE)
 
 
 def _newest_checkpoint(method: Method, mirror: Mirror | None) -> Checkpoint | None:
@@ -81,16 +125,31 @@ def _newest_checkpoint(method: Method, mirror: Mirror | None) -> Checkpoint | No
         return run.checkpoints.newest(set_aside=True)
     if not method.resolved.supervised:
         mirror.hub.check_access()
+    mend_record(method, mirror)
     if method.data_folder:
-        fetch_data(mirror.hub, method.data_folder, method.report)
+        begun = method.begun()
+        fetch_data(mirror.hub, method.data_folder, method.report, begun.data_fingerprint if begun else None)
+
+    def differences(theirs: RunRecord) -> list[str]:
+        if theirs.base and not open_kept_base(run.folder, theirs.base):
+            mirror.fetch_base()
+        with contextlib.suppress(Damaged):  # Before the method reads its rows with a damaged tokenizer.
+            sound_record(method, checkpoint, mirror)
+        method.record = theirs
+        try:
+            return method.differences(theirs)
+        finally:
+            del method.record
+
+    checkpoint = None
     try:
         run.check_unclaimed()
         checkpoint = run.checkpoints.newest(set_aside=True)
     except Damaged:
-        if not mirror.catch_up(None, method.differences):
+        if not mirror.catch_up(None, differences):
             raise
         return run.checkpoints.newest(set_aside=True)
-    if mirror.catch_up(checkpoint.step if checkpoint else None, method.differences):
+    if mirror.catch_up(checkpoint.step if checkpoint else None, differences):
         return run.checkpoints.newest(set_aside=True)
     return checkpoint
 
@@ -131,8 +190,6 @@ def _planned(
     planner.require_fit(new.plan)
     remove(method.run.tokenizer)
     new.tokenizer.save(method.run.tokenizer)
-    if base:
-        base.inherited.save(method.run.tokenizer)
     record = RunRecord(
         id=secrets.token_hex(8),
         method=method.name,
@@ -148,7 +205,12 @@ def _planned(
         execution_flags=asked,
         learning_flags=learning,
         reasons=new.plan.reasons,
+        named=resolved.named,
     )
+    method.record = record
+    method.inherited().save(method.run.tokenizer)
+    record = replace(record, tokenizer_files=checksums_of(method.run.tokenizer))
+    remove(method.run.base)
     return RunState(record, position, None, new.plan.tokens_per_second)
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import math
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from snuglm.config.jobs import TrainingJob
 from snuglm.core.errors import OutOfMemory, UserError
 from snuglm.core.events import Notice, Reporter, silent
-from snuglm.core.files import to_plain
+from snuglm.core.files import Damaged, to_plain
 from snuglm.engine.engine import Engine
 from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
@@ -20,6 +21,7 @@ from snuglm.runtime.group import Group, joined
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.store.record import Position, RunRecord
+from snuglm.store.run import RECORD
 from snuglm.training.clock import RunClock
 from snuglm.training.job import ResolvedJob
 from snuglm.training.loop import Loop
@@ -60,13 +62,17 @@ def run_training(
             method.report(Notice(f"{resolved.out} {why}, at step {position.step:,}: nothing to do."))
             if mirror:
                 mirror.finish(clock.seconds_to_deadline())
+            if position.done and resolved.asked.name in ("auto", "tune") and resolved.hub_part == "run":
+                longer = resolved.extension(resolved.out) | {"out": method.run.unused_sibling()}
+                line = resolved.asked.line(dict.fromkeys(("hub", "publish", "resume", "until_step")) | longer)
+                method.report(Notice(f"To train its model for as long again, run:\n  {line}"))
             return _result(method, state, hardware, None)
         try:
             return _train(method, state, hardware, group, clock, mirror)
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise OutOfMemory(_out_of_memory_advice(record, position, method.can_shard)) from error
+            raise _out_of_memory(record, position, method.can_shard) from error
 
 
 def _shared_state(
@@ -107,6 +113,7 @@ def _train(
         state = replace(state, record=replace(record, execution=engine.execution))
     source = method.batches(record.recipe, engine)
     if position.step:
+        group.decide(lambda: _check_fit(method, engine, state))
         engine.load_state(state.checkpoint)
     if source.fingerprint != record.data_fingerprint:
         raise UserError(
@@ -120,15 +127,23 @@ def _train(
             held.callback(log.close)
         clock.start()
         loop = Loop(engine, source, method.run, record, position, clock, validator, stop, log, mirror, report)
-        loop.train()
+        loop.train(compares=not method.judged_apart)
+        state = replace(state, record=replace(loop.record, execution=state.record.execution))
         if mirror and loop.saved.step:
-            mirror.push(record, loop.saved, now=True)
+            mirror.push(loop.record, loop.saved, now=True)
             mirror.finish(clock.seconds_to_deadline())
         position.elapsed_seconds = clock.elapsed
     if loop.failure:
-        kept = f"Step {loop.saved.step:,} is saved, and the" if loop.saved.step else "The"
-        raise UserError(f"{loop.failure} {kept} same command goes on from there.") from loop.failure
+        raise loop.failure
     return _result(method, state, hardware, stop.signal or None)
+
+
+def _check_fit(method: Method, engine: Engine, state: RunState) -> None:
+    """A record of snuglm 0.1 has no checksum to show an edit."""
+    if state.checkpoint and (name := engine.misfit(state.checkpoint)):
+        raise Damaged(
+            f"{method.run.folder / RECORD} does not describe its checkpoint's {name}. Put back a copy of it."
+        )
 
 
 def _stored_weights(method: Method, state: RunState) -> WeightSource:
@@ -150,23 +165,33 @@ def _base(method: Method) -> StoredModel:
     return method.base
 
 
-def _out_of_memory_advice(record: RunRecord, position: Position, can_shard: bool) -> str:
+def _out_of_memory(record: RunRecord, position: Position, can_shard: bool) -> OutOfMemory:
     execution, batch_size = record.execution, record.recipe.batch_size
-    remedy = "Start a smaller run, or use a device with more memory"
-    if lighter := execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter), can_shard):
-        flags = f"--micro-batch {lighter.micro_batch}"
-        if lighter.recompute_layers:
-            flags += " --grad-checkpoint"
-        if lighter.offload != "none":
-            flags += f" --offload {lighter.offload}"
-        if lighter.shard:
-            flags += " --shard"
-        remedy = f"Run the command again with {flags}, or with a --memory-limit"
-    return f"Out of memory in step {position.step + 1:,} ({execution.describe(batch_size)}). {remedy}."
+    cause = f"Out of memory in step {position.step + 1:,} ({execution.describe(batch_size)})."
+    lighter = execution.lighter(batch_size, record.spec.layers, bool(record.recipe.adapter), can_shard)
+    if lighter is None:
+        return OutOfMemory(f"{cause} Start a smaller run, or use a device with more memory.")
+    flags: dict[str, Any] = {"micro_batch": lighter.micro_batch, "in_backward": lighter.in_backward or None}
+    if lighter.recompute_layers:
+        flags |= {"grad_checkpoint": True, "recompute_layers": None}
+    if lighter.offload != "none":
+        flags["offload"] = lighter.offload
+    if lighter.shard:
+        flags["shard"] = True
+    if execution.compile and not lighter.compile:
+        flags["compile"] = False
+    return OutOfMemory(f"{cause} A --memory-limit may help too.").advising("go on with less", **flags)
 
 
 def _result(method: Method, state: RunState, hardware: Hardware, signal: int | None) -> TrainResult:
     record, position = state.record, state.position
+    if position.done and record.ended_worse:
+        text = (
+            f"It ended worse than it began: the validation loss went from {record.first_loss:.3f} to "
+            f"{record.last_loss:.4g}. The usual cause is too high a rate, or too little data for so "
+            "long a run."
+        )
+        method.report(Notice(text, warning=True))
     return TrainResult(
         status="done" if position.done else "paused",
         path=method.run.folder,
@@ -185,5 +210,6 @@ def _result(method: Method, state: RunState, hardware: Hardware, signal: int | N
         ).peak,
         execution=record.execution.by_flag(record.recipe),
         signal=signal,
+        worse=position.done and record.ended_worse,
         summary=method.data_summary(record),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from snuglm.config.execution import BYTES
 from snuglm.core.events import silent
+from snuglm.core.files import DamagedData
 from snuglm.data.batches import BatchSource, Example
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.engine import Engine
@@ -49,6 +50,7 @@ class Validator:
             self.periodic_tokens = self.final_tokens = int(
                 min(self.final_tokens, max(floor / 2, 0.01 * trained))
             )
+        self.fault: DamagedData | None = None
         self._last = source.validation(min(self.final_tokens, ENOUGH_TOKENS))
 
     def cost_in_steps(self, final: bool) -> float:
@@ -58,7 +60,12 @@ class Validator:
 
     def score(self, final: bool, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         """None if there is nothing to score, or if interrupted."""
-        examples = self.source.validation(max(1, self.final_tokens if final else self.periodic_tokens))
+        try:
+            examples = self.source.validation(max(1, self.final_tokens if final else self.periodic_tokens))
+        except DamagedData as fault:
+            self.fault = fault
+            interrupted()  # Any process that could read its copy is waiting there.
+            return None
         targets = self.engine.objective.count(examples)
         if not targets:
             return None

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
+from snuglm.core.checksums import remembered_sha256
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, silent
 from snuglm.data.tokenizer.files import DEFINITION, SETTINGS
@@ -35,15 +37,15 @@ class _Repository:
             )
         self.folder, self.commit = path.parent, path.parent.name
 
-    def fetch(self, file: str) -> Path | None:
-        cached = try_to_load_from_cache(self.name, file, revision=self.commit)
+    def fetch(self, file: str, again: bool = False) -> Path | None:
+        cached = None if again else try_to_load_from_cache(self.name, file, revision=self.commit)
         if cached is not None:
             # Anything but a path records that the commit has no such file.
             return Path(cached) if isinstance(cached, str) else None
         if file == WEIGHTS:
             self.report(Notice(f"Downloading the weights of {self.name}."))
         try:
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
+            return Path(hf_hub_download(self.name, file, revision=self.commit, force_download=again))
         except errors.LocalEntryNotFoundError as error:
             # A mirror's plain 404 lacks the header by which the client knows a missing file.
             if _status(error.__cause__) == 404:
@@ -93,6 +95,12 @@ def download_config(name: str, report: Reporter) -> Path:
     return _Repository(name, CONFIG, report).folder
 
 
+def _is_damaged(path: Path) -> bool:
+    """The download cache names each large file by its SHA-256."""
+    name = path.resolve().name
+    return bool(re.fullmatch(r"[0-9a-f]{64}", name)) and remembered_sha256(path) != name
+
+
 def download_model(name: str, report: Reporter) -> Path:
     repository = _Repository(name, CONFIG, report)
     folder = repository.folder
@@ -107,6 +115,8 @@ def download_model(name: str, report: Reporter) -> Path:
                 f"{name} has no safetensors weights, and snuglm never loads pickled ones, which can run "
                 "code. If you trust the model, load it in transformers and call save_pretrained."
             )
-    for shard in [] if (folder / WEIGHTS).exists() else shard_names(folder):
-        repository.fetch(shard)
+    for shard in [WEIGHTS] if (folder / WEIGHTS).exists() else shard_names(folder):
+        if (path := repository.fetch(shard)) and _is_damaged(path):
+            report(Notice(f"{path} does not match its checksum, so it is downloaded again.", warning=True))
+            repository.fetch(shard, again=True)
     return folder

@@ -17,7 +17,7 @@ from snuglm.config.spec import Foreign, ModelSpec
 from snuglm.core.cache import cache_folder
 from snuglm.core.errors import SnugError, UserError, first_line
 from snuglm.core.events import Notice, Reporter
-from snuglm.core.files import from_plain, read_versioned, sha256_of_json, to_plain, write_versioned
+from snuglm.core.files import from_plain, read_versioned, sha256_of_json, write_versioned
 from snuglm.model.stand_in import Unusable
 from snuglm.model.wrapped import parse_config, transformers_model
 from snuglm.weights.foreign_probe import probed
@@ -81,13 +81,10 @@ def spec_of(config_text: str) -> ModelSpec:
     key = sha256_of_json([VERSION, transformers.__version__, str(torch.__version__), config_text])
     entry = cache_folder("specs") / f"{key}.json"
     with contextlib.suppress(SnugError, KeyError, ValueError):
-        cached = read_versioned(entry, KIND, VERSION)
-        if cached["sha256"] == sha256_of_json(cached["spec"]):
-            return from_plain(ModelSpec, cached["spec"])
+        return from_plain(ModelSpec, read_versioned(entry, KIND, VERSION)["spec"])
     spec = probed(tried(_described(config_text)))
     with contextlib.suppress(SnugError, OSError):
-        plain = to_plain(spec)
-        write_versioned(entry, KIND, VERSION, {"sha256": sha256_of_json(plain), "spec": plain})
+        write_versioned(entry, KIND, VERSION, {"spec": spec})
     return spec
 
 

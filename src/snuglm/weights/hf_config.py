@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from snuglm.config.execution import TORCH_NAMES
+from snuglm.config.limits import check_limits
 from snuglm.config.spec import ModelSpec, RopeScaling
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
@@ -61,6 +62,7 @@ class _Config:
 
 def read_spec(values: Mapping[str, Any], place: object, report: Reporter) -> ModelSpec:
     """For our own model wherever that computes the same, and otherwise for transformers'."""
+    check_limits(dict(values), place)
     try:
         return _own_spec(values, place, report)
     except _NotOurs:

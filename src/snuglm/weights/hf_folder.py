@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,12 @@ from safetensors import SafetensorError
 
 from snuglm.config.execution import TORCH_NAMES
 from snuglm.config.spec import BLOCK_ROLES, HEAD, TABLE_ROLES, ModelSpec
+from snuglm.core.checksums import remembered_sha256
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
-from snuglm.core.files import Damaged, read_versioned, sha256_of
+from snuglm.core.files import Damaged, read_versioned
 from snuglm.data.chat.renderer import stop_ids
+from snuglm.data.tokenizer.files import read_text
 from snuglm.data.tokenizer.fit import check_fits, template_tokens
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.tensors import StoredTensor, open_safetensors
@@ -66,15 +67,15 @@ def open_folder(folder: Path, name: str, report: Reporter, to_tune: bool = False
         dtype=types.pop() if len(types) == 1 else "fp32",
         native=bool(_marker(folder).get("native")),
         stop_ids=tuple(dict.fromkeys([*stop_ids(tokenizer), *ends])),
-        hash_weights=lambda: hashlib.sha256("".join(map(_checksum, files)).encode()).hexdigest(),
+        hash_weights=lambda: hashlib.sha256("".join(map(remembered_sha256, files)).encode()).hexdigest(),
     )
     return with_vocabulary(stored, rows)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as a JSON object ({error}). {AGAIN}") from error
 
 
@@ -152,10 +153,3 @@ def _marker(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(Damaged):
         return read_versioned(folder / MARKER, "export", MARKER_VERSION)
     return {}
-
-
-def _checksum(file: Path) -> str:
-    """The download cache names each large file by its SHA-256, which saves reading it."""
-    target = file.resolve()
-    cached = target.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", target.name)
-    return target.name if cached else sha256_of(file)

@@ -93,8 +93,15 @@ def _licence_fields(card: str) -> dict[str, Any]:
     for part in (header, [line for line in header if line.startswith(LICENCE_FIELDS)]):
         try:
             fields = yaml.load("\n".join(part), yaml.BaseLoader)  # Makes only texts, lists and mappings.
-        except yaml.YAMLError:
+        except (yaml.YAMLError, RecursionError):
             continue
         if isinstance(fields, dict):
-            return {name: fields[name] for name in LICENCE_FIELDS if fields.get(name)}
+            return {name: fields[name] for name in LICENCE_FIELDS if _is_flat(fields.get(name))}
     return {}
+
+
+def _is_flat(value: Any) -> bool:
+    """Lists of YAML's aliases of lists can stand for gigabytes."""
+    return bool(value) and all(
+        isinstance(each, str) for each in (value if isinstance(value, list) else [value])
+    )

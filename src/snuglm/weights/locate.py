@@ -1,6 +1,7 @@
 """From what a user calls MODEL to the model: a run folder, a Hugging Face folder or a Hugging Face id."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -11,10 +12,11 @@ from snuglm.config.execution import TORCH_NAMES
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Reporter, silent
+from snuglm.core.files import Damaged
 from snuglm.data.chat.renderer import stop_ids
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.record import BaseRecord
-from snuglm.store.run import RunFolder
+from snuglm.store.run import RECORD, RunFolder
 from snuglm.weights.hf_config import read_spec
 from snuglm.weights.hf_folder import CONFIG, open_folder, read_json
 from snuglm.weights.merging import merging, with_vocabulary
@@ -74,6 +76,8 @@ def load_tokenizer(name: str, report: Reporter = silent) -> Tokenizer:
 
         return Tokenizer.load(download_tokenizer(name, report))
     run = find_run(name) or RunFolder(folder)
+    if run.exists:
+        run.check_tokenizer(run.record())
     return Tokenizer.load(run.tokenizer if run.tokenizer.is_dir() else folder)
 
 
@@ -98,9 +102,12 @@ def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
     """The model of this very run, even if it has a chat stage."""
     folder = folder.resolve()
     run, parent = RunFolder(folder, report), RunFolder(folder.parent)
-    record, checkpoint = run.record(), run.model_checkpoint()
+    checkpoint, record = run.model_checkpoint(), run.record()
+    run.check_tokenizer(record)
     tokenizer, recorded = Tokenizer.load(run.tokenizer), record.base
     adapter, learned = record.recipe.adapter, checkpoint.stored_tensors()
+    if not adapter and {name: each.shape for name, each in learned.items()} != record.spec.shapes():
+        raise Damaged(f"{folder / RECORD} does not describe the run's checkpoint. Put back a copy of it.")
     base = None
     if recorded and adapter:
         base = with_vocabulary(_find_base(recorded, folder, report), record.spec.vocab_size)
@@ -134,6 +141,8 @@ def _find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredMo
                 return named
     except SnugError as error:
         fault = str(error).partition(". ")[0]
+    if kept := open_kept_base(folder, recorded):
+        return kept
     for candidate in _other_places(recorded, folder):
         with contextlib.suppress(SnugError):
             is_run = RunFolder(candidate).exists
@@ -144,6 +153,18 @@ def _find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredMo
         f"{folder} holds only adapters for {recorded.name}, and that model cannot be used: {fault}. "
         "Put it back as it was, there or beside the run."
     )
+
+
+def open_kept_base(folder: Path, recorded: BaseRecord) -> StoredModel | None:
+    """A run's own copy of the model that it began from, if it has a sound one."""
+    kept = RunFolder(folder).base
+    with contextlib.suppress(SnugError):
+        if (
+            kept.is_dir()
+            and (found := open_model(str(kept), to_tune=True)).fingerprint == recorded.fingerprint
+        ):
+            return dataclasses.replace(found, name=recorded.name)
+    return None
 
 
 def _other_places(recorded: BaseRecord, folder: Path) -> Iterator[Path]:

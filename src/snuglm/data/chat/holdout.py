@@ -1,13 +1,16 @@
 """The three parts of `tune`'s data: rows to train on, to choose the checkpoint, and to judge the result."""
 
 import hashlib
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice
+from snuglm.core.files import Damaged, read_versioned, write_versioned
 from snuglm.data.batches import Example
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.example_file import ExampleFile, Selection
@@ -19,6 +22,34 @@ FEWEST_TO_SPLIT = 30
 # Fewer rows than this would choose a checkpoint by chance.
 FEWEST_TO_CHOOSE = 10
 MOST_JUDGED, ENOUGH_DISTINCT = 200, 24
+SPLIT = "split.json"
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The rows of each part, by the first eight bytes of their digests."""
+
+    trained: np.ndarray
+    choosing: np.ndarray
+    judged: np.ndarray
+
+
+def write_sides(path: Path, sides: Sides) -> None:
+    write_versioned(
+        path, "split", 1, {name: b64encode(rows.tobytes()).decode() for name, rows in vars(sides).items()}
+    )
+
+
+def read_sides(path: Path) -> Sides:
+    try:
+        return Sides(
+            **{
+                name: np.frombuffer(b64decode(text), "S8")
+                for name, text in read_versioned(path, "split", 1).items()
+            }
+        )
+    except Damaged as fault:
+        raise Damaged(f"{fault} Repeat that run's command, which writes it again.") from fault
 
 
 @dataclass(frozen=True)
@@ -26,6 +57,7 @@ class SplitData(ChatData):
     judged: dict[int, int]  # The rows of the verdict by their numbers in their files, each with its group.
     judged_are_trained: bool  # Whether there were too few to hold any out.
     val_is_held_out: bool
+    sides: Sides
 
 
 def asked_in(example: Example, tokenizer: Tokenizer) -> str:
@@ -42,8 +74,13 @@ def _reply_in(example: Example) -> bytes | None:
     return None if example.trained[1:].all() else example.tokens[example.trained].tobytes()
 
 
-def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: bool = True) -> SplitData:
-    """By content, and with near-duplicates always on one side. Rows of --val are the ones judged."""
+def split_data(
+    data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: bool = True, earlier: Sides | None = None
+) -> SplitData:
+    """By content, and with near-duplicates always on one side. Rows of --val are the ones judged.
+
+    Rows that an `earlier` run had stay on their sides, and only new ones fill up the parts that are held out.
+    """
     files = [data.train.file, data.val.file] if given_val else [data.train.file]
     # A conversation may be several examples. Its last one has the most of it.
     lasts = [np.flatnonzero(np.append(file.index["part"][1:] == 0, True)) for file in files]
@@ -60,13 +97,24 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: b
     order, firsts = np.unique(groups[by_content], return_index=True)
     # Hashed again, or a large group would come early, having more chances of a low digest.
     order = order[np.argsort([hashlib.sha256(each).hexdigest() for each in digests[by_content[firsts]]])]
-    sizes = np.bincount(groups)
+    sizes, keys = np.bincount(groups), digests.astype("S8")
+    was = earlier or Sides(*[keys[:0]] * 3)
+    seen = np.isin(order, groups[np.isin(keys, was.trained)])
+    was_choosing, was_judged = (
+        order[np.isin(order, groups[np.isin(keys, each)]) & ~seen] for each in (was.choosing, was.judged)
+    )
+    new = order[~seen & ~np.isin(order, [*was_choosing, *was_judged])]
+
+    def filled(kept: np.ndarray, free: np.ndarray, rows: float, fewest: int = 0) -> np.ndarray:
+        """At most a third of the new rows are taken, where there are earlier ones."""
+        more = _first_groups(free, sizes, max(0, rows - sizes[kept].sum()), max(0, fewest - len(kept)))
+        return np.concatenate((kept, more[: len(free) // 3] if len(new) < len(order) else more))
 
     if given_val:
         judged = np.unique(groups[own:])
     elif len(order) >= FEWEST_TO_SPLIT:
         wanted = min(MOST_JUDGED, max(min(0.2 * own, 50), 0.1 * own))
-        judged = _first_groups(order, sizes, wanted, min(ENOUGH_DISTINCT, len(order) // 4))
+        judged = filled(was_judged, new, wanted, min(ENOUGH_DISTINCT, len(order) // 4))
     else:
         judged = order[:0]
     rest = order[~np.isin(order, judged)]
@@ -74,12 +122,13 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: b
         raise UserError(
             "Every row is also in --val, or nearly so, and --val is never trained on. Give another."
         )
-    choosing = _first_groups(rest, sizes, min(100, max(min(0.1 * own, 24), 0.03 * own)))
+    free, was_choosing = new[~np.isin(new, judged)], was_choosing[~np.isin(was_choosing, judged)]
+    choosing = filled(was_choosing, free, min(100, max(min(0.1 * own, 24), 0.03 * own)))
     if not chooses:
         choosing = choosing[:0]
     elif len(choosing) < FEWEST_TO_CHOOSE:
-        smallest = rest[np.argsort(sizes[rest], kind="stable")]
-        choosing = smallest[: FEWEST_TO_CHOOSE if len(rest) >= 7 * FEWEST_TO_CHOOSE else 0]
+        smallest = np.concatenate((was_choosing, free[np.argsort(sizes[free], kind="stable")]))
+        choosing = smallest[: FEWEST_TO_CHOOSE if len(free) >= 7 * FEWEST_TO_CHOOSE else len(was_choosing)]
 
     def examples_of(chosen: np.ndarray) -> Selection:
         return _examples(files[0], np.isin(groups[:own], chosen))
@@ -93,6 +142,15 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: b
     counts = [int(np.isin(groups[:own], each).sum()) for each in (judged, choosing)]
     notices = [*data.summary.notices(), *(data.val_summary.notices() if data.val_summary else [])]
     notices += _notices(own, len(order), counts, len(scored) if given_val else None)
+    if earlier:
+        known = int(np.isin(keys[:own], np.concatenate(list(vars(earlier).values()))).sum())
+        notices.append(
+            Notice(
+                f"The {known:,} rows that the earlier run had stay on their sides; {own - known:,} are new."
+            )
+        )
+    held = [np.isin(groups, each) for each in (choosing, judged)]
+    trained = np.union1d(was.trained, keys[~(held[0] | held[1])])
     changed = replace(
         data,
         train=train,
@@ -105,6 +163,7 @@ def split_data(data: ChatData, given_val: bool, tokenizer: Tokenizer, chooses: b
         judged=dict(zip(rows[scored].tolist(), groups[scored].tolist(), strict=True)),
         judged_are_trained=not len(judged),
         val_is_held_out=bool(val),
+        sides=Sides(trained, keys[held[0]], keys[held[1]]),
     )
 
 

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from snuglm.data.chat.conversations import BadRow, Message, ToolCall, Tools
+from snuglm.data.chat.template_limits import LimitedEnvironment, begin_render
 
 # Some templates print the date. A fixed one keeps the tokens, and so a run, the same from day to day.
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
@@ -44,12 +44,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = LimitedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": TEMPLATE_DATE.strftime}
-    template = environment.from_string(source)
+    template = environment.limited(source)
     # Copying jinja's chain of maps costs as much as a short render.
     template.globals = dict(template.globals)
     return template
@@ -75,6 +75,7 @@ class Template:
         return self._fill(_turns(messages, style or _PLAIN_STYLE), tools, prompt)
 
     def _fill(self, turns: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
+        begin_render(lambda: (len(turns), len(repr((turns, tools)))))
         try:
             return _compiled(self.source).render(
                 messages=turns,

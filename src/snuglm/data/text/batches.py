@@ -9,7 +9,10 @@ from snuglm.data.text.shards import Dataset, Split
 class TextBatches(BatchSource):
     """Each epoch cuts the text into windows at a new offset, and visits every window once."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, context: int, seed: int) -> None:
+    def __init__(
+        self, dataset: Dataset, batch_size: int, context: int, seed: int, cuts_windows: bool = True
+    ) -> None:
+        self.cuts_windows = cuts_windows
         self.dataset, self.batch_size, self.context, self.seed = dataset, batch_size, context, seed
         self.fingerprint = dataset.fingerprint
         tokens = dataset.train.tokens
@@ -21,15 +24,22 @@ class TextBatches(BatchSource):
 
     def batch(self, step: int, pieces: int = 1) -> list[Example]:
         rows, length = self.batch_size * pieces, self.context // pieces
-        return [self._example(index, length) for index in range((step - 1) * rows, step * rows)]
+        if not self.cuts_windows:
+            starts = [self._start(index, length) for index in range((step - 1) * rows, step * rows)]
+        else:  # So many steps pool their windows, and each takes one piece of every window.
+            pool, piece = divmod(step - 1, pieces)
+            windows = range(pool * rows, (pool + 1) * rows)
+            starts = [
+                self._start(index, self.context) + (piece + index) % pieces * length for index in windows
+            ]
+        return [Example(self.dataset.train.read(start, length + 1)) for start in starts]
 
-    def _example(self, index: int, length: int) -> Example:
+    def _start(self, index: int, length: int) -> int:
         tokens = self.dataset.train.tokens
         windows = max(1, tokens // length - 1)
         epoch, place = divmod(index, windows)
         key = derive(self.seed, "epoch", epoch, length)
-        start = key % (tokens - windows * length) + shuffled(place, windows, key) * length
-        return Example(self.dataset.train.read(start, length + 1))
+        return key % (tokens - windows * length) + shuffled(place, windows, key) * length
 
     def validation(self, tokens: int) -> list[Example]:
         split = self.dataset.val

@@ -13,6 +13,7 @@ from snuglm.data.read.filters import OWN_OUTPUT
 from snuglm.data.read.log import ReadLog
 from snuglm.data.read.readers import read_documents
 from snuglm.data.read.splitting import Document
+from snuglm.data.text.earlier_holdout import EarlierHoldout
 from snuglm.data.text.spool import Spool, hash_of
 
 BYTES_BETWEEN_REPORTS = 2**21
@@ -33,6 +34,7 @@ def read_corpus(
     scratch: Path | None,
     report: Reporter,
     document_formats: bool = True,
+    held: EarlierHoldout | None = None,
 ) -> Corpus:
     """Read everything once. With no scratch folder the text is only hashed."""
     log = ReadLog(report)
@@ -47,6 +49,8 @@ def read_corpus(
     documents = read(sources, options.reading, report, avoid=avoid)
     if val is not None:
         documents = _without(documents, set(val.hashes.tolist()), report)
+    elif held is not None:
+        documents = held.without(documents)
     limit = None if options.max_mb is None else max(1, round(options.max_mb * 1e6))
     train = Spool.fill(_up_to_limit(documents, limit, log), scratch and scratch / "train")
     log.finish()

@@ -12,13 +12,14 @@ import numpy as np
 from snuglm.config.reading import SMALLEST_VOCABULARY, Preparing
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Progress, Reporter, silent
-from snuglm.core.files import Damaged, clear_partials, remove, written_aside
+from snuglm.core.files import Damaged, clear_partials, remove, set_aside, written_aside
 from snuglm.core.units import format_count, format_size
 from snuglm.data.read.log import Skipped
 from snuglm.data.read.sources import hash_of_listing, sources_available
 from snuglm.data.read.splitting import Document
 from snuglm.data.text import reuse
 from snuglm.data.text.corpus import Corpus, read_corpus
+from snuglm.data.text.earlier_holdout import EarlierHoldout
 from snuglm.data.text.encoder import Encoder
 from snuglm.data.text.holdout import hold_out, tokenizer_sample
 from snuglm.data.text.manifest import ReadSummary
@@ -64,10 +65,12 @@ def prepare(
     report: Reporter = silent,
     tokenizer: Tokenizer | None = None,
     max_vocab: int | None = None,
+    holdout: Dataset | None = None,
 ) -> PrepareResult:
     """Prepare `sources` (none: the standard library) in `out`, or reuse what is there if it is the same.
 
     `tokenizer` is used instead of training one. `max_vocab` caps the automatic vocabulary size.
+    The validation text of `holdout`, which has that tokenizer, is kept, and left out of the sources.
     """
     if tokenizer is not None and options.vocab_size not in (None, tokenizer.vocab_size):
         raise UserError(
@@ -75,15 +78,17 @@ def prepare(
         )
     out = Path(out)
     stamp = _stamp(sources, options, out)
-    earlier = reuse.earlier_dataset(out)
+    unreadable = reuse.lacks_manifest(out)
+    earlier = None if unreadable else reuse.earlier_dataset(out)
+    held = EarlierHoldout(holdout) if holdout else None
     document_formats = earlier is None or earlier.origin.document_formats
     if earlier is not None:
         reuse.check_tokenizer(earlier, options, tokenizer, report)
         unchanged = stamp is not None and earlier.origin.stamp == stamp
-        if _is_sound(earlier, report, checksums=not unchanged):
+        if _is_sound(earlier, report):
             summary = earlier.origin.reading
             if not unchanged or summary is None:
-                corpus = read_corpus(sources, options, out, None, report, document_formats)
+                corpus = read_corpus(sources, options, out, None, report, document_formats, held)
                 reuse.check_sources(earlier, corpus, sources, options, report)
                 summary = _summary_of(corpus)
             clear_partials(out.parent)
@@ -91,7 +96,7 @@ def prepare(
             return _result(earlier, summary, reused=True)
 
     with written_aside(out, folder=True) as folder:
-        corpus = read_corpus(sources, options, out, folder / "spool", report, document_formats)
+        corpus = read_corpus(sources, options, out, folder / "spool", report, document_formats, held)
         made_from = reuse.provenance_of(corpus, options, tokenizer)
         if earlier is not None:
             reuse.check_text(earlier, made_from)
@@ -99,11 +104,18 @@ def prepare(
             made_from.content = reuse.content_hash(sources, options, out)
         if corpus.train.bytes > TRUST_STAMP_BYTES:
             made_from.stamp, made_from.reading = stamp, _summary_of(corpus)
-        train, val, tokenizer = _write_shards(corpus, folder, options, report, tokenizer, max_vocab)
+        train, val, tokenizer = _write_shards(corpus, folder, options, report, tokenizer, max_vocab, held)
         remove(folder / "spool")
         write_manifest(train, val, tokenizer, made_from)
+        if (made := Dataset(folder)).is_large:
+            made.verify(report=report)
         if earlier is not None:
             _keep_other_files(earlier, folder)
+        elif unreadable:
+            text = (
+                f"{out} had a damaged manifest, so it is prepared again. What it held is in {set_aside(out)}."
+            )
+            report(Notice(text, warning=True))
         elif (rival := reuse.earlier_dataset(out)) is not None:  # Another process got there first.
             reuse.check_tokenizer(rival, options, tokenizer, report)
             reuse.check_text(rival, made_from)
@@ -117,9 +129,9 @@ def _stamp(sources: Sequence[str], options: Preparing, out: Path) -> str | None:
     return None if None in stamps else hashlib.sha256(repr((stamps, options)).encode()).hexdigest()
 
 
-def _is_sound(dataset: Dataset, report: Reporter, checksums: bool) -> bool:
+def _is_sound(dataset: Dataset, report: Reporter) -> bool:
     try:
-        dataset.verify(checksums)
+        dataset.verify(report=report)
     except Damaged:
         report(
             Notice(f"{dataset.folder} has a missing or damaged file, so it is prepared again.", warning=True)
@@ -145,13 +157,14 @@ def _write_shards(
     report: Reporter,
     tokenizer: Tokenizer | None,
     max_vocab: int | None,
+    earlier: EarlierHoldout | None,
 ) -> tuple[SplitWriter, SplitWriter, Tokenizer]:
-    if corpus.val is None:
+    if corpus.val is None and earlier is None:
         spool, held = hold_out(corpus.train)
         val_text = spool.read(np.flatnonzero(held))
     else:
         spool, held = corpus.train, np.zeros(len(corpus.train.sizes), bool)
-        val_text = corpus.val.read(range(len(corpus.val.sizes)))
+        val_text = corpus.val.read(range(len(corpus.val.sizes))) if corpus.val else iter(())
     if tokenizer is None:
         tokenizer = _new_tokenizer(spool, ~held, options.vocab_size, max_vocab, report)
 
@@ -164,10 +177,15 @@ def _write_shards(
             writer.write(
                 ids, sum(len(item.text.encode()) for item in batch), sum(not item.continues for item in batch)
             )
-            share = (train.bytes + val.bytes) / total
+            share = min(1.0, (train.bytes + val.bytes) / total)
             report(Progress("Encoding", share, f"{format_count(train.tokens + val.tokens)} tokens"))
 
     encode(val_text, val)
+    if earlier and corpus.val is None:
+        for ids in earlier.tokens():
+            val.write(ids, 0, 0)
+        val.bytes, val.documents = earlier.dataset.val.bytes, earlier.dataset.val.documents
+        total += val.bytes
     encode(spool.read(np.flatnonzero(~held), consume=True), train)
     return train, val, tokenizer
 

@@ -7,19 +7,36 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from snuglm.config.reading import Preparing
-from snuglm.core.errors import UserError
+from snuglm.core.errors import ELSEWHERE, SnugError, UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged
 from snuglm.data.read.sources import hash_of_content
 from snuglm.data.text.agreement import suits
 from snuglm.data.text.corpus import Corpus
 from snuglm.data.text.manifest import Provenance
-from snuglm.data.text.shards import MANIFEST, Dataset
+from snuglm.data.text.shards import MANIFEST, Dataset, damage_in
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 # Hashing the sources is a second pass over them, and --max-mb may have spared the first.
 MOST_HASHED_BYTES = 4 * 10**9
-_REMEDY = "Choose another --out, or delete that folder."
+_REMEDY = "Choose another --out."
+
+
+class OtherData(UserError):
+    """A folder holds data from other sources or flags. A run may need it, so it is never replaced."""
+
+
+def _other(cause: str) -> OtherData:
+    return OtherData(cause).advising("prepare it in another folder", out=ELSEWHERE)
+
+
+def lacks_manifest(out: Path) -> bool:
+    """Whether it is prepared data of which the manifest is missing or damaged."""
+    try:
+        Dataset(out)
+    except SnugError:
+        return damage_in(out) is not None
+    return False
 
 
 def earlier_dataset(out: Path) -> Dataset | None:
@@ -27,10 +44,14 @@ def earlier_dataset(out: Path) -> Dataset | None:
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         # The finished folder is renamed into place, which these two do not allow.
         if out.exists() and (out.samefile(".") or os.path.ismount(out)):
-            raise UserError(f"{out} is the current folder or a mounted drive. Try --out {out / 'data'}.")
+            raise UserError(
+                f"{out} is the current folder or a mounted drive. Try --out {out / 'data'}."
+            ).advising("use a folder in it", out=out / "data")
         return None
     if not (out / MANIFEST).is_file():
-        raise UserError(f"{out} exists and is not prepared data. Give --out a new or empty folder.")
+        raise UserError(f"{out} exists and is not prepared data. Give --out a new or empty folder.").advising(
+            "use another", out=ELSEWHERE
+        )
     try:
         return Dataset(out)
     except Damaged as error:
@@ -86,25 +107,25 @@ def check_tokenizer(earlier: Dataset, options: Preparing, given: Tokenizer | Non
             return
         same_start = earlier.tokenizer.start_id in (given.start_id, given.as_written.start_id)
         if not (same_start and suits(earlier, given, report)):
-            raise UserError(f"{earlier.folder} was prepared with another tokenizer. {_REMEDY}")
+            raise _other(f"{earlier.folder} was prepared with another tokenizer.")
     elif was_given:
-        raise UserError(f"{earlier.folder} was prepared with --tokenizer. Give that again. {_REMEDY}")
+        raise _other(f"{earlier.folder} was prepared with --tokenizer. Give that again.")
     elif options.vocab_size not in (was_size, earlier.vocab_size):
         size = was_size or earlier.vocab_size
-        raise UserError(f"{earlier.folder} was prepared with --vocab-size {size}. {_REMEDY}")
+        raise _other(f"{earlier.folder} was prepared with --vocab-size {size}.")
 
 
 def check_text(earlier: Dataset, now: Provenance) -> None:
     was = earlier.origin
     if was.val != now.val:
-        raise UserError(f"{earlier.folder} was prepared with other validation text (--val). {_REMEDY}")
+        raise _other(f"{earlier.folder} was prepared with other validation text (--val).")
     if was.text == now.text:
         return
     if was.max_mb != now.max_mb:
-        raise UserError(f"{earlier.folder} was prepared with another --max-mb. {_REMEDY}")
-    raise UserError(
+        raise _other(f"{earlier.folder} was prepared with another --max-mb.")
+    raise _other(
         f"{earlier.folder} holds different data: the text of the sources has changed "
-        f"(documents then: {was.documents}, now: {now.documents}). {_REMEDY}"
+        f"(documents then: {was.documents}, now: {now.documents})."
     )
 
 

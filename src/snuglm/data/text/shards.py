@@ -13,13 +13,16 @@ import msgspec
 import numpy as np
 
 from snuglm.core.errors import UserError
-from snuglm.core.files import Damaged, read_versioned, sha256_of, write_versioned
+from snuglm.core.events import Progress, Reporter, silent
+from snuglm.core.files import Damaged, DamagedData, read_versioned, sha256_of, write_versioned
+from snuglm.data.text.checked_shard import CheckedShard
 from snuglm.data.text.manifest import FileEntry, Manifest, Provenance, SplitEntry
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 
 MANIFEST, KIND, VERSION = "manifest.json", "data", 1
 SHARD_TOKENS = 2**27
-_REMEDY = "Run the command that prepared it again."
+# Up to this size all the data is read at every start, which takes a fraction of a second.
+LARGE_BYTES = 2**27
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -32,13 +35,12 @@ class Split:
     def __init__(self, folder: Path, manifest: Manifest, entry: SplitEntry) -> None:
         self.bytes, self.documents = entry.bytes, entry.documents
         self._dtype = token_dtype(manifest.vocab_size)
-        self._paths = [folder / name for name in entry.shards]
+        self.shards = [CheckedShard(folder / name, manifest.files[name]) for name in entry.shards]
         lengths = [manifest.files[name].bytes // self._dtype.itemsize for name in entry.shards]
         self._bounds = [0, *itertools.accumulate(lengths)]
         self.tokens = self._bounds[-1]
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """Plain reads, not a memory map, whose pages would count towards the process's resident size."""
         if start < 0 or count < 0 or start + count > self.tokens:
             raise IndexError(f"Tokens {start} to {start + count} lie outside a stream of {self.tokens}.")
         ids = np.empty(count, self._dtype)
@@ -46,14 +48,8 @@ class Split:
         while done < count:
             shard = bisect.bisect_right(self._bounds, start + done) - 1
             part = ids[done : min(count, self._bounds[shard + 1] - start)]
-            try:
-                with self._paths[shard].open("rb") as file:
-                    file.seek((start + done - self._bounds[shard]) * self._dtype.itemsize)
-                    whole = file.readinto(part.data) == part.nbytes
-            except OSError as error:
-                raise Damaged(f"{self._paths[shard]} cannot be read: {error.strerror}. {_REMEDY}") from error
-            if not whole:
-                raise Damaged(f"{self._paths[shard]} is cut short. {_REMEDY}")
+            offset = (start + done - self._bounds[shard]) * self._dtype.itemsize
+            part[:] = np.frombuffer(self.shards[shard].read(offset, offset + part.nbytes), self._dtype)
             done += len(part)
         return ids.astype(np.int64)
 
@@ -75,9 +71,7 @@ class Dataset:
         try:
             manifest = msgspec.convert(read_versioned(folder / MANIFEST, KIND, VERSION), Manifest)
         except msgspec.ValidationError as error:
-            raise Damaged(
-                f"{folder / MANIFEST} is damaged ({error}). Delete {folder} and prepare it again."
-            ) from error
+            raise Damaged(f"{folder / MANIFEST} is damaged ({error}).") from error
         self.fingerprint, self.vocab_size = manifest.fingerprint, manifest.vocab_size
         self.origin, self._files = manifest.origin, manifest.files
         self.train, self.val = Split(folder, manifest, manifest.train), Split(folder, manifest, manifest.val)
@@ -96,16 +90,49 @@ class Dataset:
         """Every file, relative to the folder, with the manifest last."""
         return [*self._files, MANIFEST]
 
-    def verify(self, checksums: bool = True) -> None:
-        """Raise `Damaged` unless every file is as written. Checksums take time in proportion to the data."""
+    def checksums(self) -> dict[str, str]:
+        return {name: entry.sha256 for name, entry in self._files.items()}
+
+    def verify(self, checksums: bool = True, report: Reporter = silent) -> None:
+        """Raise `Damaged` if a file is not as written. Large data is checked as it is read, not here."""
+        shards = {shard.path: shard for shard in (*self.train.shards, *self.val.shards)}
         for name, entry in self._files.items():
             path = self.folder / name
             if not path.is_file():
-                raise Damaged(f"{path} is missing. {_REMEDY}")
+                raise DamagedData(f"{path} is missing.")
             if (found := path.stat().st_size) != entry.bytes:
-                raise Damaged(f"{path} has {found:,} bytes and should have {entry.bytes:,}. {_REMEDY}")
-            if checksums and sha256_of(path) != entry.sha256:
-                raise Damaged(f"{path} has been altered. {_REMEDY}")
+                raise DamagedData(f"{path} has {found:,} bytes and should have {entry.bytes:,}.")
+            if path not in shards and sha256_of(path) != entry.sha256:
+                raise DamagedData(f"{path} has been altered.")
+        unread = [
+            shard for shard in shards.values() if checksums and not (self.is_large and shard.load_sums())
+        ]
+        for done, shard in enumerate(unread, start=1):
+            shard.verify(keep=self.is_large)
+            if self.is_large:
+                report(Progress("Verifying the data", done / len(unread)))
+
+    @property
+    def is_large(self) -> bool:
+        return sum(entry.bytes for entry in self._files.values()) > LARGE_BYTES
+
+
+def is_unused(folder: Path) -> bool:
+    return folder.is_dir() and all(path.name[0] == "." for path in folder.iterdir())
+
+
+def damage_in(folder: Path, report: Reporter = silent) -> str | None:
+    """What is wrong with prepared data. None if it is sound, and if the folder holds something else."""
+    if not any(folder.glob("train-[0-9][0-9][0-9][0-9][0-9].bin")) and not (folder / MANIFEST).is_file():
+        return None
+    if not (folder / MANIFEST).is_file():
+        return f"{folder / MANIFEST} is missing." if (folder / "tokenizer.json").is_file() else None
+    try:
+        Dataset(folder).verify(report=report)
+    except Damaged as fault:
+        is_ours = isinstance(fault, DamagedData) or (folder / "train-00000.bin").is_file()
+        return str(fault) if is_ours else None
+    return None
 
 
 @dataclass

@@ -16,7 +16,7 @@ from typing import Any
 
 from snuglm.core.cache import cache_folder
 from snuglm.core.errors import SnugError, UserError
-from snuglm.core.files import from_plain, read_versioned, sha256_of_json, to_plain, write_versioned
+from snuglm.core.files import from_plain, read_versioned, sha256_of_json, write_versioned
 from snuglm.data.tokenizer import converter
 from snuglm.data.tokenizer.files import (
     AGAIN,
@@ -46,9 +46,7 @@ def convert(folder: Path) -> Converted:
     key = sha256_of_json([VERSION, version("transformers"), version("tokenizers"), checksums])
     entry = cache_folder("tokenizers") / f"{key}.json"
     with contextlib.suppress(SnugError, KeyError, ValueError):
-        cached = read_versioned(entry, KIND, VERSION)
-        if cached["sha256"] == sha256_of_json(cached["converted"]):
-            return from_plain(Converted, cached["converted"])
+        return from_plain(Converted, read_versioned(entry, KIND, VERSION)["converted"])
     outcome, settings = _run_converter(files), read_settings(folder / SETTINGS)
     if "fault" in outcome and DEFINITION in files and "auto_map" in settings:
         # The class is code that came with the model. That is never run, and tokenizer.json stands in for it.
@@ -62,8 +60,7 @@ def convert(folder: Path) -> Converted:
         )
     converted = from_plain(Converted, outcome)
     with contextlib.suppress(SnugError, OSError):
-        plain = to_plain(converted)
-        write_versioned(entry, KIND, VERSION, {"sha256": sha256_of_json(plain), "converted": plain})
+        write_versioned(entry, KIND, VERSION, {"converted": converted})
     return converted
 
 

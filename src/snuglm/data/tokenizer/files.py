@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snuglm.core.errors import UserError
+from snuglm.core.units import MIB, format_size
 
 DEFINITION, SETTINGS, MODEL_CONFIG = "tokenizer.json", "tokenizer_config.json", "config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
@@ -16,6 +17,7 @@ VOCABULARIES = (
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
     *("vocab.json", "merges.txt", "vocab.txt"),
 )
+MOST_DEFINITION_BYTES, MOST_SETTINGS_BYTES = 512 * MIB, 64 * MIB
 AGAIN = "Copy or download it again."
 
 
@@ -32,7 +34,10 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def read_text(path: Path) -> str:
+    most = MOST_DEFINITION_BYTES if path.name == DEFINITION else MOST_SETTINGS_BYTES
     try:
+        if path.stat().st_size > most:
+            raise ValueError(f"it is over {format_size(most)}, which is the limit")
         return path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path} ({error}). {AGAIN}") from error
@@ -41,7 +46,7 @@ def read_text(path: Path) -> str:
 def read_settings(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(read_text(path))) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is not a JSON object ({error}). {AGAIN}") from error
 
 

@@ -78,6 +78,7 @@ class History:
         values["memory_limit"] = record.execution.memory_limit and format_size(record.execution.memory_limit)
         if record.recipe.optimizer != "muon":
             values["muon_lr"] = values["muon_precision"] = None
+        values["cuts_windows"] = None
         if record.execution.nproc == 1:
             values["shard"] = None
         settings = {}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,31 @@ class Hub:
         """The newest snapshot not known to be damaged, without downloading it. None only if there is none."""
         return latest(self._catalog, _checked(part), self._report)
 
-    def restore(self, part: str, destination: Path) -> Snapshot:
-        """Put the newest sound snapshot's files under `destination`. Other files there are left alone."""
-        return restore(self._catalog, _checked(part), destination, self._report)
+    def restore(self, part: str, destination: Path, only: tuple[str, ...] = ("",)) -> Snapshot:
+        """Put the newest sound snapshot's files under `destination`, or `only` those whose paths begin so.
 
-    def push(self, part: str, root: Path, files: Sequence[str], meta: dict[str, Any], sequence: int) -> None:
+        Other files there are left alone.
+        """
+        return restore(self._catalog, _checked(part), destination, self._report, only)
+
+    def is_whole(self, part: str) -> bool:
+        """Whether its newest snapshot is there, as far as a listing shows."""
+        entries, _ = retry(self._backend, self._report, lambda: self._catalog.listing(_checked(part)))
+        return bool(entries) and entries[0].trusted
+
+    def push(
+        self,
+        part: str,
+        root: Path,
+        files: Sequence[str],
+        meta: dict[str, Any],
+        sequence: int,
+        expected: Mapping[str, str] | None = None,
+    ) -> None:
         """Queue a snapshot of `files`, which are relative to `root` and may be deleted once this returns.
 
         They are held in a hidden folder inside `root`, which must stay until the upload is over.
+        Nothing is sent if a file does not have the SHA-256 that is `expected` of it.
         """
         _checked(part)
         names = dict.fromkeys(Path(name).as_posix() for name in files if PARTIAL not in name)
@@ -61,7 +78,7 @@ class Hub:
         except OSError as error:
             self._uploader.lose(part, str(error))
         else:
-            self._uploader.submit(Push(part, sequence, meta, pinned, sizes))
+            self._uploader.submit(Push(part, sequence, meta, pinned, sizes, expected or {}))
 
     @property
     def min_interval(self) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from snuglm.core.errors import SnugError, UserError
@@ -31,7 +32,9 @@ def latest(catalog: Catalog, part: str, report: Reporter) -> Snapshot | None:
     raise Damaged(NONE_SOUND.format(part=part, location=catalog.backend.location, faults=entries[0].fault))
 
 
-def restore(catalog: Catalog, part: str, destination: Path, report: Reporter) -> Snapshot:
+def restore(
+    catalog: Catalog, part: str, destination: Path, report: Reporter, only: tuple[str, ...] = ("",)
+) -> Snapshot:
     backend = catalog.backend
     entries, _ = retry(backend, report, lambda: catalog.listing(part))
     if not entries:
@@ -40,13 +43,14 @@ def restore(catalog: Catalog, part: str, destination: Path, report: Reporter) ->
     for entry in entries:
         fault = entry.fault
         if entry.snapshot and not fault:
-            fault = _fetch(catalog, part, entry.snapshot, destination, report)
+            files = {path: file for path, file in entry.snapshot.files.items() if path.startswith(only)}
+            fault = _fetch(catalog, part, replace(entry.snapshot, files=files), destination, report)
             # The mark tells later pushes not to reuse these files. A read-only hub still restores.
             mark = f"{part}/{entry.name}.damaged"
             with contextlib.suppress(Exception):
                 if fault and not entry.marked_damaged:
                     backend.commit({mark: fault.encode("utf-8")})
-                elif entry.marked_damaged and not fault:
+                elif entry.marked_damaged and not fault and files == entry.snapshot.files:
                     backend.commit(delete=[mark])
             if not fault:
                 if faults:

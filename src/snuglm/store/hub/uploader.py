@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class Push:
     meta: dict[str, Any]
     pinned: Path
     sizes: dict[str, int]
+    expected: Mapping[str, str]
     snapshot: Snapshot | None = None  # Known once the files have been hashed.
 
     @property
@@ -170,6 +172,9 @@ class Uploader:
         started, backend = time.monotonic(), self._backend
         if push.snapshot is None:
             files = {path: StoredFile(n, sha256_of(push.pinned / path)) for path, n in push.sizes.items()}
+            for path in (path for path, sha256 in push.expected.items() if files[path].sha256 != sha256):
+                self.lose(push.part, f"{path} does not match its checksum")
+                return
             push.snapshot = Snapshot(push.sequence, push.meta, files)
         if not self._catalog.marker_seen and (warning := self._catalog.prepare()):
             self._notify(warning)

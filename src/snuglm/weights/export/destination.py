@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snuglm.core.errors import SnugError, UserError
+from snuglm.core.errors import ELSEWHERE, SnugError, UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import (
     PARTIAL,
@@ -163,7 +163,9 @@ def _check_place(stored: StoredModel, destination: Destination) -> None:
         return
     base = stored.run and stored.run.base
     if folder.resolve() in (stored.folder, base and base.folder) or RunFolder(folder).exists:
-        raise UserError(f"--out {folder} is a run, or the model being read. Choose a folder of its own.")
+        raise UserError(
+            f"--out {folder} is a run, or the model being read. Choose a folder of its own."
+        ).advising("write it elsewhere", out=ELSEWHERE)
 
 
 def _inspect(folder: Path, files: dict[str, Any]) -> tuple[list[str], list[str]]:
@@ -206,7 +208,9 @@ def _check_replaceable(
         fault = f"{destination.folder / added[0]} was added after the export"
     else:
         return
-    raise UserError(f"{fault}. Choose another --out, or add --overwrite.")
+    raise UserError(f"{fault}. Choose another --out, or add --overwrite.").advising(
+        "write it elsewhere", out=ELSEWHERE
+    )
 
 
 def _is_model_file(name: str) -> bool:
