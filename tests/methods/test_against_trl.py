@@ -84,9 +84,9 @@ def parted(example):
 @pytest.mark.parametrize(
     ("flags", "beta", "likelihood"),
     [
-        ([], 0.1, 0),
+        (["--likelihood-weight", 0], 0.1, 0),
         (["--beta", 0.3, "--likelihood-weight", 0.5, "--micro-batch", 1], 0.3, 0.5),
-        (["--full", "--micro-batch", 3], 0.1, 0),
+        (["--full", "--micro-batch", 3], 0.1, 0.2),
     ],
 )
 def test_dpo(chat_model, last_step, tmp_path, flags, beta, likelihood):
@@ -141,7 +141,7 @@ def test_grpo(chat_model, last_step, tmp_path, flags, options):
             num_generations=4,
             per_device_train_batch_size=12,
             reward_weights=[1, 0.5],
-            **options,
+            **{"temperature": 0.7} | options,
             **ON_CPU,
         ),
         train_dataset=Dataset.from_list([{"prompt": "a"}]),

@@ -64,7 +64,7 @@ def log_prob(model, tokenizer, prompt, reply):
 
 
 def test_a_preference_is_learned_and_transformers_agrees_on_fresh_pairs(task, chat_model, tmp_path):
-    found = snug(*task("dpo", "run", steps=12)).json
+    found = snug(*task("dpo", "run", "--likelihood-weight", 0, steps=12)).json
     assert (found["method"], found["verdict"]) == ("dpo", "better")
     assert (found["before"]["metrics"]["preferred"], found["after"]["metrics"]["preferred"]) == (0.5, 1)
     assert metrics(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -87,7 +87,9 @@ def test_chosen_replies_that_fall_too_get_a_warning_and_a_remedy_that_works(chat
     )
     flags = ["--steps", 30, "--lr", 0.01, *FP32, "--json"]
     assert snug("tune", chat_model, said, "--out", tmp_path / "sft", *flags).code == 0
-    found = snug("tune", tmp_path / "sft", write_rows(tmp_path / "pairs.jsonl", rows), *flags).json
+    found = snug(
+        "tune", tmp_path / "sft", write_rows(tmp_path / "pairs.jsonl", rows), "--likelihood-weight", 0, *flags
+    ).json
     assert found["after"]["loss"] > found["before"]["loss"] and "less likely too" in found["warnings"][0]
     mended = snug(*shlex.split(found["advice"][0]["command"])[1:], "--json").json
     assert mended["after"]["loss"] < found["after"]["loss"]

@@ -133,7 +133,7 @@ def test_free_space_is_checked_before_training(train, run, monkeypatch):
     [
         (signal.SIGTERM, "snuglm.engine.engine:Engine.step", 3, 3),
         (signal.SIGINT, "snuglm.engine.engine:Engine.step", 5, 5),
-        (signal.SIGTERM, "snuglm.training.validation:Validator.score", 1, 8),
+        (signal.SIGTERM, "snuglm.training.validation:Validator.score", 2, 8),
         (signal.SIGTERM, "snuglm.store.checkpoint:write_versioned", 1, 3),
     ],
 )

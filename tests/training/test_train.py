@@ -1,6 +1,6 @@
-import json
 import math
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from support import prose, snug, snug_process
 import snuglm
 from snuglm.data.text.shards import Dataset
 from snuglm.engine.engine import Engine
+from snuglm.store.run import RunFolder
 
 
 def test_a_run_learns_and_logs_every_step(prose_data, tmp_path):
@@ -125,11 +126,11 @@ def test_a_run_without_a_checkpoint_forgets_the_flags_that_are_dropped(prose_dat
 
 def test_choices_are_kept_until_the_machine_changes(prose_data, tmp_path):
     assert snug(*command(prose_data, tmp_path, "--until-step", 1)).code == 0
-    record = json.loads((tmp_path / "run.json").read_text())
-    record["execution"]["micro_batch"] = 2
-    (tmp_path / "run.json").write_text(json.dumps(record))
+    run = RunFolder(tmp_path)
+    record = replace(run.record(), execution=replace(run.record().execution, micro_batch=2))
+    run.write_record(record)
     assert snug(*command(prose_data, tmp_path, "--until-step", 2)).json["execution"]["micro_batch"] == 2
-    (tmp_path / "run.json").write_text(json.dumps(record | {"machine": "another"}))
+    run.write_record(replace(record, machine="another"))
     assert snug(*command(prose_data, tmp_path)).json["execution"]["micro_batch"] == 6
 
 
@@ -223,10 +224,10 @@ def test_the_context_warms_up_at_equal_tokens_and_resumes_exactly(prose_data, tm
         return step(engine, batch, *arguments)
 
     monkeypatch.setattr(Engine, "step", noting)
-    assert snug(*command(prose_data, tmp_path / "whole", *flags, steps=10)).code == 0
-    assert shapes == [(8, 32)] * 4 + [(4, 64)] * 3 + [(2, 128)] + [(1, 256)] * 2
-    for pause in (4, 8, 10):
+    assert snug(*command(prose_data, tmp_path / "whole", *flags, steps=20)).code == 0
+    assert shapes == [(8, 32)] * 8 + [(4, 64)] * 8 + [(1, 256)] * 4
+    for pause in (4, 10, 20):
         assert (
-            snug(*command(prose_data, tmp_path / "parts", *flags, "--until-step", pause, steps=10)).code == 0
+            snug(*command(prose_data, tmp_path / "parts", *flags, "--until-step", pause, steps=20)).code == 0
         )
     assert_identical(tmp_path / "parts", tmp_path / "whole")

@@ -19,7 +19,7 @@ class Feedback:
         maximum=100,
     )
     likelihood_weight: float | None = setting(
-        None, "For dpo: add the chosen reply's own loss, so many times. Default: 0.", minimum=0, maximum=100
+        None, "For dpo: add the chosen reply's own loss, so many times. Default: 0.2.", minimum=0, maximum=100
     )
     reward: tuple[str, ...] = setting(
         (),
@@ -33,7 +33,7 @@ class Feedback:
         None, f"Replies to each prompt, which are compared. Default: {GROUP_SIZE}.", minimum=2, maximum=1024
     )
     temperature: float | None = setting(
-        None, "For grpo: how freely replies are drawn. Default: 1.", metavar="T", minimum=0.05, maximum=5
+        None, "For grpo: how freely replies are drawn. Default: 0.7.", metavar="T", minimum=0.05, maximum=5
     )
     mask_truncated: bool | None = setting(None, "Do not learn from replies that --max-tokens cut short.")
     reward_changed: bool = setting(False, "Go on although the file of a reward has changed.")

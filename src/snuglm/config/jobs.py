@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import ExecutionFlags
@@ -61,12 +62,19 @@ class PlanJob:
     gpu: str | None = setting(None, "Plan for a card that is not here, such as T4.", metavar="NAME")
     gpus: int | None = setting(None, "How many of them.", minimum=1, maximum=4096)
     init: str | None = setting(None, "Plan for tuning this model. Only its config is read.", metavar="MODEL")
+    method: Literal["sft", "dpo", "grpo"] | None = setting(None, "With --init: plan this method of `tune`.")
+    group_size: int | None = setting(None, "For grpo: replies to each prompt.", minimum=2, maximum=1024)
+    max_tokens: int | None = setting(None, "For grpo: most tokens in a reply.", minimum=1, maximum=2**22)
     adapter: AdapterFlags = AdapterFlags()
     workload: Workload = Workload()
 
     def __post_init__(self) -> None:
         if self.gpus and not self.gpu:
             raise UserError("--gpus counts the cards named by --gpu. Add --gpu NAME, or use --nproc.")
+        if self.method and not self.init:
+            raise UserError("--method is for tuning a model. Add --init MODEL.")
+        if (self.group_size or self.max_tokens) and self.method != "grpo":
+            raise UserError("--group-size and --max-tokens are for learning from rewards. Add --method grpo.")
         if not self.init and (given := given_values(self.adapter)):
             raise UserError(f"{flag(min(given))} is for tuning a model. Add --init MODEL.")
         sizes = given_values(self.workload).keys() - vars(self.workload.recipe).keys()

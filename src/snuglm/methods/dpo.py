@@ -129,7 +129,7 @@ class PairBatches(BatchSource):
 class Dpo(TuneSft):
     name, command, title = "tune-dpo", "tune --method dpo", "Tuning on preferences"
     rows, unit = "pairs", "pairs"
-    feedback_defaults = (("beta", 0.1), ("likelihood_weight", 0.0))
+    feedback_defaults = (("beta", 0.1), ("likelihood_weight", 0.2))
 
     def check(self) -> None:
         super().check()
@@ -173,8 +173,10 @@ class Dpo(TuneSft):
                 f"{before.answers.loss:.2f} to {after.answers.loss:.2f}. "
                 "The model may have moved away from both kinds, so read its replies."
             )
-            weight = 2 * record.learning_flags["likelihood_weight"] or 1.0
-            judged.remedies.append(("To have it learn the chosen replies too", {"likelihood_weight": weight}))
+            weight = max(1.0, 2 * record.learning_flags["likelihood_weight"])
+            judged.remedies.append(
+                ("To have it learn more of the chosen replies", {"likelihood_weight": weight})
+            )
         elif verdict.word != "better" and not verdict.too_few:
             longer = {"steps": 2 * self.run.position().step, "epochs": None, "minutes": None}
             judged.remedies.append(("If the pairs agree on what is better, more steps may find it", longer))

@@ -216,7 +216,7 @@ class Grpo(TuneSft):
     unit, validates = "replies", False
     can_shard = False  # Each process decodes for as long as its own replies go on.
     feedback_defaults = (
-        *(("beta", 0.0), ("temperature", 1.0), ("mask_truncated", False)),
+        *(("beta", 0.0), ("temperature", 0.7), ("mask_truncated", False)),
         *(("reward", None), ("reward_weights", None), ("group_size", None), ("reward_changed", None)),
     )
 

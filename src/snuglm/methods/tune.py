@@ -1,5 +1,6 @@
 """The training stage of `tune`: sft with rows held out for a verdict, and defaults for a task."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -225,6 +226,8 @@ class TuneSft(Sft):
         write_sides(self.run.folder / SPLIT, self.split(record).sides)
         if self.base_if_present is None:
             return ENDING_SECONDS
+        if not (self.run.scores / "before.json").exists():
+            self.predicted_before = self._scoring_peak(record, self.base_if_present)
         try:
             before = self.trial(record, self.base_if_present, "before")
         except OutOfMemory as error:  # Lighter settings for training would not help.
@@ -273,14 +276,32 @@ class TuneSft(Sft):
         encoding, judged = self._encoding(record.recipe.context, record.spec), self.split(record).judged
         return read_questions(self.job.val or self.job.data, self.tokenizer(), encoding, silent, only=judged)
 
-    def trial(self, record: RunRecord, model: StoredModel, when: str) -> "Trial":
-        from snuglm.evals.trial import trial
-
+    def _loading(self, record: RunRecord) -> Loading:
         flags = self.job.execution
         # A model that needed 4 bits to be tuned would take very long to answer in any more.
         dtype: Any = "nf4" if record.recipe.frozen_dtype == "nf4" else "auto"
-        loading = Loading(flags.device, dtype, flags.offload, flags.memory_limit)
-        max_tokens = self.max_tokens(record)
+        return Loading(flags.device, dtype, flags.offload, flags.memory_limit)
+
+    def _scoring_peak(self, record: RunRecord, model: StoredModel) -> int:
+        from snuglm.infer.placement import place
+        from snuglm.plan.memory import predict_scoring
+        from snuglm.runtime.detect import detect
+
+        hardware, loading = detect(self.job.execution.device), self._loading(record)
+        with contextlib.suppress(OutOfMemory):  # The trial says so.
+            dtype, offload = place(model.spec, model.dtype, loading, hardware, "both", silent)
+            prompts = [len(each.prompt) for each in self.questions if each.prompt]
+            length = max(prompts) + self.max_tokens(record) if prompts else record.recipe.context
+            peak = predict_scoring(
+                model.spec, hardware, dtype, model.dtype, len(prompts) or 1, length, offload
+            )
+            return min(peak, loading.memory_limit or peak)
+        return 0
+
+    def trial(self, record: RunRecord, model: StoredModel, when: str) -> "Trial":
+        from snuglm.evals.trial import trial
+
+        loading, max_tokens = self._loading(record), self.max_tokens(record)
         path = self.run.scores / f"{when}.json"
         return trial(model, self.questions, max_tokens, loading, path, when.capitalize(), self.report)
 

@@ -10,7 +10,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
-from snuglm.infer.placement import activation_bytes, cached_bytes
+from snuglm.infer.placement import activation_bytes, cached_bytes, compute_dtype
 from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
@@ -83,6 +83,22 @@ def predict(
         workspace=int(workspace),
         runtime=runtime,
     )
+
+
+def predict_scoring(
+    spec: ModelSpec, hardware: Hardware, dtype: str, stored_dtype: str, rows: int, length: int, offload: str
+) -> int:
+    """The peak of loading a model in `dtype`, scoring some rows, and replying to them."""
+    precision = compute_dtype(spec, hardware, dtype, stored_dtype)
+    size, at_once = BYTES[precision], min(rows, 64 if hardware.kind in ("cpu", "mps") else 256)
+    scored = min(rows * length, policy.micro_batch_tokens(hardware))
+    scoring = (
+        scored * activation_bytes(spec, size)
+        + 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
+    )
+    replying = at_once * (length * cached_bytes(spec, size) + 8 * spec.vocab_size)
+    held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
+    return held + policy.process_bytes(spec, hardware, precision) + max(scoring, replying)
 
 
 def _frozen_are_parameters(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:

@@ -41,7 +41,7 @@ def for_rewards(replies: int, given_batch: int | None, group_size: int, spec: Mo
     """`replies` is what one pass over the prompts draws."""
     batch = given_batch or PROMPTS_PER_STEP * group_size
     steps = min(500, max(100, replies / batch))
-    return Defaults(batch, steps * batch / replies, _rate(3e-4, spec))
+    return Defaults(batch, steps * batch / replies, _rate(7e-4, spec))
 
 
 def reply_tokens(spec: ModelSpec) -> int:

@@ -1,19 +1,23 @@
 """Planning a step without data: what `plan`, `bench step` and `profile` start from."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from snuglm.config.execution import BYTES, FROZEN_BYTES
+from snuglm.config.feedback import GROUP_SIZE
 from snuglm.config.jobs import PlanJob, Workload
 from snuglm.config.shape import DEFAULT_VOCAB_SIZE
 from snuglm.config.spec import BLOCK_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter, silent
 from snuglm.data.text.shards import Dataset
+from snuglm.plan import tune_defaults
 from snuglm.plan.fitting import Machine, Plan
 from snuglm.plan.memory import stored_bytes
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
+from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 from snuglm.runtime.hardware import Hardware
@@ -23,6 +27,7 @@ from snuglm.weights.locate import model_config
 MEASURING_SECONDS = 1.5
 # What stands in for the data and the weights, which are not read.
 USUAL_EXAMPLES, USUAL_LENGTH, USUAL_EMBEDDING_RMS = 1000, 512, 0.02
+USUAL_PROMPT = 128
 
 
 @dataclass(frozen=True)
@@ -75,9 +80,33 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
     )
     context = workload.shape.context or min(USUAL_LENGTH, spec.context)
     traits = BaseTraits(spec, native=False, embedding_rms=USUAL_EMBEDDING_RMS)
-    found = planner.tuning(traits, USUAL_EXAMPLES, context, None, job.adapter)
+    longest, fixed, data = context, {}, f"{USUAL_EXAMPLES:,} conversations of {context:,} tokens"
+    examples, batch_size = USUAL_EXAMPLES, workload.recipe.batch_size
+    if job.method == "dpo":
+        precision = policy.precision(machine.hardware, workload.execution.precision)[0]
+        cost = (
+            None if spec.foreign else policy.kernels(machine.hardware, precision, spec.vocab_size).shared_cost
+        )
+        longest = math.ceil(context * (2 if cost is None else 1.5 + cost / 2))
+        data = f"{examples:,} pairs with sides of {context:,} tokens, half of which are the prompt"
+        batch_size = tune_defaults.for_pairs(examples, batch_size, spec).batch_size
+    elif job.method == "grpo":
+        size, limit = job.group_size or GROUP_SIZE, job.max_tokens or tune_defaults.reply_tokens(spec)
+        longest = workload.shape.context or min(spec.context, USUAL_PROMPT + limit)
+        fixed, data = (
+            {"group_size": size, "max_tokens": limit},
+            f"prompts and replies of {longest:,} tokens together",
+        )
+        examples, batch_size = (
+            USUAL_EXAMPLES // 2 * size,
+            tune_defaults.for_rewards(1, batch_size, size, spec).batch_size,
+        )
+        planner = dataclasses.replace(planner, flags=dataclasses.replace(planner.flags, shard=False))
+    planner = dataclasses.replace(planner, recipe=dataclasses.replace(workload.recipe, batch_size=batch_size))
+    epochs, full = 1 if job.method in ("dpo", "grpo") else None, False if job.method else None
+    found = planner.tuning(traits, examples, longest, epochs, job.adapter, full=full, fixed=fixed)
     reasons = {name: why for name, why in found.reasons.items() if name != "epochs"}
-    reasons["data"] = f"taken to be {USUAL_EXAMPLES:,} conversations of {context:,} tokens"
+    reasons["data"] = f"taken to be {data}"
     return planner, dataclasses.replace(found, reasons=reasons)
 
 

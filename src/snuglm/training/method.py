@@ -62,6 +62,7 @@ class Method(ABC):
     steps_down: ClassVar[bool] = False  # Whether it goes on with lighter settings when out of memory.
     judged_apart: ClassVar[bool] = False  # Whether a later stage compares its model with the first.
     can_shard: ClassVar[bool] = True
+    predicted_before: int = 0  # The peak of what `before_training` did in this process.
     record: RunRecord  # Once the run is open, in every process.
 
     def __init__(self, job: Any, resolved: ResolvedJob, report: Reporter) -> None:

@@ -205,9 +205,12 @@ def _result(method: Method, state: RunState, hardware: Hardware, signal: int | N
         tokens_per_second=position.tokens_per_second,
         peak_memory_bytes=position.peak_memory_bytes,
         predicted_tokens_per_second=state.predicted_tokens_per_second,
-        predicted_memory_bytes=predict(
-            record.spec, step_recipe(method, record), record.execution, hardware, method.stored_dtype
-        ).peak,
+        predicted_memory_bytes=max(
+            method.predicted_before,
+            predict(
+                record.spec, step_recipe(method, record), record.execution, hardware, method.stored_dtype
+            ).peak,
+        ),
         execution=record.execution.by_flag(record.recipe),
         signal=signal,
         worse=position.done and record.ended_worse,

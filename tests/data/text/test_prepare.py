@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import time
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -166,21 +167,24 @@ def test_reads_cross_shards(notes, tmp_path, monkeypatch):
 def test_a_hundred_gigabytes_open_at_once(notes, tmp_path):
     out = prepare([str(notes)], tmp_path / "data", SMALL).path
     manifest = json.loads((out / "manifest.json").read_text())
+    del manifest["content_sha256"]
+    write(out / ".blocks" / f"{'0' * 64}.crc", zlib.crc32(bytes(2**14)).to_bytes(4, "little") * 2**14)
     for number in range(1, 400):
         name = f"train-{number:05}.bin"
         os.truncate(write(out / name, b""), 2**28)
-        manifest["files"][name] = {"bytes": 2**28, "sha256": ""}
+        manifest["files"][name] = {"bytes": 2**28, "sha256": "0" * 64}
         manifest["train"]["shards"].append(name)
     (out / "manifest.json").write_text(json.dumps(manifest))
     tracemalloc.start()
     began = time.process_time()
-    train = Dataset.open(out).train
+    (dataset := Dataset.open(out)).verify()
+    train = dataset.train
     last = train.read(train.tokens - 1024, 1024)
     seconds, peak = time.process_time() - began, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     for path in out.glob("*.bin"):
         path.unlink()
-    assert train.tokens > 50e9 and len(last) == 1024 and seconds < 2 and peak < 2e6
+    assert train.tokens > 50e9 and len(last) == 1024 and seconds < 2 and peak < 4e7
 
 
 @pytest.mark.parametrize("trust_above", [0, 10**9], ids=["by times", "by content"])
@@ -294,7 +298,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
         {"vocab_size": "many"},
         {"origin": None},
         {"files": {}},
-        {"files": {"../a.bin": {"bytes": 0, "sha256": ""}}},
+        {"files": {"../a.bin": {"bytes": 0, "sha256": "0" * 64}}},
     ],
 )
 def test_a_manifest_of_the_wrong_shape_is_called_damaged(notes, tmp_path, damage):

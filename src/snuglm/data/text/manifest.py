@@ -11,7 +11,7 @@ FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z")]  # None that leads out 
 
 class FileEntry(Struct):
     bytes: int
-    sha256: str
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]  # It also names a file.
 
 
 class SplitEntry(Struct):
