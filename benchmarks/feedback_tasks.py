@@ -90,7 +90,7 @@ def main() -> None:
                 judged(each, rows) for each in (options.model, found["export"])
             )
         before, after = (statistics.fmean(map(measure, replies, rows)) for replies in (old, new))
-        memory = f"{found['peak_memory_bytes'] / 2**20:.0f} MiB (predicted {found['predicted_memory_bytes'] / 2**20:.0f})"
+        memory = f"{found['peak_memory_bytes'] >> 20} MiB (predicted {found['predicted_memory_bytes'] >> 20})"
         print(
             f"{task}: {found['step']} steps, {found['seconds'] / 60:.1f} minutes, {memory}, "
             f"{found['verdict']}"

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import random
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -51,3 +52,12 @@ def prose(seed, sentences=60):
         f"{pick.choice(who)} {pick.choice(does)} {pick.randrange(100)} {pick.choice(what)}.\n"
         for _ in range(sentences)
     )
+
+
+def offered(outcome):
+    """The commands that a message gives to paste."""
+    return [shlex.split(line)[1:] for line in outcome.err.splitlines() if line.startswith("  snug ")]
+
+
+def pasted(outcome, at=-1):
+    return snug(*offered(outcome)[at], "--json")

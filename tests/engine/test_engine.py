@@ -155,3 +155,20 @@ def test_a_failing_compiler_costs_one_line(monkeypatch):
     trained = engine()
     assert not compiles(trained.model, trained.recipe, 4, trained.device, events.append)
     assert len(events) == 1 and "uncompiled" in events[0].text and "\n" not in events[0].text
+
+
+def test_the_gradient_of_bf16_weights_is_the_same_in_many_passes(monkeypatch):
+    found = []
+
+    def note(trained, *_):
+        found.append(torch.cat([each.grad.float().flatten() for each in trained.parameters.values()]))
+        return torch.ones(())
+
+    monkeypatch.setattr("snuglm.engine.engine.Engine._update", note)
+    batch = [Example(np.array([1, 2, 3 + at % 5, 4])) for at in range(512)]
+    for rows in (512, 1):
+        steps(
+            engine({"layers": 1, "context": 3}, batch_size=512, micro_batch=rows, weights_dtype="bf16"),
+            [batch],
+        )
+    assert (found[1] - found[0]).norm() < 0.01 * found[0].norm()

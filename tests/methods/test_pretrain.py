@@ -1,18 +1,25 @@
 """Priors and the sampled softmax, through whole runs."""
 
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from runs import assert_identical, command, metrics
+from models import small_tokenizer
+from runs import assert_identical, command, metrics, tensors
 from support import snug
+from tokenizers import Tokenizer as Backend
 from transformers import AutoModelForCausalLM
 
 import snuglm
 from snuglm.config.execution import ExecutionFlags
-from snuglm.config.recipe import RecipeFlags
+from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.shape import Shape
+from snuglm.data.text.batches import TextBatches
+from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.engine import Engine
+from snuglm.optim.schedule import pieces_in_step
 from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
@@ -92,3 +99,26 @@ def test_they_are_chosen_for_small_new_models_and_real_runs():
     assert chosen(small, minutes=2, optimizer="adamw") == (False, 512)
     assert chosen(Shape(depth=12), minutes=60) == (False, 0)
     assert chosen(Shape(), BaseTraits(small.resolve(4096), True, 1.0), minutes=2) == (False, 0)
+
+
+@pytest.mark.parametrize("warmup", [0.3, 0.85, 1.0])
+def test_an_epoch_with_short_sequences_first_sees_each_token_once(warmup):
+    tokens, recipe = 256 * 3 * 61 + 300, Recipe(3, 256, 61, context_warmup=warmup, cuts_windows=True)
+    text = SimpleNamespace(tokens=tokens, read=lambda start, count: np.arange(start, start + count))
+    source = TextBatches(SimpleNamespace(fingerprint="", train=text), 3, 256, seed=0)
+    batches = [source.batch(step, pieces_in_step(recipe, step, (step - 1) / 61)) for step in range(1, 62)]
+    targets = np.concatenate([example.tokens[1:] for batch in batches for example in batch])
+    assert len(batches[0]) == 24 and len(np.unique(targets)) == len(targets) == 256 * 3 * 61
+
+
+def test_only_real_chat_markers_start_with_long_rows(prose_folder, tmp_path):
+    backend = Backend.from_str(small_tokenizer().definition)
+    backend.add_tokens(["<one>", "<other>"])
+    Tokenizer(backend.to_str(), small_tokenizer().roles).save(tmp_path / "tokenizer")
+    assert (
+        snug("prepare", prose_folder, "--tokenizer", tmp_path / "tokenizer", "--out", tmp_path / "data").code
+        == 0
+    )
+    assert snug(*command(tmp_path / "data", tmp_path / "run", "--lr", 0, "--no-priors", steps=1)).code == 0
+    long = (tensors(tmp_path / "run")["lm_head.weight"].norm(dim=1) > 1).nonzero().flatten().tolist()
+    assert [backend.id_to_token(token) for token in long] == ["<|im_start|>", "<|im_end|>"]
