@@ -33,10 +33,9 @@ def snapshot(folder):
 
 
 def text_of(split, tokenizer):
-    return [
-        tokenizer.decode(each.tolist())
-        for each in np.split(ids := split.read(0, split.tokens), np.flatnonzero(ids == tokenizer.start_id))
-    ]
+    ids = split.read(0, split.tokens)
+    documents = np.split(ids, np.flatnonzero(ids == tokenizer.start_id))
+    return [tokenizer.decode(each.tolist()) for each in documents]
 
 
 @pytest.mark.parametrize("layout", ["many files", "one file that grows"])
