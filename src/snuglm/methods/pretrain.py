@@ -45,8 +45,8 @@ class Pretraining(Method):
     def tokenizer(self) -> Tokenizer:
         return self.dataset.tokenizer
 
-    def original_tokenizer(self) -> Tokenizer | None:
-        return self.dataset.tokenizer
+    def original_tokenizer(self, record: RunRecord) -> Tokenizer | None:
+        return self.dataset.tokenizer if self.dataset.fingerprint == record.data_fingerprint else None
 
     def batches(self, recipe: Recipe, engine: object = None) -> TextBatches:
         return TextBatches(self.dataset, recipe.batch_size, recipe.context, recipe.seed, recipe.cuts_windows)

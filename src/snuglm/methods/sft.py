@@ -159,8 +159,9 @@ class Sft(Method):
         assert self.base is not None
         return chat_tokenizer(self.base.tokenizer)
 
-    def original_tokenizer(self) -> Tokenizer | None:
-        if (base := self.base_if_present) is None:
+    def original_tokenizer(self, record: RunRecord) -> Tokenizer | None:
+        base = self.base_if_present
+        if not (base and record.base and base.fingerprint == record.base.fingerprint):
             return None
         return chat_tokenizer(base.tokenizer) if self.chats else base.tokenizer
 

@@ -81,8 +81,10 @@ def _prepare(job: AutoJob, run: RunFolder, prepared: bool, report: Reporter) -> 
         _copy_data(earlier, data, report)
         return
     source = job.preparing.tokenizer or job.init
-    if source and not job.preparing.tokenizer and run.checkpoints.steps():
-        source = str(run.folder)  # Training checks it against --init, which need not be on this machine.
+    if source and not job.preparing.tokenizer:
+        # Training checks it against --init, which need not be on this machine.
+        is_sound = prepared and not damage_in(data)
+        source = str(data) if is_sound else str(run.folder) if run.checkpoints.steps() else source
     tokenizer = load_tokenizer(source, report) if source else None
     holdout = None
     if earlier and not job.preparing.val:  # Once prepared, the run has the same held-out text itself.

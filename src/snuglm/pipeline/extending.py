@@ -30,8 +30,9 @@ def extended(job: Job, resolved: ResolvedJob, report: Reporter) -> Job:
         with contextlib.suppress(Damaged):
             seed = run.record().recipe.seed if seed is None else seed
     elif not earlier.checkpoints.steps():
-        error = UserError(f"--extend {job.extend} is no run with a checkpoint. Check its name.")
-        raise error.advising("start a new run", extend=None)
+        if not job.run.hub:  # Which may have this run.
+            error = UserError(f"--extend {job.extend} is no run with a checkpoint. Check its name.")
+            raise error.advising("start a new run", extend=None)
     else:
         record = earlier.record()
         if isinstance(job, AutoJob) and not (

@@ -31,7 +31,17 @@ from snuglm.store.sealed_files import SPARES, SealedFiles
 VERSION, SAMPLES_VERSION, OUTCOME_VERSION = 3, 1, 1
 RECORD = "run.json"
 # What a run cannot do without.
-NEEDED = {RECORD, "data", "tokenizer", "checkpoints", "metrics.jsonl", "grown", "base", "split.json", SPARES}
+NEEDED = {
+    RECORD,
+    "data",
+    "tokenizer",
+    "checkpoints",
+    "metrics.jsonl",
+    "grown",
+    "kept-base",
+    "split.json",
+    SPARES,
+}
 # What a run folder may hold before run.json is written.
 OWN_NAMES = NEEDED | {"chat", "scores", "lost+found"}
 # Beside a tokenizer, any of these would change what it does.
@@ -52,7 +62,7 @@ class RunFolder:
         """Follow a folder that was renamed."""
         self.folder, self.checkpoints = folder, CheckpointFolder(folder / "checkpoints", self.report)
         self.tokenizer, self.metrics = folder / "tokenizer", folder / "metrics.jsonl"
-        self.scores, self.base = folder / "scores", folder / "base"
+        self.scores, self.base = folder / "scores", folder / "kept-base"
 
     @property
     def exists(self) -> bool:

@@ -49,17 +49,16 @@ def _sealed(method: Method, record: RunRecord, mirror: Mirror | None) -> RunReco
     run = method.run
     if mirror and (theirs := mirror.tokenizer_files(record)):
         return replace(record, tokenizer_files=theirs)
-    original, own = method.original_tokenizer(), None
+    original, own = method.original_tokenizer(record), None
     with contextlib.suppress(SnugError):
         own = Tokenizer.load(run.tokenizer)
-    if own is None or (
-        original and own.fingerprint not in (original.fingerprint, original.as_written.fingerprint)
-    ):
+    # A base's tokenizer may have changed since. There the fingerprint of the data shows another one.
+    if own is None or (original and not record.base and own.definition != original.definition):
         if original is None:
             raise Damaged(f"{run.tokenizer} is damaged. Put back a copy, or give the run's --init or --hub.")
         if run.tokenizer.exists():
             set_aside(run.tokenizer)
-        original.as_written.save(run.tokenizer)
+        original.save(run.tokenizer)
         method.report(Notice(f"{run.tokenizer} was damaged, and is made again.", warning=True))
     return replace(record, tokenizer_files=checksums_of(run.tokenizer))
 

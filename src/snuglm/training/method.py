@@ -97,8 +97,8 @@ class Method(ABC):
         """Of a run with no base. None leaves them random."""
         return None
 
-    def original_tokenizer(self) -> Tokenizer | None:
-        """What a new run would be given, if that is at hand."""
+    def original_tokenizer(self, record: RunRecord) -> Tokenizer | None:
+        """What that run was given when it began, if that is at hand."""
         return None
 
     def inherited(self) -> Inherited:

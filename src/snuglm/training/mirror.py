@@ -100,12 +100,15 @@ class Mirror:
             if self.hub.latest(f"{self.part}-base"):
                 self.hub.restore(f"{self.part}-base", self.run.base)
 
-    def push_base(self) -> None:
+    def push_base(self, fingerprint: str) -> None:
         """It has just been verified."""
         part, folder = f"{self.part}-base", self.run.base
-        if folder.exists() and not self.hub.is_whole(part):
+        meta = {"fingerprint": fingerprint}
+        if folder.exists() and not (
+            self.hub.is_whole(part) and (held := self.hub.latest(part)) and held.meta == meta
+        ):
             self.hub.push(
-                part, folder, [path.relative_to(folder).as_posix() for path in files_in(folder)], {}, 0
+                part, folder, [path.relative_to(folder).as_posix() for path in files_in(folder)], meta, 0
             )
 
     def catch_up(self, step: int | None, differences: Callable[[RunRecord], list[str]]) -> bool:

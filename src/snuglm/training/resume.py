@@ -82,7 +82,7 @@ def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> 
     if state.record.base and (base := method.base_if_present):
         keep_base(run, base, state.record.base, method.report)
         if mirror:
-            mirror.push_base()
+            mirror.push_base(state.record.base.fingerprint)
     if mirror and hub_lacks_data:
         mirror.push_data(method.dataset)
     return state
@@ -90,9 +90,10 @@ def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> 
 
 def _check_named(method: Method, record: RunRecord, checkpoint: Checkpoint) -> None:
     """A run with all its weights goes on without the model that it began from, but a slip is named."""
-    init, needed = method.job.init, record.recipe.adapter or method.judged_apart
+    init, done = method.job.init, Position(**checkpoint.meta).done
+    needed = method.judged_apart or (record.recipe.adapter and not done)
     if init and record.base and method.base_if_present is None:
-        is_a_slip = Position(**checkpoint.meta).done and init not in (*record.named, record.base.name)
+        is_a_slip = done and init not in (*record.named, record.base.name)
         if needed or is_a_slip:
             method.base  # noqa: B018  Raises the cause.
         method.report(
@@ -104,8 +105,7 @@ def _different(method: Method, record: RunRecord, differences: list[str]) -> Use
     run, resolved = method.run, method.resolved
     error = UserError(
         f"{run.folder} holds a different run: {'; '.join(differences)}. Repeat its command to "
-        "continue it, or "
-        "choose another --out."
+        "continue it, or choose another --out."
     )
     flags = [each.split()[0].removeprefix("--").replace("-", "_") for each in differences]
     if resolved.hub_part != "run":

@@ -31,7 +31,7 @@ def keep_base(run: RunFolder, base: StoredModel, recorded: BaseRecord, report: R
 def _may_be_replaced(base: StoredModel) -> bool:
     if base.run:
         return not RunFolder(base.folder).position().done
-    return os.path.isabs(base.name) and (base.folder / MARKER).is_file() and base.folder.name != "grown"
+    return os.path.isabs(base.name) and (base.folder / MARKER).is_file()
 
 
 def _files(base: StoredModel) -> list[Path]:
