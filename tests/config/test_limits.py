@@ -54,6 +54,9 @@ def test_a_vast_model_is_refused_with_its_limit(tmp_path, changes):
         "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(40) }}",
         "{% set ns = namespace(s='ab') %}{% for a in range(60) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}",
         "{% set ns = namespace(n=9) %}{% for a in range(60) %}{% set ns.n = ns.n * ns.n %}{% endfor %}",
+        "{% set n = namespace(s='ab') %}{% for a in range(60) %}{% set n.s %}{{ n.s }}{{ n.s }}{% endset %}"
+        "{% endfor %}",
+        "{{ '{:99999999999}'.format('x') }}",
         "{{ 'x' * 10**11 }}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'x' | center(99999999999) }}",
@@ -65,6 +68,11 @@ def test_a_vast_model_is_refused_with_its_limit(tmp_path, changes):
 def test_a_template_that_would_never_end_is_refused_with_its_limit(source):
     with pytest.raises(UserError, match="which is the limit"):
         Template(source, {}).text([QUESTION])
+
+
+def test_ordinary_formatting_is_within_the_limits():
+    source = """{{ 'Name: {}'.format('x') }} {{ '{"name": "%s", "arguments": {}}' % 'f' }} {{ '%5.1f' | format(2) }}"""
+    assert Template(source, {}).text([QUESTION]) == 'Name: x {"name": "f", "arguments": {}}   2.0'
 
 
 def test_a_long_conversation_is_within_the_limits():

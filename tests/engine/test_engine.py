@@ -165,7 +165,7 @@ def test_the_gradient_of_bf16_weights_is_the_same_in_many_passes(monkeypatch):
         return torch.ones(())
 
     monkeypatch.setattr("snuglm.engine.engine.Engine._update", note)
-    batch = [Example(np.array([1, 2, 3 + at % 5, 4])) for at in range(512)]
+    batch = examples(lengths=[4] * 512)
     for rows in (512, 1):
         steps(
             engine({"layers": 1, "context": 3}, batch_size=512, micro_batch=rows, weights_dtype="bf16"),

@@ -22,7 +22,7 @@ from runs import (
     snug_main,
     start,
 )
-from support import snug
+from support import pasted, snug
 from tiny_families import tiny_model
 from transformers import AutoTokenizer
 
@@ -127,6 +127,30 @@ def test_every_shape_of_pair_gives_the_same_examples(chat_model, tmp_path, shape
     assert (ours["examples"], ours["fingerprint"]) == (120, plain["fingerprint"])
 
 
+def test_pairs_in_columns_of_other_names_stay_pairs(chat_model, tmp_path):
+    plain = snug("tune", chat_model, write_pairs(tmp_path), "--preview", "--json").json["fingerprint"]
+    for names, flags in (
+        (("ask", "chosen", "rejected"), []),
+        (
+            ("Ask", "Good", "Bad"),
+            ["--prompt-field", "ask", "--reply-field", "good", "--rejected-field", "bad"],
+        ),
+    ):
+        file = save(
+            tmp_path / "named.csv",
+            [dict(zip(names, row.values(), strict=True)) | {"label": 0} for row in pair_rows()],
+        )
+        found = snug("tune", chat_model, file, *flags, "--preview", "--json")
+        assert (found if flags else pasted(found)).json["fingerprint"] == plain
+
+
+def test_a_reward_may_print_and_import_its_neighbours(task, tmp_path):
+    (tmp_path / "neighbour_of_a_reward.py").write_text("size = len")
+    source = "from neighbour_of_a_reward import size\ndef noisy(reply, row):\n    print('seen')\n    return size(reply)"
+    (tmp_path / "rewards.py").write_text(source)
+    assert snug(*task("grpo", "run", steps=1, reward="noisy")).json["status"] == "done"
+
+
 def test_pairs_that_teach_nothing_are_dropped_and_counted(chat_model, tmp_path):
     long = "warm bread " * 40
     rows = [
@@ -180,7 +204,7 @@ def test_no_signal_is_told_before_training_and_changes_no_weight(task, tmp_path)
 def test_cut_replies_teach_nothing_when_masked(task, tmp_path):
     assert snug(*task("grpo", "run", "--mask-truncated")).code == 0
     all_cut = [row for row in metrics(tmp_path / "run") if row["truncated"] == 1]
-    assert all_cut and all(row["useful_groups"] and not row["grad_norm"] for row in all_cut)
+    assert all_cut and not any(row["useful_groups"] or row["grad_norm"] for row in all_cut)
 
 
 @pytest.mark.parametrize(("returned", "cause"), [("nan", "gave nan"), ("words", "raised ValueError")])

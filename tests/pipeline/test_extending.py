@@ -38,11 +38,13 @@ def text_of(split, tokenizer):
     return [tokenizer.decode(each.tolist()) for each in documents]
 
 
-@pytest.mark.parametrize("layout", ["many files", "one file that grows"])
+@pytest.mark.parametrize("layout", ["many files", "one file that grows", "no punctuation"])
 def test_added_text_is_one_command_that_keeps_the_model_and_the_held_out_text(layout):
     def write(documents):
         for number, text in enumerate(documents if layout == "many files" else ["".join(documents)]):
-            Path(f"text/{number}.txt").write_text(text)
+            Path(f"text/{number}.txt").write_text(
+                re.sub(r"\.\n", " ", text) if layout == "no punctuation" else text
+            )
 
     Path("text").mkdir()
     write([prose(seed) for seed in range(30)])
@@ -59,7 +61,7 @@ def test_added_text_is_one_command_that_keeps_the_model_and_the_held_out_text(la
     for held in filter(None, text_of(old.val, old.tokenizer)):
         assert held[100:300] not in trained
     assert new.train.bytes == pytest.approx(
-        old.train.bytes + len("".join(map(prose, range(30, 41)))), rel=0.01
+        old.train.bytes + len("".join(map(prose, range(30, 41)))), rel=0.02
     )
     assert "nothing to do" in pasted(refused).err
 
@@ -76,6 +78,10 @@ def test_training_longer_is_one_command_even_without_the_sources(prose_folder):
     assert slip.code == 2 and "txet does not exist" in slip.err and pasted(slip).code == 0
 
 
+def judged(run):
+    return {json.loads(line)["prompt"] for line in Path(run, "scores/replies.jsonl").read_text().splitlines()}
+
+
 def test_added_rows_leave_every_earlier_row_on_its_side(monkeypatch):
     reference_model(Path("model"), tokenizer=tokenizer_with("plain"))
     rows = [{"prompt": row["prompt"], "reply": "warm bread"} for row in pair_rows(260)]
@@ -89,11 +95,6 @@ def test_added_rows_leave_every_earlier_row_on_its_side(monkeypatch):
             )
         )
         return real(engine, examples, *others)
-
-    def judged(run):
-        return {
-            json.loads(line)["prompt"] for line in Path(run, "scores/replies.jsonl").read_text().splitlines()
-        }
 
     monkeypatch.setattr(Engine, "load", load)
     tune = [
@@ -118,6 +119,30 @@ def test_added_rows_leave_every_earlier_row_on_its_side(monkeypatch):
     assert judged("run") < judged("run-2") and len(trained) > 180 and not judged("run-2") & trained
     assert snapshot("run") == kept
     assert extended.json["before"]["loss"] == pytest.approx(first["after"]["loss"], rel=0.03)
+
+
+def test_an_extension_has_another_order_even_with_the_first_seed(prose_folder):
+    shutil.copytree(prose_folder, "text")
+    assert snug(*AUTO, "--seed", 5).code == 0
+    for _ in range(2):
+        assert snug(*AUTO, "--seed", 5, "--extend", "run", "--out", "more").code == 0
+    assert json.loads(Path("more/run.json").read_text())["recipe"]["seed"] == 6
+
+
+def test_a_chat_stage_added_to_its_base_does_not_strand_a_run(prose_folder):
+    shutil.copytree(prose_folder, "text")
+    write_rows(Path("rows.jsonl"), [{"prompt": f"{n}?", "response": "bread"} for n in range(4)])
+    tune = ["sft", "--init", "run", "--data", "rows.jsonl", "--lora-rank", 2, "--steps", 2]
+    for line in (AUTO, [*tune, "--until-step", 1], [*AUTO, "--chat", "rows.jsonl"], tune):
+        assert (found := snug(*line)).code == 0, found.err
+
+
+def test_a_later_stage_judges_the_prompts_that_the_earlier_one_held_out():
+    reference_model(Path("model"), tokenizer=tokenizer_with("plain"))
+    flags = [write_rows(Path("pairs.jsonl"), pair_rows(100)), "--steps", 1, "--max-tokens", 2]
+    for line in (["model", *flags, "--method", "sft"], ["runs/tune", *flags], ["runs/tune", *flags]):
+        assert (found := snug("tune", *line)).code == 0, found.err
+    assert judged("runs/tune") == judged("runs/tune-dpo")
 
 
 def _ruined(*_):

@@ -147,6 +147,8 @@ def test_a_run_of_the_release_has_no_checksums_and_is_still_not_changed(tmp_path
     found = snug("train", "--data", "data", "--out", "paused")
     if damage == "a dropped layer":
         assert "does not describe its checkpoint" in found.err and checkpoints(Path("paused")) == before
+        edit_record(Path("paused"), "spec", layers=2)
+        assert snug("train", "--data", "data", "--out", "paused").code == 0
     else:
         assert found.code == 0 and Path("paused/tokenizer/tokenizer.json").read_bytes() == sound
 
@@ -247,7 +249,9 @@ def test_a_folder_that_goes_away_under_a_live_run_leaves_one_whole_run(
 
 def test_readers_of_a_run_that_saves_every_step_get_whole_checkpoints(prose_data, tmp_path):
     trainer = start(
-        snug_main, command(prose_data, tmp_path / "run", "--save-every", 1, steps=10**6), tmp_path / "log"
+        snug_main,
+        command(prose_data, tmp_path / "run", "--save-every", 1, "--no-compile", steps=10**6),
+        tmp_path / "log",
     )
     try:
         wait_for(lambda: has_steps(tmp_path / "run", 2))

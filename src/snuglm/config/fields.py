@@ -14,3 +14,6 @@ class Fields:
     )
     reply_field: str | None = setting(None, "The column that holds the reply, likewise.", metavar="NAME")
     system: str | None = setting(None, "The system message of every row that has none.", metavar="TEXT")
+    rejected_field: str | None = setting(
+        None, "Of a pair, the column that holds the worse reply.", metavar="NAME"
+    )

@@ -196,12 +196,6 @@ class Engine:
         for name, own in self.method_state.items():
             parallel.fill(own, own.shape, functools.partial(read, METHOD + name, own), self.group, False)
 
-    def misfit(self, checkpoint: Checkpoint) -> str | None:
-        """A tensor that the checkpoint and the model do not both have, in one shape."""
-        own = {name: tuple(shape) for name, _, shape in self._saved_tensors() if not name.startswith(STATE)}
-        saved = {name: tensor.shape for name, tensor in checkpoint.stored_tensors().items()}
-        return min((name for name, _ in own.items() ^ saved.items()), default=None)
-
     def _saved_tensors(self) -> Iterator[tuple[str, Tensor, torch.Size]]:
         """Each with this process's part of it, and the shape of the whole."""
         # Without an adapter the checkpoint is the whole model, with any weights that are never trained.

@@ -1,5 +1,6 @@
 """A `Metric` gives a number for a reply and its row; higher is better."""
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -9,6 +10,7 @@ import math
 import numbers
 import re
 import runpy
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -135,8 +137,11 @@ def _from_file(given: str, noun: str) -> Metric:
     file = Path(path).expanduser()
     if not file.is_file():
         raise UserError(f"The {noun} {given} names {file}, which does not exist.")
+    if (folder := str(file.resolve().parent)) not in sys.path:  # Last, so that it hides no library.
+        sys.path.append(folder)
     try:
-        function = runpy.run_path(str(file)).get(name)
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the result.
+            function = runpy.run_path(str(file)).get(name)
     except Exception as error:
         raise UserError(f"{file} failed: {type(error).__name__}: {first_line(error)}. Mend it.") from error
     if not callable(function):
@@ -146,13 +151,14 @@ def _from_file(given: str, noun: str) -> Metric:
 
     def score(reply: str, reference: Reference) -> float:
         try:
-            value = function(reply, copy.deepcopy(reference.row))
+            with contextlib.redirect_stdout(sys.stderr):
+                value = function(reply, copy.deepcopy(reference.row))
             if not isinstance(value, numbers.Real) and hasattr(value, "item"):  # numpy's and torch's.
                 value = value.item()
         except (Exception, SystemExit) as error:
             cause = f"raised {type(error).__name__}: {first_line(error)}"
             raise MetricFailed(
-                name, f"The {noun} {given} {cause}, for {reference.place}. Mend it."
+                name, f"The {noun} {given} {cause}, for {reference.place}. Mend the function."
             ) from error
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise MetricFailed(

@@ -21,7 +21,8 @@ class Scores:
     def shown(self) -> dict[str, str]:
         """By label."""
         values = {
-            name: f"{value:.0%}" if name in SHARES else f"{value:.4g}" for name, value in self.metrics.items()
+            name: f"{value:.0%}" if name in SHARES and 0 <= value <= 1 else f"{value:.4g}"
+            for name, value in self.metrics.items()
         }
         if self.loss is not None:
             values["loss"] = f"{self.loss:.3f}"

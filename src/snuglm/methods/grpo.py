@@ -167,6 +167,11 @@ class Rollouts(BatchSource):
             for at, each in zip(own, requests, strict=True)
         ]
 
+    def _useful(self, replies: list[Reply], rewards: np.ndarray) -> np.ndarray:
+        """For each group, whether any reply of it is learned from."""
+        counted = [reply.stopped or not self.method.setting("mask_truncated") for reply in replies]
+        return (advantages(rewards) * np.reshape(counted, rewards.shape)).any(1)
+
     def _measure(self, asked: list[Question], replies: list[Reply], rewards: np.ndarray) -> dict[str, Any]:
         parts = self.method.rewards.parts
         each = np.mean([reply.scores for reply in replies], axis=0).tolist() if len(parts) > 1 else []
@@ -175,7 +180,7 @@ class Rollouts(BatchSource):
             **{f"reward/{part.name}": mean for part, mean in zip(parts, each, strict=False)},
             "reply_tokens": statistics.fmean(len(reply.tokens) for reply in replies),
             "truncated": statistics.fmean(not reply.stopped for reply in replies),
-            "useful_groups": float(np.mean(np.ptp(rewards, axis=1) > 0)),
+            "useful_groups": float(self._useful(replies, rewards).mean()),
             "rollout": {
                 "asked": asked[0].asked[-SHOWN_CHARACTERS:],
                 "reply": replies[0].text[:SHOWN_CHARACTERS],
@@ -185,10 +190,10 @@ class Rollouts(BatchSource):
 
     def _tell_of_the_signal(self, replies: list[Reply], rewards: np.ndarray) -> None:
         for step in range(2, 1 + BATCHES_TRIED):
-            if not np.ptp(rewards, axis=1).any():
+            if not self._useful(replies, rewards).any():
                 _, more, totals = self._draw(step)
                 replies, rewards = replies + more, np.concatenate((rewards, totals))
-        useful, cut = int(np.sum(np.ptp(rewards, axis=1) > 0)), sum(not each.stopped for each in replies)
+        useful, cut = int(self._useful(replies, rewards).sum()), sum(not each.stopped for each in replies)
         tried = f"Tried the reward on {len(replies)} replies to {len(rewards)} prompts"
         if useful:
             text = (
@@ -198,7 +203,7 @@ class Rollouts(BatchSource):
             same = (
                 f"each got {rewards[0, 0]:g}"
                 if not np.ptp(rewards)
-                else "the replies to a prompt all got the same"
+                else "no reply that counts stood out from its group"
             )
             text = (
                 f"{tried}, and there is no signal to learn from: {same}. One was {replies[0].text[:80]!r}. "
@@ -207,7 +212,7 @@ class Rollouts(BatchSource):
         self.method.report(Notice(text, warning=not useful))
         if 2 * cut > len(replies):
             fate = "not learned from" if self.method.setting("mask_truncated") else "scored as they stand"
-            text = f"{cut} of them were cut at --max-tokens {self.recipe.max_tokens}, and are {fate}."
+            text = f"{cut} of them were cut by --max-tokens or --context, and are {fate}."
             self.method.report(Notice(text, warning=True))
 
 
@@ -250,6 +255,11 @@ class Grpo(TuneSft):
                 f"--batch-size counts replies, which come in groups of {size}. "
                 "Give a multiple of that, or another --group-size."
             )
+
+    def _context(self, spec: ModelSpec) -> int:
+        return self.job.context or min(
+            spec.context, super()._context(spec) + (self.job.scoring.max_tokens or 0)
+        )
 
     def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
         compares = any(
@@ -393,7 +403,7 @@ class Grpo(TuneSft):
             "equal_groups": count(lambda row: 1 - row.get("useful_groups", 0), recipe.batch_size // size),
         }
         if judged.rollouts["equal_groups"] == judged.rollouts["groups"]:
-            judged.warnings.append("There was no signal to learn from: every group had equal rewards.")
+            judged.warnings.append("There was no signal to learn from: no reply stood out from its group.")
         ended = [each.summary.stopped or 0 for each in (before, after)]
         if ended[1] < ended[0] - FEWER_ENDED:
             judged.warnings.append(

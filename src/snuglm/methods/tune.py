@@ -16,6 +16,7 @@ from snuglm.config.settings import REQUIRED, flag, given_values, setting
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import ELSEWHERE, OutOfMemory, SnugError, UserError
 from snuglm.core.events import Notice, silent
+from snuglm.core.files import Damaged
 from snuglm.core.units import format_duration, format_size
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.encoding import Encoding, Rows
@@ -156,12 +157,15 @@ class TuneSft(Sft):
 
     @cached_property
     def _earlier_sides(self) -> Sides | None:
-        if not self.job.extend:
+        """Of the run that this one goes on from. Once it has begun, its own say the same."""
+        earlier = Path(self.job.init).expanduser() / SPLIT
+        if not (self.job.extend or earlier.exists()):
             return None
-        if (path := self.job.extend / SPLIT).exists():
-            return read_sides(path)
+        for path in (self.run.folder / SPLIT, earlier) if self.run.checkpoints.steps() else (earlier,):
+            with contextlib.suppress(Damaged):
+                return replace(read_sides(path), may_judge_trained=path == earlier and not self.job.extend)
         text = (
-            f"{self.job.extend} did not keep which rows it was trained on, so some may be judged now. See "
+            f"It is not known which rows {self.job.init} was trained on, so some may be judged now. See "
             "--val."
         )
         self.report(Notice(text, warning=True))

@@ -62,7 +62,7 @@ def prepare_inputs(job: AutoJob, run: RunFolder, resolved: ResolvedJob, report: 
 def name_missing(sources: Sequence[str], flag: str, run: RunFolder, report: Reporter) -> None:
     """A run goes on without its sources, as on another machine. On a finished one, a new name is a slip."""
     for source in (source for source in sources if not sources_available([source])):
-        if run.position().done and source not in run.record().named:
+        if run.position().done and (named := run.record().named) is not None and source not in named:
             error = UserError(f"{source} does not exist. Check the name and the current folder.")
             raise error.advising("use what the run has already", **{flag: None})
         report(Notice(f"{source} does not exist here, so the run uses what it has already.", warning=True))
@@ -78,6 +78,9 @@ def _prepare(job: AutoJob, run: RunFolder, prepared: bool, report: Reporter) -> 
         report(Notice(f"Using the data already prepared in {data}."))
         return
     if earlier and not job.sources:
+        if job.preparing.val:
+            error = UserError("Other validation text must be left out of the sources. Name them again.")
+            raise error.advising("keep the text that was held out", val=None)
         _copy_data(earlier, data, report)
         return
     source = job.preparing.tokenizer or job.init

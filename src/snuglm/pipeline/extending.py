@@ -28,7 +28,8 @@ def extended(job: Job, resolved: ResolvedJob, report: Reporter) -> Job:
     seed = job.recipe.seed
     if run.checkpoints.steps():  # It has begun, and may have outlived the earlier one.
         with contextlib.suppress(Damaged):
-            seed = run.record().recipe.seed if seed is None else seed
+            own = run.record().recipe.seed
+            seed = own if seed in (None, own - 1) else seed
     elif not earlier.checkpoints.steps():
         if not job.run.hub:  # Which may have this run.
             error = UserError(f"--extend {job.extend} is no run with a checkpoint. Check its name.")
@@ -40,7 +41,7 @@ def extended(job: Job, resolved: ResolvedJob, report: Reporter) -> Job:
         ):
             error = UserError(f"{job.extend} is no run of `snug auto`, so its held-out text is not known.")
             raise error.advising("start from its weights", extend=None, init=job.extend)
-        seed = record.recipe.seed + 1 if seed is None else seed
+        seed = record.recipe.seed + 1 if seed in (None, record.recipe.seed) else seed
         text = (
             f"Going on from {job.extend}, at step {earlier.position().step:,}, in {run.folder}; the "
             "earlier model stays "

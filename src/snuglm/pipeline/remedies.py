@@ -20,7 +20,10 @@ def with_remedies(command: Command, run: Path | None = None) -> Iterator[None]:
     except SnugError as error:
         lines = [str(error)]
         for purpose, changes in error.remedies:
-            lines += [f"To {purpose}, run:", f"  {command.line(_settled(changes, command, run))}"]
+            settled = _settled(changes, command, run)
+            if "hub" in command.values.keys() & settled.keys() - changes.keys():
+                purpose += " (add a --hub of its own)"
+            lines += [f"To {purpose}, run:", f"  {command.line(settled)}"]
         error.args, error.remedies = ("\n".join(lines),), []
         raise
 

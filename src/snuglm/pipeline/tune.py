@@ -68,7 +68,9 @@ def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | 
 def _tune(job: TuneJob, run: RunFolder, resolved: ResolvedJob, report: Reporter) -> TuneResult | Preview:
     name = _method_for(job, run)
     resolved = replace(resolved, command=BY_FLAG[name].command, out=run.folder, supervised=True)
-    BY_FLAG[name](job, resolved, report).check()
+    # It loads the rewards now, so the verdict is by those that training began with.
+    method = BY_FLAG[name](job, resolved, report)
+    method.check()
     if job.preview:
         return train(job, resolved, report)
     leads = not under_torchrun() or os.environ["RANK"] == "0"
@@ -79,7 +81,7 @@ def _tune(job: TuneJob, run: RunFolder, resolved: ResolvedJob, report: Reporter)
         if not leads or result.signal:
             return result
         if result.status == "done":
-            result = _finish(BY_FLAG[name](job, resolved, report), result)
+            result = _finish(method, result)
         return replace(result, report=write_report([run.folder], run.folder / "report.html", report).path)
 
 

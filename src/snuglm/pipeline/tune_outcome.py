@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from snuglm.evals.data import write_replies
-from snuglm.evals.metrics import BUILT_IN
 from snuglm.evals.ordinary import TOLERATED_RISE
 from snuglm.evals.scores import Scored, Scores, scored
 from snuglm.evals.verdict import Verdict, judge_loss
@@ -72,7 +71,11 @@ def judge_run(method: TuneSft) -> Outcome:
     passages = range(len(first.ordinary_nats))
     forgot = judge_loss(first.ordinary_nats, last.ordinary_nats, passages, TOLERATED_RISE).word == "worse"
     ordinary = OrdinaryText(first.ordinary_loss, last.ordinary_loss, forgot)
-    score = after.summary.metrics[metric] if metric and metric in BUILT_IN else None
+    score = (
+        after.summary.metrics[metric]
+        if metrics and metric == metrics[0].name and metrics[0].built_in
+        else None
+    )
     found = Findings(verdict, forgot, score, after.summary.stopped, first.answers.loss, last.answers.loss)
     loss_rose = not method.feedback_defaults and last.answers.loss > WORSE * first.answers.loss
     if loss_rose and verdict.word != "better":

@@ -98,7 +98,7 @@ def predict_scoring(
     )
     replying = at_once * (length * cached_bytes(spec, size) + 8 * spec.vocab_size)
     held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
-    return held + policy.process_bytes(spec, hardware, precision) + max(scoring, replying)
+    return held + policy.process_bytes(spec, hardware, precision) + scoring + replying
 
 
 def _frozen_are_parameters(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:

@@ -43,7 +43,7 @@ class RunRecord:
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
     # snuglm 0.1 wrote none of the rest, and reads past them.
     tokenizer_files: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each.
-    named: list[str] = field(default_factory=list)  # Its sources and its model, as the command spelled them.
+    named: list[str] | None = None  # Its sources and its model, as the command spelled them.
     # The validation loss before the first step and after the last, on the same examples.
     first_loss: float | None = None
     last_loss: float | None = None

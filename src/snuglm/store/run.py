@@ -40,6 +40,7 @@ NEEDED = {
     "grown",
     "kept-base",
     "split.json",
+    "samples.json",
     SPARES,
 }
 # What a run folder may hold before run.json is written.
@@ -103,6 +104,17 @@ class RunFolder:
                 stored = Checkpoint.open(self.checkpoints.path(step)).record
                 return RunRecord.decode(stored) if stored else None
         return None
+
+    def check_describes(self, record: RunRecord, checkpoint: Checkpoint) -> None:
+        """A record of snuglm 0.1 has no checksum to show an edit."""
+        saved = {name: tensor.shape for name, tensor in checkpoint.stored_tensors().items()}
+        shapes, adapter = record.spec.shapes(), record.recipe.adapter
+        if adapter:
+            matrices = adapter.adapted(record.spec.matrices())
+            shapes = {f"{name}.lora_a": adapter.shapes(*shape)[0] for name, shape in matrices.items()}
+            saved = {name: shape for name, shape in saved.items() if name.endswith(".lora_a")}
+        if saved != shapes:
+            raise Damaged(f"{self.folder / RECORD} does not describe its checkpoint. Put back a copy of it.")
 
     def check_tokenizer(self, record: RunRecord) -> None:
         """Mend it from its spare copies, or raise Damaged."""

@@ -10,7 +10,7 @@ from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.metrics import read_metrics
 from snuglm.store.record import Position, RunRecord
-from snuglm.store.run import RECORD
+from snuglm.store.run import RECORD, RunFolder
 from snuglm.store.sealed_files import checksums_of
 from snuglm.training.method import Method
 from snuglm.training.mirror import Mirror
@@ -23,8 +23,10 @@ def sound_record(method: Method, checkpoint: Checkpoint | None, mirror: Mirror |
         return None
     try:
         record = run.record()
-        if checkpoint and not record.tokenizer_files:
-            record = _sealed(method, record, mirror)
+        if checkpoint and not record.tokenizer_files:  # Nothing is written until `sealed`.
+            run.check_describes(record, checkpoint)
+            _check_unsealed_tokenizer(method, record, mirror)
+            return record
         try:
             run.make_whole(record)
         except Damaged:
@@ -44,23 +46,31 @@ def _tokenizer_paths(record: RunRecord) -> list[str]:
     return [f"tokenizer/{name}" for name in record.tokenizer_files]
 
 
-def _sealed(method: Method, record: RunRecord, mirror: Mirror | None) -> RunRecord:
-    """snuglm 0.1 kept no checksums. What its run holds is compared with its hub's copy or its origin."""
-    run = method.run
-    if mirror and (theirs := mirror.tokenizer_files(record)):
-        return replace(record, tokenizer_files=theirs)
-    original, own = method.original_tokenizer(record), None
+def _check_unsealed_tokenizer(method: Method, record: RunRecord, mirror: Mirror | None) -> None:
+    """snuglm 0.1 kept no checksums, and uploaded whatever was there. So its origin counts before its hub."""
+    run, original = method.run, method.original_tokenizer(record)
     with contextlib.suppress(SnugError):
         own = Tokenizer.load(run.tokenizer)
-    # A base's tokenizer may have changed since. There the fingerprint of the data shows another one.
-    if own is None or (original and not record.base and own.definition != original.definition):
-        if original is None:
-            raise Damaged(f"{run.tokenizer} is damaged. Put back a copy, or give the run's --init or --hub.")
-        if run.tokenizer.exists():
-            set_aside(run.tokenizer)
-        original.save(run.tokenizer)
-        method.report(Notice(f"{run.tokenizer} was damaged, and is made again.", warning=True))
-    return replace(record, tokenizer_files=checksums_of(run.tokenizer))
+        # A base's tokenizer may have changed since. There the fingerprint of the data shows another one.
+        if original is None or record.base or own.definition == original.definition:
+            return
+    if original is None:
+        with contextlib.suppress(SnugError):
+            if mirror and mirror.mend(record, ["tokenizer/"]) and Tokenizer.load(run.tokenizer):
+                return
+        raise Damaged(f"{run.tokenizer} is damaged. Put back a copy, or give the run's --init or --hub.")
+    if run.tokenizer.exists():
+        set_aside(run.tokenizer)
+    original.save(run.tokenizer)
+    method.report(Notice(f"{run.tokenizer} was damaged, and is made again.", warning=True))
+
+
+def sealed(run: RunFolder, record: RunRecord) -> RunRecord:
+    """A run of snuglm 0.1 gets its checksums once all that can be checked of it has been."""
+    if not record.tokenizer_files:
+        record = replace(record, tokenizer_files=checksums_of(run.tokenizer))
+        run.make_whole(record)
+    return record
 
 
 def _mend_the_rest(method: Method, record: RunRecord, position: Position, mirror: Mirror) -> None:

@@ -24,7 +24,7 @@ from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
 from snuglm.weights.inherited import Inherited
-from snuglm.weights.locate import open_kept_base, open_model, open_run_model
+from snuglm.weights.locate import find_base, open_kept_base, open_model, open_run_model
 from snuglm.weights.stored import StoredModel
 
 if TYPE_CHECKING:
@@ -185,14 +185,11 @@ class Method(ABC):
             if recorded and (kept := open_kept_base(self.run.folder, recorded)):
                 return kept
             raise
-        has_changed = recorded and named.fingerprint != recorded.fingerprint
-        if (
-            begun
-            and recorded
-            and has_changed
-            and (named.name == recorded.name or self.job.init in begun.named)
-        ):
-            return open_kept_base(self.run.folder, recorded) or named
+        if begun and recorded and named.fingerprint != recorded.fingerprint:
+            places = (recorded.name, str(RunFolder(Path(recorded.name)).chat.folder))
+            if named.name in places or self.job.init in (begun.named or ()):
+                with contextlib.suppress(SnugError):
+                    return find_base(recorded, self.run.folder.resolve(), self.report)
         return named
 
     def _named_base(self, name: str) -> StoredModel:

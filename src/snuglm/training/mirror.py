@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Notice, Reporter
@@ -77,10 +77,6 @@ class Mirror:
             if (found := self._latest()) and found[1].experiment == record.experiment:
                 return {path: file.sha256 for path, file in found[0].files.items()}
         return {}
-
-    def tokenizer_files(self, record: RunRecord) -> dict[str, str]:
-        paths = {PurePosixPath(path): checksum for path, checksum in self._files_of(record).items()}
-        return {path.name: checksum for path, checksum in paths.items() if path.parts[0] == "tokenizer"}
 
     def mend(self, record: RunRecord, paths: Sequence[str]) -> bool:
         """Restore the files whose paths begin so. False if the hub has none."""

@@ -18,7 +18,7 @@ from snuglm.store.checkpoint import Checkpoint
 from snuglm.store.checkpoint_folder import KEEP, NoneSound
 from snuglm.store.record import BaseRecord, Position, RunRecord
 from snuglm.store.sealed_files import checksums_of
-from snuglm.training.integrity import mend_record, sound_record
+from snuglm.training.integrity import mend_record, sealed, sound_record
 from snuglm.training.method import Method
 from snuglm.training.mirror import Mirror, fetch_data
 from snuglm.weights.kept_base import keep_base
@@ -62,6 +62,8 @@ def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> 
         method.report(Notice(f"{run.folder} has no checkpoint yet, so training starts from the first step."))
 
     position = Position(**checkpoint.meta) if checkpoint else Position()
+    if record and checkpoint:
+        method.record = record = sealed(run, record)
     if record and checkpoint and (amended := method.amended(record, position)) != record:
         run.write_record(record := amended)
     if record and position.done:
@@ -93,7 +95,7 @@ def _check_named(method: Method, record: RunRecord, checkpoint: Checkpoint) -> N
     init, done = method.job.init, Position(**checkpoint.meta).done
     needed = method.judged_apart or (record.recipe.adapter and not done)
     if init and record.base and method.base_if_present is None:
-        is_a_slip = done and init not in (*record.named, record.base.name)
+        is_a_slip = done and record.named is not None and init not in (*record.named, record.base.name)
         if needed or is_a_slip:
             method.base  # noqa: B018  Raises the cause.
         method.report(
@@ -111,7 +113,10 @@ def _different(method: Method, record: RunRecord, differences: list[str]) -> Use
     if resolved.hub_part != "run":
         return error.advising("tune it anew in another folder", **resolved.extension(run.folder.parent))
     if set(flags) <= {"steps", "minutes", "epochs"}:
-        error.advising("train its model for that much longer", **resolved.extension(run.folder))
+        error.advising(
+            "train its model for that much longer",
+            **resolved.extension(run.folder) | {"seed": record.recipe.seed + 1},
+        )
     elif set(flags) <= resolved.asked.values.keys() - {"init", "reward"}:
         error.advising("continue it as it is", **dict.fromkeys(flags))
     return error.advising("start a new run", out=ELSEWHERE)

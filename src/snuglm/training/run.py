@@ -10,7 +10,7 @@ from torch import Tensor
 from snuglm.config.jobs import TrainingJob
 from snuglm.core.errors import OutOfMemory, UserError
 from snuglm.core.events import Notice, Reporter, silent
-from snuglm.core.files import Damaged, to_plain
+from snuglm.core.files import to_plain
 from snuglm.engine.engine import Engine
 from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
@@ -21,7 +21,6 @@ from snuglm.runtime.group import Group, joined
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.store.record import Position, RunRecord
-from snuglm.store.run import RECORD
 from snuglm.training.clock import RunClock
 from snuglm.training.job import ResolvedJob
 from snuglm.training.loop import Loop
@@ -113,7 +112,6 @@ def _train(
         state = replace(state, record=replace(record, execution=engine.execution))
     source = method.batches(record.recipe, engine)
     if position.step:
-        group.decide(lambda: _check_fit(method, engine, state))
         engine.load_state(state.checkpoint)
     if source.fingerprint != record.data_fingerprint:
         raise UserError(
@@ -136,14 +134,6 @@ def _train(
     if loop.failure:
         raise loop.failure
     return _result(method, state, hardware, stop.signal or None)
-
-
-def _check_fit(method: Method, engine: Engine, state: RunState) -> None:
-    """A record of snuglm 0.1 has no checksum to show an edit."""
-    if state.checkpoint and (name := engine.misfit(state.checkpoint)):
-        raise Damaged(
-            f"{method.run.folder / RECORD} does not describe its checkpoint's {name}. Put back a copy of it."
-        )
 
 
 def _stored_weights(method: Method, state: RunState) -> WeightSource:

@@ -12,11 +12,10 @@ from snuglm.config.execution import TORCH_NAMES
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Reporter, silent
-from snuglm.core.files import Damaged
 from snuglm.data.chat.renderer import stop_ids
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.record import BaseRecord
-from snuglm.store.run import RECORD, RunFolder
+from snuglm.store.run import RunFolder
 from snuglm.weights.hf_config import read_spec
 from snuglm.weights.hf_folder import CONFIG, open_folder, read_json
 from snuglm.weights.merging import merging, with_vocabulary
@@ -106,11 +105,11 @@ def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
     run.check_tokenizer(record)
     tokenizer, recorded = Tokenizer.load(run.tokenizer), record.base
     adapter, learned = record.recipe.adapter, checkpoint.stored_tensors()
-    if not adapter and {name: each.shape for name, each in learned.items()} != record.spec.shapes():
-        raise Damaged(f"{folder / RECORD} does not describe the run's checkpoint. Put back a copy of it.")
+    if not record.tokenizer_files:
+        run.check_describes(record, checkpoint)
     base = None
     if recorded and adapter:
-        base = with_vocabulary(_find_base(recorded, folder, report), record.spec.vocab_size)
+        base = with_vocabulary(find_base(recorded, folder, report), record.spec.vocab_size)
     is_stage = parent.exists and parent.chat.folder == folder
 
     def hash_weights() -> str:
@@ -131,7 +130,7 @@ def open_run_model(folder: Path, report: Reporter = silent) -> StoredModel:
     )
 
 
-def _find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredModel:
+def find_base(recorded: BaseRecord, folder: Path, report: Reporter) -> StoredModel:
     """Known by its weights: the run and its base may have been moved together."""
     fault = "its weights have changed"
     try:

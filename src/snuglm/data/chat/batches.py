@@ -90,13 +90,16 @@ def _all_examples(
 ) -> Selection:
     file = open_examples(sources, renderer, encoding, report)
     if not file.manifest.examples:
-        raise _nothing_left(file.manifest, ", ".join(sources), encoding.context)
+        raise _nothing_left(file.manifest, ", ".join(sources), encoding)
     return Selection(file, np.arange(file.manifest.examples))
 
 
-def _nothing_left(manifest: Manifest, label: str, context: int) -> UserError:
+def _nothing_left(manifest: Manifest, label: str, encoding: Encoding) -> UserError:
+    context = encoding.context
     if manifest.refusal and manifest.refusal.flags:
         return manifest.refusal.error()
+    if not manifest.summary.read and encoding.rows == "prompts":
+        return UserError(f"Found no prompt in {label}. Give rows, or name each .txt file of prompts.")
     if not manifest.summary.read:
         return UserError(f"Found no prompt with a reply in {label}. Give rows that have both.")
     cause = f"Nothing is left of {label} to train on."

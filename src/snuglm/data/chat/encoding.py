@@ -76,7 +76,10 @@ class Encoder:
 
     def _examples(self, found: Found) -> list[Example]:
         conversation, notes, context = found.conversation, found.notes, self.encoding.context
-        if conversation.label is False:
+        # Beside a pair or a reward, a label is no verdict on the reply.
+        if conversation.label is False and not (
+            self.encoding.uses_every_column or self.encoding.rows == "pairs"
+        ):
             self.tally.drop(found.file, found.place, LABELLED_BAD, "Its label is false.")
             return []
         if self.encoding.uses_every_column:

@@ -24,7 +24,8 @@ def unknown_shape(values: Mapping[str, Any], spelled: Mapping[str, str], columns
     shown = ", ".join(repr(name[:60]) for name in list(leaves)[:MOST_COLUMNS_SHOWN]) or "none"
     if "input_ids" in values:
         return UnknownShape(f"Its columns are {shown}. Give the text that these ids were made from.", {})
-    named = [name for name in (columns.fields.prompt_field, columns.fields.reply_field) if name]
+    fields = columns.fields
+    named = [name for name in (fields.prompt_field, fields.reply_field, fields.rejected_field) if name]
     if named:
         needs = f"It needs a prompt and a reply, and was to have {' and '.join(map(repr, named))}."
     else:
@@ -67,6 +68,8 @@ def _flags(leaves: Mapping[str, Any]) -> dict[str, str]:
     wanted = [prompt, reply].count(None)
     longest = sorted(others, key=lambda name: (name not in words, -len(str(leaves[name]))))[:wanted]
     guesses = [name for name in others if name in longest]
+    if len(guesses) == wanted and (reply or "").lower() in CHOSEN_KEYS:  # Naming it would part the pair.
+        return {"prompt_field": prompt or guesses[0]}
     if len(guesses) == wanted:
         return {"prompt_field": prompt or guesses[0], "reply_field": reply or guesses[-1]}
     return {"text_field": guesses[0]} if wanted == 2 and guesses else {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice
-from snuglm.core.files import Damaged, read_versioned, write_versioned
+from snuglm.core.files import read_versioned, write_versioned
 from snuglm.data.batches import Example
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.example_file import ExampleFile, Selection
@@ -22,34 +22,30 @@ FEWEST_TO_SPLIT = 30
 # Fewer rows than this would choose a checkpoint by chance.
 FEWEST_TO_CHOOSE = 10
 MOST_JUDGED, ENOUGH_DISTINCT = 200, 24
-SPLIT = "split.json"
+SPLIT, PARTS = "split.json", ("trained", "choosing", "judged")
 
 
 @dataclass(frozen=True)
 class Sides:
-    """The rows of each part, by the first eight bytes of their digests."""
+    """The rows of each part, by a hash of their prompts, which is the same for every method."""
 
     trained: np.ndarray
     choosing: np.ndarray
     judged: np.ndarray
+    # For another kind of lesson, prompts that were trained on may be held out if the others are too few.
+    may_judge_trained: bool = False
 
 
 def write_sides(path: Path, sides: Sides) -> None:
     write_versioned(
-        path, "split", 1, {name: b64encode(rows.tobytes()).decode() for name, rows in vars(sides).items()}
+        path, "split", 1, {name: b64encode(getattr(sides, name).tobytes()).decode() for name in PARTS}
     )
 
 
 def read_sides(path: Path) -> Sides:
-    try:
-        return Sides(
-            **{
-                name: np.frombuffer(b64decode(text), "S8")
-                for name, text in read_versioned(path, "split", 1).items()
-            }
-        )
-    except Damaged as fault:
-        raise Damaged(f"{fault} Repeat that run's command, which writes it again.") from fault
+    stored = read_versioned(path, "split", 1)
+    trained, choosing, judged = (np.frombuffer(b64decode(stored[name]), "S8") for name in PARTS)
+    return Sides(trained, choosing, judged)
 
 
 @dataclass(frozen=True)
@@ -89,26 +85,35 @@ def split_data(
     def example(at: int) -> Example:
         return files[0].example(lasts[0][at]) if at < own else files[1].example(lasts[1][at - own])
 
-    groups = duplicate_groups(
-        sum(map(len, lasts)), lambda at: asked_in(example(at), tokenizer), lambda at: _reply_in(example(at))
-    )
+    keys = np.zeros(sum(map(len, lasts)), "S8")
+
+    def asked(at: int) -> str:
+        text = asked_in(example(at), tokenizer)
+        keys[at] = hashlib.sha256(text.encode()).digest()[:8]
+        return text
+
+    groups = duplicate_groups(len(keys), asked, lambda at: _reply_in(example(at)))
     digests = np.concatenate([file.index["digest"][last] for file, last in zip(files, lasts, strict=True)])
     by_content = np.argsort(digests, kind="stable")
     order, firsts = np.unique(groups[by_content], return_index=True)
     # Hashed again, or a large group would come early, having more chances of a low digest.
     order = order[np.argsort([hashlib.sha256(each).hexdigest() for each in digests[by_content[firsts]]])]
-    sizes, keys = np.bincount(groups), digests.astype("S8")
+    sizes = np.bincount(groups)
     was = earlier or Sides(*[keys[:0]] * 3)
     seen = np.isin(order, groups[np.isin(keys, was.trained)])
     was_choosing, was_judged = (
         order[np.isin(order, groups[np.isin(keys, each)]) & ~seen] for each in (was.choosing, was.judged)
     )
     new = order[~seen & ~np.isin(order, [*was_choosing, *was_judged])]
+    if was.may_judge_trained:
+        new = np.concatenate((new, order[seen]))
 
     def filled(kept: np.ndarray, free: np.ndarray, rows: float, fewest: int = 0) -> np.ndarray:
         """At most a third of the new rows are taken, where there are earlier ones."""
         more = _first_groups(free, sizes, max(0, rows - sizes[kept].sum()), max(0, fewest - len(kept)))
-        return np.concatenate((kept, more[: len(free) // 3] if len(new) < len(order) else more))
+        return np.concatenate(
+            (kept, more[: len(free) // 3] if len(new) < len(order) and not was.may_judge_trained else more)
+        )
 
     if given_val:
         judged = np.unique(groups[own:])
@@ -142,15 +147,13 @@ def split_data(
     counts = [int(np.isin(groups[:own], each).sum()) for each in (judged, choosing)]
     notices = [*data.summary.notices(), *(data.val_summary.notices() if data.val_summary else [])]
     notices += _notices(own, len(order), counts, len(scored) if given_val else None)
-    if earlier:
-        known = int(np.isin(keys[:own], np.concatenate(list(vars(earlier).values()))).sum())
+    if known := int(np.isin(keys[:own], np.concatenate([getattr(was, name) for name in PARTS])).sum()):
+        sides = "stay on their sides" + (" as far as can be" if was.may_judge_trained else "")
         notices.append(
-            Notice(
-                f"The {known:,} rows that the earlier run had stay on their sides; {own - known:,} are new."
-            )
+            Notice(f"The {known:,} rows that the earlier run had {sides}; {own - known:,} are new.")
         )
     held = [np.isin(groups, each) for each in (choosing, judged)]
-    trained = np.union1d(was.trained, keys[~(held[0] | held[1])])
+    trained = np.union1d(np.setdiff1d(was.trained, keys), keys[~(held[0] | held[1])])
     changed = replace(
         data,
         train=train,

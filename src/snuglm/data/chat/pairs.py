@@ -30,7 +30,7 @@ def pair_examples(conversation: Conversation, renderer: Renderer, notes: list[No
     """Each side is one text, since its likelihood is one number."""
     chosen, rejected = conversation.messages, conversation.rejected
     if not rejected or rejected[-1].role != "assistant" or rejected[-1].is_blank:
-        raise BadRow("no rejected reply", "A pair has the columns chosen and rejected.")
+        raise BadRow("no rejected reply", "Name its column with --rejected-field.")
     if _prompt(chosen) != _prompt(rejected):
         raise BadRow("the two sides answer different prompts", "Only the replies may differ.")
     sides = [renderer.examples(side, conversation.tools, notes) for side in (chosen, rejected)]

@@ -26,7 +26,7 @@ TABLE_FORMATS = (".xlsx", ".xlsm", ".parquet", ".arrow")
 
 def text_kind(sources: Sequence[str], reading: Reading, fields: Fields) -> TextKind | None:
     """None for conversations, and for a dataset that is neither: its reader then says what is wrong."""
-    if fields.prompt_field or fields.reply_field:
+    if fields.prompt_field or fields.reply_field or fields.rejected_field:
         return None
     try:
         sample = list(itertools.islice(read_conversations(sources, reading, fields, Tally()), SAMPLE_ROWS))

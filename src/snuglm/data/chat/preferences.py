@@ -19,7 +19,7 @@ from snuglm.data.chat.columns import (
 from snuglm.data.chat.conversations import Conversation, Message
 from snuglm.data.chat.dialogues import after_prompt, dialogue_of, prompt_of
 from snuglm.data.chat.row import Row
-from snuglm.data.chat.sides import side_of
+from snuglm.data.chat.sides import named_side, side_of
 from snuglm.data.chat.turns import turns_of
 
 SPEAKER_IN_A_TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
@@ -63,6 +63,15 @@ def preference_of(row: Row, columns: Columns) -> Conversation | None:
     # Nobody preferred the replies that both sides share.
     context = [replace(message, trained=False) for message in chosen[: min(shared, len(chosen) - 1)]]
     return Conversation((*context, *chosen[len(context) :]), rejected=(*context, *rejected[len(context) :]))
+
+
+def named_pair(row: Row, columns: Columns, rejected_field: str) -> Conversation | None:
+    other = named_side(row, rejected_field, "assistant", columns)
+    fields = replace(columns.fields, reply_field=columns.fields.reply_field or row.present(CHOSEN_KEYS))
+    chosen = dialogue_of(row, replace(columns, fields=fields))
+    if not chosen or other is None:
+        return None
+    return Conversation(tuple(chosen), rejected=tuple(after_prompt(chosen[:-1], other, row)))
 
 
 def ranked_as_pair(values: Mapping[str, Any]) -> Mapping[str, Any]:

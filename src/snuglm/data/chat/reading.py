@@ -124,7 +124,7 @@ def knowing(reading: Reading, fields: Fields) -> Reading:
 
 def _named_columns(fields: Fields) -> list[str]:
     """Every column that the names could stand for."""
-    given = [name for name in (fields.prompt_field, fields.reply_field) if name]
+    given = [name for name in (fields.prompt_field, fields.reply_field, fields.rejected_field) if name]
     paths = [*map(normalize_key, given), *(path for name in given for path in names_in(name))]
     return paths + [path.partition(".")[0] for path in paths]
 

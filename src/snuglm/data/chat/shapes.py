@@ -9,7 +9,7 @@ from snuglm.data.chat.cells import ALL_BLANKS, PANDAS_BLANKS, is_blank, parsed, 
 from snuglm.data.chat.columns import METADATA, PAIR_KEYS, SYSTEM_KEYS, Columns
 from snuglm.data.chat.conversations import BadRow, Conversation, Message, Unlearnable
 from snuglm.data.chat.dialogues import dialogue_of, turn_list
-from snuglm.data.chat.preferences import preference_of
+from snuglm.data.chat.preferences import named_pair, preference_of
 from snuglm.data.chat.row import MARKER_KEYS, Row
 from snuglm.data.chat.sides import named_side, names_in, note_blank, side_of
 from snuglm.data.chat.summary import Note
@@ -37,6 +37,8 @@ def conversation_of(row: Row, columns: Columns) -> Conversation | None:
 
 def _any_shape(row: Row, columns: Columns) -> Conversation | None:
     fields = columns.fields
+    if fields.rejected_field:
+        return named_pair(row, columns, fields.rejected_field)
     if not fields.reply_field and row.filled(PAIR_KEYS) and (pair := preference_of(row, columns)):
         return pair
     row.used.clear()

@@ -1,7 +1,9 @@
 """A sandbox in which a chat template also cannot take unbounded time or memory."""
 
+import contextlib
 import functools
 import re
+import string
 import threading
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
@@ -30,13 +32,13 @@ SIZED_BY_ARGUMENT = (
 )
 # Those that put one text into another, many times over.
 MULTIPLYING = ("join", "replace", "wordwrap")
-WIDE_FIELD = re.compile(r"[%:][^a-z}%]{0,4}(\d{7}|\*|\{)")
+WIDE_PERCENT, WIDE_FIELD = re.compile(r"%(\(\w*\))?[-+ #\d.]*(\d{7}|\*)"), re.compile(r"\d{7}|\{")
 _budget = threading.local()
 
 
 def begin_render(size: Callable[[], tuple[int, int]]) -> None:
     """`size` gives the conversation's turns and characters. It is asked only if a limit comes near."""
-    _budget.steps, _budget.size = 0, functools.cache(size)
+    _budget.steps, _budget.printed, _budget.size = 0, 0, functools.cache(size)
 
 
 def _spend(steps: int) -> None:
@@ -73,8 +75,26 @@ def _bounded(context: Any, value: Any) -> Any:
     return value
 
 
+def _has_wide_field(pattern: str) -> bool:
+    with contextlib.suppress(ValueError):  # Its braces are no fields.
+        if any(
+            WIDE_FIELD.search(spec or "")
+            for _, name, spec, _ in string.Formatter().parse(pattern)
+            if '"' not in (name or "")
+        ):
+            return True
+    return bool(WIDE_PERCENT.search(pattern))
+
+
+@jinja2.pass_context
+def _printed(context: Any, value: Any) -> Any:
+    _budget.printed += _size(value)
+    _check_size(_budget.printed)
+    return value
+
+
 def _check_arguments(name: str, subject: Any, arguments: Iterable[Any]) -> None:
-    if name == "format" and isinstance(subject, str) and WIDE_FIELD.search(subject):
+    if name == "format" and isinstance(subject, str) and _has_wide_field(subject):
         _check_size(float("inf"))
     for argument in arguments:
         if name in SIZED_BY_ARGUMENT and isinstance(argument, int):
@@ -108,7 +128,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
             raise jinja2.TemplateError(
                 f"it has over {MOST_SOURCE_CHARACTERS:,} characters, which is the limit"
             )
-        self.optimized = False
+        self.optimized, self.finalize = False, _printed
         self.globals.pop("lipsum", None)
         for name in self.filters.keys() & {*SIZED_BY_ARGUMENT, *MULTIPLYING, "format"}:
             self.filters[name] = _checking(name, self.filters[name])

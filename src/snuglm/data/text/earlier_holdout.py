@@ -11,7 +11,7 @@ from snuglm.data.text.shards import Dataset
 
 SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?] )|(?<=[。！？])")
 # A match is of whole sentences or lines, and of at least so many characters, or of a whole document.
-MATCH_CHARS = 120
+MATCH_CHARS, LONGEST_SENTENCE = 120, 240
 TOKENS_AT_ONCE = 2**20
 
 
@@ -48,7 +48,17 @@ class EarlierHoldout:
 
 
 def _sentences(text: str) -> list[str]:
-    return list(filter(None, SENTENCE_END.split(text)))
+    return [part for each in SENTENCE_END.split(text) for part in _in_parts(each) if part]
+
+
+def _in_parts(sentence: str) -> list[str]:
+    """Text with no punctuation is cut at places that its own characters choose, wherever it stands."""
+    if len(sentence) <= LONGEST_SENTENCE:
+        return [sentence]
+    codes = np.frombuffer(sentence.encode("utf-32-le"), np.uint32)
+    mixed = (codes[:-2] * np.uint32(40503) + codes[1:-1] * np.uint32(257) + codes[2:]) * np.uint32(2654435761)
+    edges = [0, *(np.flatnonzero(mixed >> 28 == 0) + 3).tolist(), len(sentence)]
+    return [sentence[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def _stretches(sentences: list[str]) -> Iterator[tuple[int, int, int]]:
