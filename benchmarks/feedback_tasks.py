@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*", default=list(MEASURES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--minutes", type=float, help="Default: 2 for pairs and 4 for a reward.")
+    parser.add_argument("--minutes", type=float, help="Default: 2 for pairs and 5 for a reward.")
     parser.add_argument("--keep", type=Path, help="Leave the runs in this folder.")
     options = parser.parse_args()
     for task in options.tasks:
@@ -82,7 +82,7 @@ def main() -> None:
             file = TASKS["write_task"](task, Path(scratch, f"{task}.jsonl"))
             flags = [
                 "--minutes",
-                options.minutes or (4 if reward else 2),
+                options.minutes or (5 if reward else 2),
                 *(["--reward", reward] if reward else []),
             ]
             found = snug("tune", options.model, file, *flags, "--out", Path(options.keep or scratch, task))
