@@ -71,7 +71,8 @@ def test_a_template_that_would_never_end_is_refused_with_its_limit(source):
 
 
 def test_ordinary_formatting_is_within_the_limits():
-    source = """{{ 'Name: {}'.format('x') }} {{ '{"name": "%s", "arguments": {}}' % 'f' }} {{ '%5.1f' | format(2) }}"""
+    source = """{{ 'Name: {}'.format('x') }} {{ '{"name": "%s", "arguments": {}}' % 'f' }} """
+    source += "{{ '%5.1f' | format(2) }}"
     assert Template(source, {}).text([QUESTION]) == 'Name: x {"name": "f", "arguments": {}}   2.0'
 
 

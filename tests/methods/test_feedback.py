@@ -146,7 +146,8 @@ def test_pairs_in_columns_of_other_names_stay_pairs(chat_model, tmp_path):
 
 def test_a_reward_may_print_and_import_its_neighbours(task, tmp_path):
     (tmp_path / "neighbour_of_a_reward.py").write_text("size = len")
-    source = "from neighbour_of_a_reward import size\ndef noisy(reply, row):\n    print('seen')\n    return size(reply)"
+    source = "from neighbour_of_a_reward import size\n"
+    source += "def noisy(reply, row):\n    print('seen')\n    return size(reply)"
     (tmp_path / "rewards.py").write_text(source)
     assert snug(*task("grpo", "run", steps=1, reward="noisy")).json["status"] == "done"
 

@@ -1,17 +1,21 @@
 """`sft` on weights that are quantized or streamed, from the command line to an export."""
 
+import itertools
 import weakref
 
 import pytest
 import torch
+from feedback import without_workers
 from frozen_support import run_with_cache, small_pieces, tuner, write_model
 from models import in_transformers, logits_of, some_ids, write_rows
-from runs import FP32, assert_close, assert_identical, in_processes, tensors
+from runs import assert_close, assert_identical, in_processes, tensors
 from support import prose, snug
 
 import snuglm
 from snuglm.core.errors import OutOfMemory
 from snuglm.engine.engine import Engine
+from snuglm.pipeline import train as supervisor
+from snuglm.training.validation import ValidationLoss, Validator
 
 
 @pytest.fixture(scope="module")
@@ -97,24 +101,14 @@ def test_in_half_precision_the_adapter_is_not_rounded_away_and_an_export_says_th
     assert "rounded to bf16" in snug("export", resident, "--out", tmp_path / "half", "--dtype", "bf16").err
 
 
-def test_a_run_that_kept_an_earlier_checkpoint_says_what_merging_does(folder, tmp_path):
+def test_a_run_that_kept_an_earlier_checkpoint_says_what_merging_does(folder, tmp_path, monkeypatch):
+    losses = itertools.count(1)  # Each validation is worse than the one before.
+    monkeypatch.setattr(Validator, "score", lambda *_: ValidationLoss(next(losses), None))
+    monkeypatch.setattr(supervisor, "launch", supervisor.launch)
+    without_workers()
     rows = [{"prompt": f"{n} {n * 7919 % 1013}?", "response": str(n * 104729 % 97)} for n in range(150)]
     write_rows(tmp_path / "noise.jsonl", rows)
-    flags = [
-        "--base-dtype",
-        "nf4",
-        "--steps",
-        6,
-        "--eval-every",
-        1,
-        "--lr",
-        3,
-        "--max-tokens",
-        2,
-        "--decay-fraction",
-        0,
-        *FP32,
-    ]
+    flags = ["--base-dtype", "nf4", "--steps", 6, "--eval-every", 1, "--max-tokens", 2]
     outcome = snug("tune", folder / "model", tmp_path / "noise.jsonl", "--out", tmp_path / "run", *flags)
     assert "Validation was best at step" in outcome.err and "as measured at the last step, 6" in outcome.err
 

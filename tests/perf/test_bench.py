@@ -150,7 +150,7 @@ def test_a_bad_comparison_is_refused_before_measuring(tmp_path, content, message
         ("bench gemm", "Choose from: matmul, mlp, step"),
         ("bench matmul --preset tiny", "--preset has no effect"),
         ("bench step --hidden 4", "--hidden has no effect"),
-        ("bench mlp --hidden 100000000000", "Lower --batch-size"),
+        ("bench mlp --hidden 1000000 --inputs 1000000", "Lower --batch-size"),
         ("bench step --preset huge", "Choose from: tiny"),
         ("bench step --width 64 --heads 5", "Choose from"),
         ("profile --memory-limit lots", "such as 8GiB"),

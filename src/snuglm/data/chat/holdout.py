@@ -99,7 +99,7 @@ def split_data(
     # Hashed again, or a large group would come early, having more chances of a low digest.
     order = order[np.argsort([hashlib.sha256(each).hexdigest() for each in digests[by_content[firsts]]])]
     sizes = np.bincount(groups)
-    was = earlier or Sides(*[keys[:0]] * 3)
+    was = earlier or Sides(keys[:0], keys[:0], keys[:0])
     seen = np.isin(order, groups[np.isin(keys, was.trained)])
     was_choosing, was_judged = (
         order[np.isin(order, groups[np.isin(keys, each)]) & ~seen] for each in (was.choosing, was.judged)
