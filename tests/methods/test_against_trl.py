@@ -141,7 +141,7 @@ def test_grpo(chat_model, last_step, tmp_path, flags, options):
             num_generations=4,
             per_device_train_batch_size=12,
             reward_weights=[1, 0.5],
-            **{"temperature": 0.7} | options,
+            **options,
             **ON_CPU,
         ),
         train_dataset=Dataset.from_list([{"prompt": "a"}]),

@@ -33,7 +33,12 @@ class Feedback:
         None, f"Replies to each prompt, which are compared. Default: {GROUP_SIZE}.", minimum=2, maximum=1024
     )
     temperature: float | None = setting(
-        None, "For grpo: how freely replies are drawn. Default: 0.7.", metavar="T", minimum=0.05, maximum=5
+        None,
+        "For grpo: how freely replies are drawn. Default: 1, or 0.7 where the reward compares with "
+        "an answer.",
+        metavar="T",
+        minimum=0.05,
+        maximum=5,
     )
     mask_truncated: bool | None = setting(None, "Do not learn from replies that --max-tokens cut short.")
     reward_changed: bool = setting(False, "Go on although the file of a reward has changed.")

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from snuglm.model.causal_lm import CausalLM
 
 LEAST_DEVIATION = 1e-4
+# The temperature where a right answer must be hit. Any other reward gains more from varied replies.
+COOLER = 0.7
 # A reward is said to give no signal after so many batches without any.
 BATCHES_TRIED = 3
 SHOWN_CHARACTERS = 300
@@ -221,7 +223,7 @@ class Grpo(TuneSft):
     unit, validates = "replies", False
     can_shard = False  # Each process decodes for as long as its own replies go on.
     feedback_defaults = (
-        *(("beta", 0.0), ("temperature", 0.7), ("mask_truncated", False)),
+        *(("beta", 0.0), ("temperature", 1.0), ("mask_truncated", False)),
         *(("reward", None), ("reward_weights", None), ("group_size", None), ("reward_changed", None)),
     )
 
@@ -333,6 +335,7 @@ class Grpo(TuneSft):
     def recorded_values(self) -> dict[str, Any]:
         parts = self.rewards.parts
         return super().recorded_values() | {
+            "temperature": self.job.feedback.temperature or (COOLER if self.has_one_right_reply() else 1.0),
             "reward": [part.name for part in parts],
             "reward_weights": list(self.rewards.weights),
             "reward_files": {part.name: part.checksum for part in parts},
