@@ -72,7 +72,8 @@ def predict(
     if narrow and execution.accumulation(recipe.batch_size) > MOST_PASSES_IN_ONE_SUM:
         gradients += trained // shards
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
-    slack = policy.allocator_slack(hardware, keeps_freed, execution.accumulation(recipe.batch_size) > 1)
+    accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
+    slack = policy.allocator_slack(hardware, keeps_freed, accumulates, bool(recipe.adapter))
     workspace += slack * (gradients + activations + workspace)
     runtime = policy.process_bytes(spec, hardware, execution.precision, execution.compile, execution.nproc)
     return Memory(
@@ -106,11 +107,23 @@ def _frozen_are_parameters(spec: ModelSpec, recipe: Recipe, execution: Execution
     return recipe.frozen_dtype in BYTES and execution.offload == "none" and not spec.foreign
 
 
+def _batch_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """The most that a process's part of a batch takes. A group of replies may have its prompt once."""
+    share = math.ceil(recipe.batch_size / execution.nproc)
+    cost = policy.kernels(hardware, execution.precision, spec.vocab_size).shared_cost
+    if not (recipe.group_size and recipe.max_tokens) or spec.foreign or cost is None:
+        return share * recipe.context
+    prompt, groups = max(0, recipe.context - recipe.max_tokens), math.ceil(share / recipe.group_size)
+    return math.ceil(share * (recipe.context - prompt) + prompt * (groups + cost * (share - groups)))
+
+
 def _moments(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware
 ) -> list[tuple[float, float, float]]:
     """Gradients, activations and temporaries at each point of a step where the peak can be."""
-    tokens = execution.rows(recipe.batch_size) * recipe.context
+    tokens = min(
+        execution.rows(recipe.batch_size) * recipe.context, _batch_tokens(spec, recipe, execution, hardware)
+    )
     stored, product = BYTES[recipe.weights_dtype], BYTES[execution.precision]
     shards = execution.nproc if execution.shard else 1
     table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))

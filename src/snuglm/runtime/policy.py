@@ -188,16 +188,21 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
     weights = spec.parameters * (FROZEN_BYTES[recipe.frozen_dtype] if recipe.adapter else 16)
     allocated = weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
     saves_memory = execution.memory_limit or execution.recompute_layers or execution.in_backward
-    plenty = 0 if saves_memory or execution.offload != "none" else hardware.total_memory / 4 / execution.nproc
+    # A wrapped family's temporaries leave holes that no count foresees.
+    plenty = (
+        0
+        if saves_memory or execution.offload != "none" or spec.foreign
+        else hardware.total_memory / 4 / execution.nproc
+    )
     return execution.memory_limit is None and allocated <= max(300 * MIB, plenty)
 
 
-def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool) -> float:
+def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool, frozen: bool = False) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
     if not hardware.is_cpu:
         return 0.12
     # Accumulated gradients outlive the activations around them, and leave more holes.
-    return (0.75 if accumulates else 0.35) if keeps_freed else 0.05
+    return (0.75 if accumulates else 0.15 if frozen else 0.35) if keeps_freed else 0.05
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> int:

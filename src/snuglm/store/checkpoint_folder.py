@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from snuglm.core.errors import SnugError
 from snuglm.core.events import Notice, Reporter, silent
-from snuglm.core.files import BRIEF_SECONDS, Damaged, clear_partials, is_held, partial_path, remove, rename
+from snuglm.core.files import BRIEF_SECONDS, Damaged, clear_partials, partial_path, remove, rename
 from snuglm.store.checkpoint import MANIFEST, Checkpoint, lock_file, write_checkpoint
 
 if TYPE_CHECKING:
@@ -95,10 +95,8 @@ class CheckpointFolder:
                         if not is_free:
                             continue
                         rename(self.path(step), leftover, BRIEF_SECONDS)
-                except OSError as error:
-                    if is_held(error):
-                        continue  # Somebody is reading it. The next save tries again.
-                    raise
+                except OSError:  # As when somebody has it open. The next save tries again.
+                    continue
                 remove(leftover)
 
     @contextlib.contextmanager
