@@ -51,8 +51,9 @@ def main() -> None:
     _set_encoding(sys.stderr, "utf-8", "backslashreplace")
     stop_on_signals()
     status = run(sys.argv[1:])
-    if status > 128:
-        # At once: a normal exit would wait for compiler and upload threads.
+    if status > 128 or os.environ.get("WORLD_SIZE", "1") != "1":
+        # At once: a normal exit would wait for compiler and upload threads. And gloo's threads can abort
+        # one, for which torchrun would end the first process while it exports.
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(status)

@@ -1,5 +1,6 @@
 """`eval --data`: a model's replies to rows, scored, and compared with another model's."""
 
+import gc
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ def evaluate(job: EvalJob, report: Reporter) -> Scores | text.Score:
         results.append(scored(questions, answers, metrics))
         device = loaded.device
         del loaded
+        gc.collect()  # A wrapped model refers to itself.
         release_cache(device)
     if job.out:
         write_replies(job.out, results[0], against=results[1] if job.against else None)

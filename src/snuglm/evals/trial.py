@@ -1,5 +1,6 @@
 """A tuning run's held-out rows, put to a model. The answers are kept in the run, so a rerun costs nothing."""
 
+import gc
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ def trial(
     answers, ordinary = answer(loaded, questions, max_tokens, task, report), ordinary_losses(loaded)
     device = loaded.device
     del loaded
+    gc.collect()  # A wrapped model refers to itself, and would stay beside the one that is trained.
     release_cache(device)
     release_freed_memory()
     found = Trial(key, answers, *ordinary, time.monotonic() - started)

@@ -188,7 +188,7 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
     weights = spec.parameters * (FROZEN_BYTES[recipe.frozen_dtype] if recipe.adapter else 16)
     allocated = weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
     saves_memory = execution.memory_limit or execution.recompute_layers or execution.in_backward
-    # A wrapped family's temporaries leave holes that no count foresees.
+    # How a wrapped family's temporaries fragment has not been measured.
     plenty = (
         0
         if saves_memory or execution.offload != "none" or spec.foreign
