@@ -19,20 +19,20 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.events import Reporter, silent
 from snuglm.core.seeds import derive
 from snuglm.data.batches import Example
-from snuglm.engine import parallel, sampled_softmax
+from snuglm.engine import parallel, sampled_softmax, side_by_side
 from snuglm.engine.build import build_model
-from snuglm.engine.microbatch import MicroBatch, PassLimits, split_batch
+from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, split_batch
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
 from snuglm.engine.subtotals import Subtotals
 from snuglm.model.weights import WeightSource
 from snuglm.optim.base import Optimizer, Update, local
 from snuglm.optim.scaler import LossScaler
+from snuglm.runtime import policy
 from snuglm.runtime.device import activate
 from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import tune_allocator
-from snuglm.runtime.policy import keeps_freed_memory
 from snuglm.store.checkpoint import STATE, Checkpoint
 from snuglm.weights.stored import StoredModel
 
@@ -47,6 +47,7 @@ class Batch:
     parts: list[MicroBatch]
     divisor: int
     tokens: int
+    lanes: side_by_side.Passes = ()  # The parts again, if they run side by side.
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,12 @@ class Engine:
         self.recipe, self.group, self.objective, self.hardware = recipe, group, objective, hardware
         self.device = activate(hardware, execution.memory_limit)
         if hardware.is_cpu:
-            tune_allocator(keeps_freed_memory(spec, recipe, execution, hardware))
+            tune_allocator(policy.keeps_freed_memory(spec, recipe, execution, hardware))
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
+        self.lanes = policy.lanes(spec, recipe, self.execution, hardware)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizers = build_optimizers(self.parameters, spec, recipe, execution, hardware)
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
@@ -100,9 +102,23 @@ class Engine:
             seed = derive(self.recipe.seed, "negatives", step)
             listed = sampled_softmax.draw(examples, self.model.spec.vocab_size, negatives, seed)
         needed = self.objective.needed(examples)
-        parts = split_batch(needed, self._limits, self.group, self.device, noise_seed, listed)
+        lanes = self._in_lanes(needed, noise_seed, listed)
+        parts = [part for lane in lanes for part in lane]
+        parts = parts or split_batch(needed, self._limits, self.group, self.device, noise_seed, listed)
         tokens = sum(len(example.tokens) - 1 for example in examples)
-        return Batch(parts, max(1, self.objective.count(examples)), tokens)
+        return Batch(parts, max(1, self.objective.count(examples)), tokens, lanes)
+
+    def _in_lanes(
+        self,
+        examples: Sequence[Example],
+        noise_seed: int | None = None,
+        listed: sampled_softmax.Shortlist | None = None,
+    ) -> side_by_side.Passes:
+        return (
+            split_among_lanes(examples, self._limits, self.lanes, noise_seed, listed)
+            if self.lanes > 1
+            else ()
+        )
 
     def step(self, batch: Batch, step: int, rate: float = 1.0) -> StepResult:
         """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
@@ -111,35 +127,52 @@ class Engine:
             self._early.begin(step, rate)
         # DDP and FSDP2 average over the processes, and the whole batch's count is the one divisor.
         weight = self.scaler.scale * (self.group.size / batch.divisor)
-        total = torch.zeros((), device=self.device)
-        subtotals = Subtotals(self.parameters.values(), len(batch.parts))
-        for done, part in enumerate(batch.parts):
-            subtotals.before_pass(done)
-            with parallel.syncing(self._forward, last=part is batch.parts[-1]):
-                with self.phase("forward"):
-                    loss = self._forward(self.objective.loss, part)
-                with self.phase("backward"):
-                    (loss * weight).backward()
-            total += loss.detach()
+        norm = None
+        if batch.lanes:
+            with self.phase("backward"):
+                trained: list[Tensor] = list(self.parameters.values())
+                total, norm = side_by_side.backward(batch.lanes, self._loss_of, weight, trained)
+        else:
+            total = self._backward(batch.parts, weight)
         with self.phase("optimizer"):
-            norm = self._early.norm() if self._early else self._update(step, rate)
+            norm = self._early.norm() if self._early else self._update(step, rate, norm, len(batch.lanes))
             applied = norm.isfinite().float()
             self.scaler.update(applied)
         return StepResult(self.group.sum(total) / batch.divisor, norm, applied)
 
-    def _update(self, step: int, rate: float) -> Tensor:
-        for parameter in self.parameters.values():
-            if parameter.grad is None:  # Such as an expert that no token chose.
-                parameter.grad = torch.zeros_like(parameter)
-        grads = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
-        norm = _norm(grads, self.group if self.execution.shard else Group()) / self.scaler.scale
-        del grads
-        divisor = self.scaler.scale
+    def _loss_of(self, part: MicroBatch) -> Tensor:
+        return self._forward(self.objective.loss, part)
+
+    def _backward(self, parts: list[MicroBatch], weight: Tensor) -> Tensor:
+        total = torch.zeros((), device=self.device)
+        subtotals = Subtotals(self.parameters.values(), len(parts))
+        for done, part in enumerate(parts):
+            subtotals.before_pass(done)
+            with parallel.syncing(self._forward, last=part is parts[-1]):
+                with self.phase("forward"):
+                    loss = self._loss_of(part)
+                with self.phase("backward"):
+                    (loss * weight).backward()
+            total += loss.detach()
+        return total
+
+    def _update(self, step: int, rate: float, norm: Tensor | None, lanes: int) -> Tensor:
+        if norm is None:
+            for parameter in self.parameters.values():
+                if parameter.grad is None:  # Such as an expert that no token chose.
+                    parameter.grad = torch.zeros_like(parameter)
+            grads = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+            norm = _norm(grads, self.group if self.execution.shard else Group())
+            del grads
+        norm, divisor = norm / self.scaler.scale, self.scaler.scale
         if self.recipe.clip:
             divisor = divisor * (norm / self.recipe.clip).nan_to_num_(1.0, 1.0).clamp_(min=1.0)
         update = Update(step, rate, norm.isfinite().float(), divisor)
-        for optimizer in self.optimizers:
-            optimizer.step(update)
+        if lanes:
+            side_by_side.update(lanes, self.optimizers, update)
+        else:
+            for optimizer in self.optimizers:
+                optimizer.step(update)
         for parameter in self.parameters.values():
             parameter.grad = None
         return norm
@@ -147,6 +180,8 @@ class Engine:
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
         """The objective's summed loss, in passes no larger than training's."""
+        if lanes := self._in_lanes(examples):
+            return side_by_side.summed(lanes, self._loss_of)
         total = torch.zeros((), device=self.device)
         for part in split_batch(examples, self._limits, self.group, self.device):
             total += self.model(self.objective.loss, part)

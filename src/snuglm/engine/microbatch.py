@@ -16,11 +16,14 @@ from snuglm.model.prefixes import Branch, branches_of
 from snuglm.model.shapes import size_above, size_below
 from snuglm.runtime.device import send
 from snuglm.runtime.group import Group
+from snuglm.runtime.lanes import dealt
 
 # An example's dropout noise, one number per input token.
 Noise = np.ndarray | None
 # A shorter beginning, by itself or beside its example, spares less than attending behind a mask costs.
 FEWEST_SHARED, LEAST_SHARED = 8, 1 / 16
+# With every operator divided among n cores, a pass runs n to this power times as fast.
+SCALING = 0.65
 
 
 @dataclass(frozen=True)
@@ -106,33 +109,93 @@ def split_batch(
     shortlist: Shortlist | None = None,
 ) -> list[MicroBatch]:
     """Deal the examples out to the processes, and fill each one's passes."""
-    sizes = [len(example.tokens) - 1 for example in examples]
-    assert len(sizes) % limits.together == 0, "A batch must hold whole groups of examples."
-    units = [range(first, first + limits.together) for first in range(0, len(sizes), limits.together)]
-    # Dropout differs between examples. Windows of pretraining text share nothing.
-    if limits.pads or noise_seed is not None or examples[0].trained is None:
-        limits = replace(limits, shared_cost=None)
-    if limits.shared_cost is None:
-        units.sort(key=lambda unit: -sum(sizes[at] for at in unit))
-        fill = _in_padded_rows if limits.pads else _packed
-        shares = [fill(units[rank :: group.size], sizes, limits) for rank in range(group.size)]
+    batch = _Batch(examples, limits, noise_seed, shortlist, device)
+    units = batch.units
+    if batch.limits.shared_cost is None:
+        shares = [batch.passes(units[rank :: group.size]) for rank in range(group.size)]
     else:
-        units.sort(key=lambda unit: examples[unit[0]].tokens.tobytes())
         edges = [-(-rank * len(units) // group.size) for rank in range(group.size + 1)]
-        shares = [_as_trees(units[a:b], examples, limits) for a, b in itertools.pairwise(edges)]
-    noise: list[Noise] = [None] * len(sizes)
-    if noise_seed is not None:
-        drawn = np.random.default_rng(noise_seed).integers(2**31, size=sum(sizes))
-        noise = list(np.split(drawn, np.cumsum(sizes)[:-1]))
-    parts = [
-        _on_device([examples[at] for at in chosen], [noise[at] for at in chosen], limits, shortlist, device)
-        for chosen in shares[group.rank]
-    ]
+        shares = [batch.passes(units[a:b]) for a, b in itertools.pairwise(edges)]
+    parts = list(map(batch.on_device, shares[group.rank]))
     # Every process must take part in every collective, so one with less work adds passes with no target.
     idle = [examples[0].without_targets()] * limits.together
     while len(parts) < max(map(len, shares)):
-        parts.append(_on_device(idle, noise[:1] * limits.together, limits, shortlist, device))
+        parts.append(_on_device(idle, batch.noise[:1] * limits.together, batch.limits, shortlist, device))
     return parts
+
+
+def split_among_lanes(
+    examples: Sequence[Example],
+    limits: PassLimits,
+    count: int,
+    noise_seed: int | None = None,
+    shortlist: Shortlist | None = None,
+) -> list[list[MicroBatch]]:
+    """Each lane's passes, which together hold no more than one pass may. Empty if that is slower.
+
+    It is if the examples are few and uneven, or are mostly a beginning that each lane would compute again.
+    """
+    narrow = replace(limits, rows=1, context=limits.rows * limits.context // count)
+    batch = _Batch(examples, narrow, noise_seed, shortlist, torch.device("cpu"))
+    units, own = batch.units, batch.own_tokens(batch.units)
+    even = dealt(range(len(units)), own.__getitem__, count)
+    middles = (np.cumsum(own) - np.divide(own, 2)) * count // max(1, sum(own))
+    neighbours = [np.flatnonzero(middles.clip(max=count - 1) == lane) for lane in range(count)]
+
+    def longest(shares: list[list[range]]) -> int:
+        return max(sum(batch.own_tokens(share)) for share in shares)
+
+    best = min(([[units[at] for at in each] for each in way] for way in (neighbours, even)), key=longest)
+    if longest(best) * count**SCALING > sum(own):
+        return []
+    return [list(map(batch.on_device, batch.passes(share))) for share in best]
+
+
+class _Batch:
+    """Examples in units that are never parted: the longest first, or with those that begin alike together."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        limits: PassLimits,
+        noise_seed: int | None,
+        shortlist: Shortlist | None,
+        device: torch.device,
+    ) -> None:
+        # Dropout differs between examples. Windows of pretraining text share nothing.
+        if limits.pads or noise_seed is not None or examples[0].trained is None:
+            limits = replace(limits, shared_cost=None)
+        self.examples, self.limits, self.shortlist, self.device = examples, limits, shortlist, device
+        self.sizes = sizes = [len(example.tokens) - 1 for example in examples]
+        assert len(sizes) % limits.together == 0, "A batch must hold whole groups of examples."
+        self.units = [
+            range(first, first + limits.together) for first in range(0, len(sizes), limits.together)
+        ]
+        if limits.shared_cost is None:
+            self.units.sort(key=lambda unit: -sum(sizes[at] for at in unit))
+        else:
+            self.units.sort(key=lambda unit: examples[unit[0]].tokens.tobytes())
+        self.noise: list[Noise] = [None] * len(sizes)
+        if noise_seed is not None:
+            drawn = np.random.default_rng(noise_seed).integers(2**31, size=sum(sizes))
+            self.noise = list(np.split(drawn, np.cumsum(sizes)[:-1]))
+
+    def own_tokens(self, units: Sequence[range]) -> list[int]:
+        """What each adds to the work of those before it."""
+        order = [at for unit in units for at in unit]
+        own = np.array([self.sizes[at] for at in order], int)
+        if self.limits.shared_cost is not None and len(order) > 1:
+            own[1:] -= [_shared(self.examples[a], self.examples[b]) for a, b in itertools.pairwise(order)]
+        return own.reshape(-1, self.limits.together).sum(1).tolist()
+
+    def passes(self, units: Sequence[range]) -> list[list[int]]:
+        if self.limits.shared_cost is not None:
+            return _as_trees(units, self.examples, self.limits)
+        return (_in_padded_rows if self.limits.pads else _packed)(units, self.sizes, self.limits)
+
+    def on_device(self, chosen: Sequence[int]) -> MicroBatch:
+        examples, noise = [self.examples[at] for at in chosen], [self.noise[at] for at in chosen]
+        return _on_device(examples, noise, self.limits, self.shortlist, self.device)
 
 
 def _packed(units: Sequence[range], sizes: Sequence[int], limits: PassLimits) -> list[list[int]]:

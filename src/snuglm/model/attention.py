@@ -1,6 +1,8 @@
 """Causal attention through PyTorch's fused kernels, over rows, packed examples or a cache."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,8 @@ from snuglm.model.shapes import size_above
 CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
 # Up to so many keys a CPU attends faster in fp32. In bf16 it builds kernels for every new length.
 MOST_WIDENED_KEYS = 768
+# A CPU's kernel skips future keys only 512 at a time, so the queries go in bands that end with their keys.
+MOST_BANDS, NARROWEST_BAND = 4, 64
 
 
 class KVCache:
@@ -99,8 +103,8 @@ def attend_fused(
 ) -> Tensor:
     if not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
         keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
-    if _is_widened(queries, keys) and not torch.compiler.is_compiling():
-        return _Widened.apply(queries, keys, values, mask if mask is None else additive(mask))
+    if _suits_bands(queries, keys) and not torch.compiler.is_compiling():
+        return _InBands.apply(queries, keys, values, mask if mask is None else additive(mask))
     grouped = queries.shape[1] != keys.shape[1]
     mask = mask.to(queries.dtype) if mask is not None and mask.is_floating_point() else mask
     return F.scaled_dot_product_attention(
@@ -108,8 +112,9 @@ def attend_fused(
     )
 
 
-def _is_widened(queries: Tensor, keys: Tensor) -> bool:
-    return queries.is_cpu and queries.dtype != torch.float32 and keys.shape[2] <= MOST_WIDENED_KEYS
+def _suits_bands(queries: Tensor, keys: Tensor) -> bool:
+    gains = queries.dtype in (torch.bfloat16, torch.float16) or queries.shape[2] >= 2 * NARROWEST_BAND
+    return queries.is_cpu and gains and queries.dtype != torch.float64 and keys.shape[2] <= MOST_WIDENED_KEYS
 
 
 def mask_dtype(queries: Tensor) -> torch.dtype:
@@ -123,24 +128,57 @@ def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
 
 
-class _Widened(Function):
-    """A CPU's fused kernel in fp32, keeping half precision for backward."""
+@functools.cache
+def _causal() -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((MOST_WIDENED_KEYS, MOST_WIDENED_KEYS), -torch.inf, device="cpu").triu_(1)
+
+
+def _bands(count: int, seen: int, mask: Tensor | None) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Some queries, the keys that they can see, and their mask. The last come first, and see all."""
+    bands = min(MOST_BANDS, count // NARROWEST_BAND)
+    if bands < 2:
+        yield slice(None), slice(None), mask
+        return
+    size = -(-count // bands // 16) * 16
+    for start in reversed(range(0, count, size)):
+        rows = slice(start, min(count, start + size))
+        reach = slice(seen - count + rows.stop)
+        yield rows, reach, (_causal() if mask is None else mask)[..., rows, reach]
+
+
+class _InBands(Function):
+    """A CPU's fused kernel in fp32, keeping half precision for backward. No mask shows a later key."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        wide = (part.float() for part in (queries, keys, values))
+        q, k, v = (part.float() for part in (queries, keys, values))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        mixed, log_sums = kernel(*wide, 0.0, mask is None, attn_mask=mask)
-        mixed = mixed.to(queries.dtype)
-        ctx.save_for_backward(queries, keys, values, mixed, log_sums, mask)
+        mixed, log_sums = torch.empty_like(queries), []
+        for rows, reach, seen in _bands(q.shape[2], k.shape[2], mask):
+            band, sums = kernel(
+                q[:, :, rows], k[:, :, reach], v[:, :, reach], 0.0, seen is None, attn_mask=seen
+            )
+            mixed[:, :, rows] = band
+            log_sums.append(sums)
+        ctx.save_for_backward(queries, keys, values, mixed, mask, *log_sums)
         return mixed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        *saved, mask = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        wide, q, k, v, mixed = (part.float() for part in (grad, *saved[:4]))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        grads = kernel(*(part.float() for part in (grad, *saved)), 0.0, mask is None, attn_mask=mask)
-        return *(each.to(grad.dtype) for each in grads), None
+        grad_q, totals = torch.empty_like(saved[0]), list[Tensor]()
+        for (rows, reach, seen), sums in zip(
+            _bands(q.shape[2], k.shape[2], saved[4]), saved[5:], strict=True
+        ):
+            band = (wide[:, :, rows], q[:, :, rows], k[:, :, reach], v[:, :, reach], mixed[:, :, rows], sums)
+            grad_q[:, :, rows], *more = kernel(*band, 0.0, seen is None, attn_mask=seen)
+            for total, each in zip(totals, more, strict=False):
+                total[:, :, reach].add_(each)
+            totals = totals or more
+        return grad_q, *(each.to(grad.dtype) for each in totals), None
 
 
 def _ungrouped(part: Tensor, queries: Tensor) -> Tensor:

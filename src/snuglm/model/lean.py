@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from snuglm.model.projection import Weights, project, project_backward
+from snuglm.model.projection import FIELDS, Weights, project, project_backward
 
-# Autograd sees only the tensors that are arguments themselves, so `Weights` are passed field by field.
-FIELDS = len(Weights._fields)
+
+def _grouped(flat: Sequence[Any]) -> list[Weights]:
+    return [Weights(*flat[at : at + FIELDS]) for at in range(0, len(flat), FIELDS)]
 
 
 def _save(ctx: Any, *values: Any) -> None:
@@ -70,21 +71,16 @@ class _NormedLinears(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, *flat: Any) -> Any:
         inverse_rms = _inverse_rms(x, eps)
-        _save(ctx, x, inverse_rms, gain, *flat)
-        normed = (x * inverse_rms).mul_(gain).to(dtype)
-        return tuple(project(normed, Weights(*flat[at : at + FIELDS])) for at in range(0, len(flat), FIELDS))
+        outs, low = project((x * inverse_rms).mul_(gain).to(dtype), _grouped(flat))
+        _save(ctx, x, inverse_rms, gain, low, *flat)
+        return tuple(outs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, inverse_rms, gain, *flat = _saved(ctx)
+        x, inverse_rms, gain, low, *flat = _saved(ctx)
         normed = (x * inverse_rms).mul_(gain).to(grads[0].dtype)
-        grad_normed: Any = None
-        weight_grads: list[Tensor | None] = []
-        flat_needed = ctx.needs_input_grad[-len(flat) :]
-        for at, grad in zip(range(0, len(flat), FIELDS), grads, strict=True):
-            weights, needed = Weights(*flat[at : at + FIELDS]), flat_needed[at : at + FIELDS]
-            grad_normed, more = project_backward(grad, normed, weights, needed, grad_normed)
-            weight_grads += more
+        needed = ctx.needs_input_grad[-len(flat) :]
+        grad_normed, weight_grads = project_backward(grads, normed, low, _grouped(flat), needed)
         grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, ctx.needs_input_grad[1])
         return grad_x, grad_gain, None, None, *weight_grads
 
@@ -92,28 +88,30 @@ class _NormedLinears(Function):
 class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
-        _save(ctx, x, *flat)
-        return project(x, Weights(*flat))
+        (out,), low = project(x, _grouped(flat))
+        _save(ctx, x, low, *flat)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, *flat = _saved(ctx)
-        grad_x, weight_grads = project_backward(grad, x, Weights(*flat), ctx.needs_input_grad[1:])
+        x, low, *flat = _saved(ctx)
+        grad_x, weight_grads = project_backward([grad], x, low, _grouped(flat), ctx.needs_input_grad[1:])
         return grad_x, *weight_grads
 
 
 class _GatedLinear(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, *flat: Any) -> Tensor:
-        _save(ctx, gate, up, *flat)
-        return project(F.silu(gate).mul_(up), Weights(*flat))
+        (out,), low = project(F.silu(gate).mul_(up), _grouped(flat))
+        _save(ctx, gate, up, low, *flat)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        gate, up, *flat = _saved(ctx)
+        gate, up, low, *flat = _saved(ctx)
         opened = F.silu(gate)
         grad_product, weight_grads = project_backward(
-            grad, opened * up, Weights(*flat), ctx.needs_input_grad[2:]
+            [grad], opened * up, low, _grouped(flat), ctx.needs_input_grad[2:]
         )
         grad_up = opened.mul_(grad_product)
         grad_gate = torch.ops.aten.silu_backward.default(grad_product.mul_(up), gate)

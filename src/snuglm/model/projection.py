@@ -1,7 +1,7 @@
 """A matrix product whose weight may be stored in another type, may be frozen, and may carry an adapter."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,11 @@ class Weights(NamedTuple):
     bias: Tensor | None = None
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
-    lora_scale: float = 0.0
+    lora_scale: float = 0.0  # All of a model's adapters have one scale and one rank.
+
+
+# Autograd sees only the tensors that are arguments themselves, so `Weights` are passed field by field.
+FIELDS = len(Weights._fields)
 
 
 class Projection(nn.Module):
@@ -34,34 +38,63 @@ class Projection(nn.Module):
         return Weights(weight, self.bias, self.lora_a, self.lora_b, self.lora_scale)
 
 
-def project(x: Tensor, weights: Weights) -> Tensor:
-    weight, bias, lora_a, lora_b, scale = weights
-    out = mm(x, weight.to(x.dtype).T) if isinstance(weight, Tensor) else weight.linear(x)
-    if bias is not None:
-        out += bias
-    if scale and lora_a is not None and lora_b is not None:
-        out.addmm_(F.linear(x, lora_a.to(x.dtype)), lora_b.to(x.dtype).T, alpha=scale)
-    return out
+def _adapters(weights: Sequence[Weights]) -> list[tuple[int, Tensor, Tensor, float]]:
+    """The place, the two matrices and the scale of each that is switched on."""
+    return [
+        (at, each.lora_a, each.lora_b, each.lora_scale)
+        for at, each in enumerate(weights)
+        if each.lora_scale and each.lora_a is not None and each.lora_b is not None
+    ]
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+def project(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor | None]:
+    """Several projections of one input, and for backward what their adapters' first matrices make of it.
+
+    Those act as one matrix, since so thin a product costs little more than reading the input.
+    """
+    outs = []
+    for weight, bias, *_ in weights:
+        out = mm(x, weight.to(x.dtype).T) if isinstance(weight, Tensor) else weight.linear(x)
+        outs.append(out if bias is None else out.add_(bias))
+    if not (adapters := _adapters(weights)):
+        return outs, None
+    low = F.linear(x, _joined([each[1] for each in adapters], 0).to(x.dtype))
+    for (at, _, up, scale), part in zip(adapters, low.chunk(len(adapters), 1), strict=True):
+        outs[at].addmm_(part, up.to(x.dtype).T, alpha=scale)
+    return outs, low
 
 
 def project_backward(
-    grad: Tensor, x: Tensor, weights: Weights, needed: Sequence[bool], grad_x: Tensor | None = None
+    grads: Sequence[Tensor], x: Tensor, low: Tensor | None, weights: Sequence[Weights], needed: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The gradient of the input, added to `grad_x` if given, and one for each field of `weights`."""
-    weight, bias, lora_a, lora_b, scale = weights
-    if isinstance(weight, FrozenWeight):
-        grad_x = weight.times(grad, grad_x)
-    else:
-        grad_x = mm(grad, weight.to(x.dtype)) if grad_x is None else addmm(grad_x, grad, weight.to(x.dtype))
-    grads: list[Tensor | None] = [None] * len(weights)
-    if needed[0] and isinstance(weight, Tensor):
-        grads[0] = summed_outer(grad, x).to(weight.dtype)
-    if needed[1] and bias is not None:
-        grads[1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
-    if lora_a is not None and lora_b is not None:
-        down = lora_a.to(x.dtype)
-        grad_low = mm(grad, lora_b.to(x.dtype)).mul_(scale)
-        grad_x.addmm_(grad_low, down)
-        grads[2] = summed_outer(grad_low, x).to(lora_a.dtype)
-        grads[3] = summed_outer(grad, F.linear(x, down).mul_(scale)).to(lora_b.dtype)
-    return grad_x, grads
+    """The gradient of the input, and one for each field of each of `weights`, in a row like `needed`."""
+    grad_x: Any = None
+    found: list[Tensor | None] = [None] * len(needed)
+    for at, grad, (weight, bias, *_) in zip(range(0, len(needed), FIELDS), grads, weights, strict=True):
+        if isinstance(weight, FrozenWeight):
+            grad_x = weight.times(grad, grad_x)
+        else:
+            grad_x = (
+                mm(grad, weight.to(x.dtype)) if grad_x is None else addmm(grad_x, grad, weight.to(x.dtype))
+            )
+        if needed[at] and isinstance(weight, Tensor):
+            found[at] = summed_outer(grad, x).to(weight.dtype)
+        if needed[at + 1] and bias is not None:
+            found[at + 1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
+    if low is None:
+        return grad_x, found
+    adapters = _adapters(weights)
+    downs, scale = _joined([each[1] for each in adapters], 0), adapters[0][3]
+    grad_low = _joined([mm(grads[at], up.to(x.dtype)) for at, _, up, _ in adapters], 1).mul_(scale)
+    grad_x.addmm_(grad_low, downs.to(x.dtype))
+    grad_downs = summed_outer(grad_low, x).to(downs.dtype).chunk(len(adapters))
+    for (at, _, up, _), grad_down, part in zip(
+        adapters, grad_downs, low.chunk(len(adapters), 1), strict=True
+    ):
+        found[at * FIELDS + 2] = grad_down
+        found[at * FIELDS + 3] = summed_outer(grads[at], part * scale).to(up.dtype)
+    return grad_x, found

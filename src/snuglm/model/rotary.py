@@ -29,10 +29,12 @@ class Rotary:
         self.tables: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, start: int, stop: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        if self.tables is None or len(self.tables[0]) < stop or self.tables[0].device != device:
+        tables = self.tables  # Another lane may replace them meanwhile.
+        if tables is None or len(tables[0]) < stop or tables[0].device != device:
             with torch.inference_mode(False):
                 positions = torch.arange(max(256, 2 ** math.ceil(math.log2(stop))), dtype=torch.float32)
                 angles = positions[:, None, None] * self.frequencies
                 cos, sin = angles.cos(), angles.sin()
-                self.tables = torch.cat((cos, cos), -1).to(device), torch.cat((-sin, sin), -1).to(device)
-        return self.tables[0][start:stop], self.tables[1][start:stop]
+                tables = torch.cat((cos, cos), -1).to(device), torch.cat((-sin, sin), -1).to(device)
+            self.tables = tables
+        return tables[0][start:stop], tables[1][start:stop]

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snuglm.runtime.lanes import dealt
+
 
 def local(tensor: Tensor) -> Tensor:
     """This process's rows of a sharded tensor, or all of a plain one, outside autograd."""
@@ -63,6 +65,12 @@ class Optimizer:
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
         """Update all parameters, or only those named. Their gradients are used up."""
         raise NotImplementedError
+
+    def portions(self, count: int) -> list[list[str]]:
+        """Values of `names` that update every parameter once, for so many threads to share."""
+        return list(
+            filter(None, dealt(self.trainables, lambda name: self.trainables[name].weight.numel(), count))
+        )
 
     def _by_rates(self, names: Collection[str] | None) -> dict[tuple[float, float], list[str]]:
         """The parameters that can be updated together, by their peak rate and weight decay."""

@@ -64,6 +64,9 @@ class Muon(Optimizer):
             for stack, direction in zip(taken, directions, strict=True):
                 self._move(stack, direction, update)
 
+    def portions(self, count: int) -> list[list[str]]:
+        return [[name] for name in sorted(self.stacks, key=lambda name: -self.stacks[name].momentum.numel())]
+
     def _direction(self, stack: Stack, update: Update) -> Tensor:
         """Advance the momentum, and look ahead along it (Nesterov)."""
         grads = update.usable(torch.stack([self.trainables[name].grad for name in stack.names]).float())

@@ -199,6 +199,9 @@ class Fitter:
         else:
             ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
             most = max(1, policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context)
+            lanes = policy.most_lanes(self.machine.hardware)
+            if most < lanes == policy.lanes(self.spec, recipe, self.plain(lanes), self.machine.hardware):
+                most = lanes
             # Evened out, so that the last pass is not a small one.
             even = (math.ceil(share / math.ceil(share / rows)) for rows in _halvings(min(share, most)))
             yield from ((recipe.batch_size, rows) for rows in even)

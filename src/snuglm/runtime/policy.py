@@ -7,6 +7,9 @@ from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
 
+# In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
+LEAST_WORK_OF_A_LANE = 2**22
+
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
     """The type of the matrix products, and why. `unsuited` are the model's `unsuited_precisions`."""
@@ -195,6 +198,24 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
         else hardware.total_memory / 4 / execution.nproc
     )
     return execution.memory_limit is None and allocated <= max(300 * MIB, plenty)
+
+
+def most_lanes(hardware: Hardware) -> int:
+    """A lane takes one core. More than four would queue for the interpreter."""
+    return hardware.threads if hardware.is_cpu and hardware.threads <= 4 else 1
+
+
+def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """How many passes a CPU runs side by side, sharing the rows of one micro-batch.
+
+    Each has gradients of its own, and would decode or fetch the weights again.
+    """
+    count, rows = most_lanes(hardware), execution.rows(recipe.batch_size)
+    ready = recipe.frozen_dtype in BYTES if recipe.adapter else recipe.weights_dtype == "fp32"
+    alone = execution.nproc == 1 and not (execution.in_backward or execution.compile or spec.foreign)
+    worth = rows >= count and rows * recipe.context * spec.width**2 >= count * LEAST_WORK_OF_A_LANE
+    roomy = execution.offload == "none" and keeps_freed_memory(spec, recipe, execution, hardware)
+    return count if ready and alone and worth and roomy else 1
 
 
 def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool, frozen: bool = False) -> float:
