@@ -102,6 +102,11 @@ class Recipe(AdapterRecipe):
     # Where a step's examples are drawn from the model: how many for each prompt, and how long they may be.
     group_size: int | None = since_version(3, None)
     max_tokens: int | None = since_version(3, None)
+    beta1: float | None = since_version(4, None)  # AdamW's, if not the usual.
+    # An adapter's second matrix gets so many times `lr`, and its first so many times less (LoRA+).
+    lora_spread: float = since_version(4, 1.0)
+    # If set, `steps` is the most. So many recent steps must show that there is nothing left to learn.
+    ends_early: int = since_version(4, 0)
 
     @property
     def batch_tokens(self) -> int:

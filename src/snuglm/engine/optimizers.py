@@ -35,7 +35,8 @@ def build_optimizers(
         elif role == "embedding":
             rest[name] = Trainable(parameter, recipe.embedding_lr)
         else:
-            rest[name] = Trainable(parameter, recipe.lr, recipe.weight_decay if is_matrix else 0.0)
+            lr = recipe.lr * recipe.lora_spread ** (name.endswith(".lora_b") - name.endswith(".lora_a"))
+            rest[name] = Trainable(parameter, lr, recipe.weight_decay if is_matrix else 0.0)
     trained = sum(parameter.numel() for parameter in parameters.values())
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if recipe.optimizer == "lion":
@@ -43,7 +44,8 @@ def build_optimizers(
     # A small batch needs a longer memory of the squares. Beside Muon, AdamW has mostly the two tables, whose
     # rows are hit rarely and do better with little momentum.
     small = recipe.batch_tokens <= SMALL_BATCH_TOKENS
-    betas = ((0.7 if small else 0.8) if hidden else 0.9, 0.99 if small else 0.95)
+    usual = (0.7 if small else 0.8) if hidden else 0.9
+    betas = (usual if recipe.beta1 is None else recipe.beta1, 0.99 if small else 0.95)
     optimizers: list[Optimizer] = []
     if hidden:
         muon = Muon(

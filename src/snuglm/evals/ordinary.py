@@ -5,7 +5,7 @@ from importlib.resources import files
 import numpy as np
 
 from snuglm.data.batches import Example
-from snuglm.evals.text import summed_loss
+from snuglm.evals.text import each_loss
 from snuglm.infer.loading import LoadedModel
 
 # Tuning on any narrow task costs a little. Only a rise of the loss beyond this share is called worse.
@@ -19,5 +19,9 @@ def ordinary_losses(loaded: LoadedModel) -> tuple[list[float], int]:
     examples = [
         Example(np.array([tokenizer.start_id, *tokenizer.encode(each)][:context])) for each in passages
     ]
-    losses = [summed_loss(loaded, [example], example.targets) for example in examples]
+    halves = (
+        examples[: len(examples) // 2],
+        examples[len(examples) // 2 :],
+    )  # Each is the smallest usual pass.
+    losses = [loss for half in halves for loss in each_loss(loaded, half, max(each.targets for each in half))]
     return losses, sum(example.targets for example in examples)

@@ -56,7 +56,14 @@ def load_stored(
         hold_frozen(network, frozen, dtype, offload, device, report)
     materialise(network, device)
     one_token = None
-    if use != "scoring" and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
+    # Its layout suits one row at a time, and halves the speed of many on some processors.
+    if (
+        use == "decoding"
+        and hardware.is_cpu
+        and dtype == "fp32"
+        and type(network) is Transformer
+        and not held
+    ):
         one_token = OneToken(network)
     resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware)
     for name, parameter in network.named_parameters():

@@ -178,7 +178,29 @@ class TuneSft(Sft):
         seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
         plan.reasons["memory"] = f"about {format_size(plan.memory.peak)} of {format_size(plan.limit)}"
         plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
+        if self.learns_replies:
+            new = replace(new, plan=self._quickened(plan, data))
         return replace(new, keep_best=data.val_is_held_out)
+
+    @property
+    def learns_replies(self) -> bool:
+        return self.name == TuneSft.name
+
+    def _quickened(self, plan: "Plan", data: SplitData) -> "Plan":
+        job, recipe = self.job, plan.recipe
+        if recipe.adapter and recipe.optimizer == "adamw":
+            recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
+            if job.recipe.warmup_steps is None:
+                recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
+        has_length = job.epochs or job.recipe.steps or job.recipe.minutes
+        # The rows that an earlier run learned would hide the new ones.
+        if data.val_is_held_out and not (has_length or job.extend or self._earlier_sides):
+            recipe = replace(
+                recipe, ends_early=tune_defaults.steps_of_evidence(len(data.train), recipe.batch_size)
+            )
+            plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
+            plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")
+        return replace(plan, recipe=recipe)
 
     def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
         return tune_defaults.for_conversations(sizes.examples, sizes.mean_length, batch_size, spec)

@@ -10,6 +10,9 @@ FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
 MOST_EPOCHS = 10
 PASSAGE_TOKENS = 512
 PROMPTS_PER_STEP = 4
+# For an adapter under AdamW, on conversations.
+QUICK_ADAPTER = {"beta1": 0.3, "lora_spread": 3.0}
+QUICK_WARMUP = 3
 
 
 class Defaults(NamedTuple):
@@ -24,7 +27,12 @@ def for_conversations(
     batch = given_batch or _batch_size(examples)
     steps = min(MOST_STEPS, max(FEWEST_STEPS, TOKENS_TO_LEARN / (batch * mean_length)))
     epochs = min(MOST_EPOCHS, max(1.0, round(steps * batch / examples, 1), 2.0 * (examples < 5000)))
-    return Defaults(batch, epochs, _rate(5e-4, spec))
+    return Defaults(batch, epochs, _rate(8e-4, spec))
+
+
+def steps_of_evidence(examples: int, batch_size: int) -> int:
+    """For ending early. Among more rows there are rarer kinds, which must have their turn."""
+    return min(100, math.ceil(max(24, examples / 10) / batch_size))
 
 
 def for_text(examples: int, given_batch: int | None, spec: ModelSpec) -> Defaults:

@@ -6,6 +6,7 @@ from collections import deque
 
 from snuglm.config.jobs import RunFlags
 from snuglm.store.record import Position, RunRecord
+from snuglm.training.early_end import last_step
 from snuglm.training.job import ResolvedJob
 
 VALIDATIONS = 10
@@ -47,14 +48,14 @@ class RunClock:
     def step_seconds(self) -> float:
         return statistics.median(self.recent) if self.recent else 0.0
 
-    def progress(self, step: int, before: float, validation_steps: float) -> float:
-        """The share of the schedule behind us once `step` is taken.
+    def progress(self, position: Position, validation_steps: float) -> float:
+        """The share of the schedule behind us now that a step is taken.
 
         Under a time budget, each moment uses up its share of the time that is left.
         """
-        if self.record.recipe.steps:
-            return step / self.record.recipe.steps
-        since, self._marked = self._marked, self.elapsed
+        if steps := last_step(self.record.recipe, position):
+            return position.step / steps
+        before, since, self._marked = position.progress, self._marked, self.elapsed
         end = self._end(validation_steps)
         if self._marked + self.step_seconds / 2 >= end:
             return 1.0
@@ -67,15 +68,15 @@ class RunClock:
         return max(budget - ending, self._began + 0.2 * budget * self._share_left)
 
     def seconds_left(self, position: Position) -> float:
-        if self.record.recipe.steps:
-            return (self.record.recipe.steps - position.step) * self.step_seconds
+        if steps := last_step(self.record.recipe, position):
+            return (steps - position.step) * self.step_seconds
         return max(0.0, self._end(0) - self.elapsed)
 
-    def validation_due(self, step: int, before: float, after: float) -> bool:
+    def validation_due(self, position: Position, after: float) -> bool:
         if self.flags.eval_every is not None:
-            return bool(self.flags.eval_every) and step % self.flags.eval_every == 0
-        crossed = int(after * VALIDATIONS + 1e-9) > int(before * VALIDATIONS + 1e-9)
-        return crossed and self.validates
+            return bool(self.flags.eval_every) and position.step % self.flags.eval_every == 0
+        crossed = int(after * VALIDATIONS + 1e-9) > int(position.progress * VALIDATIONS + 1e-9)
+        return crossed and self.validates and not position.cooling
 
     def save_due(self, step: int) -> bool:
         interval = max(SHORTEST_SAVE_INTERVAL, self.save_seconds / SAVING_SHARE)

@@ -21,6 +21,7 @@ from snuglm.optim.schedule import negatives, pieces_in_step, rate
 from snuglm.runtime.meter import StepMeter
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
+from snuglm.training import early_end
 from snuglm.training.clock import RunClock
 from snuglm.training.health import Diverged, HealthCheck
 from snuglm.training.mirror import Mirror
@@ -111,7 +112,8 @@ class Loop:
         """None if there is no batch to take it on."""
         position, recipe = self.position, self.record.recipe
         step = position.step + 1
-        share = rate(recipe, step, position.progress)
+        planned = position.step / recipe.steps if recipe.steps else position.progress
+        share = rate(recipe, step, planned) * early_end.cooled(position, step)
         with self.meter.step() as reading:
             batch = self.prefetched or self._load(step)
             if self.prefetched is None and self.engine.group.largest(batch is None)[0]:
@@ -130,6 +132,7 @@ class Loop:
         self.clock.recent.append(seconds)
         self.speeds.append(batch.tokens / seconds)
         position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
+        self._tell_end(early_end.after_step(recipe, position, loss * batch.divisor / recipe.batch_size))
         return {
             "step": step,
             "loss": loss,
@@ -142,6 +145,13 @@ class Loop:
             **dataclasses.asdict(reading),
             **figures,
         }
+
+    def _tell_end(self, reason: str | None) -> None:
+        if reason:
+            last = early_end.last_step(self.record.recipe, self.position)
+            self.report(
+                Notice(f"{reason}, so it ends at step {last:,}. --epochs or --steps fixes the length.")
+            )
 
     def _load(self, step: int) -> Batch | None:
         recipe = self.record.recipe
@@ -158,13 +168,11 @@ class Loop:
         position, clock, wishes = self.position, self.clock, [0.0] * 4
         if self.engine.group.leads:
             self._follow_folder()
-            progress = clock.progress(
-                position.step, position.progress, self.validator.cost_in_steps(final=True)
-            )
+            progress = clock.progress(position, self.validator.cost_in_steps(final=True))
             other_seconds = 2 * self.validator.cost_in_steps(final=False) * clock.step_seconds
             if self.mirror and clock.flags.stop_after:
                 other_seconds += self.mirror.hub.seconds_needed(clock.checkpoint_bytes)
-            validate = clock.validation_due(position.step, position.progress, progress)
+            validate = clock.validation_due(position, progress)
             wishes = [
                 progress,
                 validate,
@@ -204,6 +212,7 @@ class Loop:
                 position.best_step, position.best_loss = position.step, score.loss
             elif final and position.best_loss is not None:
                 self._prefer_best(position.best_loss, score.loss)
+            self._tell_end(early_end.after_validation(self.record.recipe, position, score.for_an_example))
         return {"val_loss": score.loss, "val_bpb": score.bpb}
 
     def _prefer_best(self, best: float, last: float) -> None:

@@ -226,7 +226,9 @@ def _announce(method: Method, state: RunState, earlier: RunRecord | None) -> Non
     else:
         optimizers = {"muon": f"Muon at {recipe.muon_lr:g}, AdamW", "adamw": "AdamW", "lion": "Lion"}
         parts = [
-            f"{recipe.steps:,} steps" if recipe.steps else format_duration(60 * (recipe.minutes or 0)),
+            f"{'at most ' * bool(recipe.ends_early)}{recipe.steps:,} steps"
+            if recipe.steps
+            else format_duration(60 * (recipe.minutes or 0)),
             f"batch {method.describe_batch(recipe)}",
             f"{optimizers[recipe.optimizer]} at {recipe.lr:g}",
             recipe.adapter.describe() if recipe.adapter else None,

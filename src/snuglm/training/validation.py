@@ -27,6 +27,7 @@ PASSES_BETWEEN_CHECKS = 4
 class ValidationLoss:
     loss: float
     bpb: float | None
+    for_an_example: float = 0.0
 
 
 class Validator:
@@ -78,7 +79,9 @@ class Validator:
                 return None
             nats += self.engine.loss(examples[start : start + stride])
         size = self._bytes(examples) if self.engine.objective.is_cross_entropy else 0
-        return ValidationLoss(nats / targets, nats / math.log(2) / size if size else None)
+        return ValidationLoss(
+            nats / targets, nats / math.log(2) / size if size else None, nats / len(examples)
+        )
 
     def score_on_original(self, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         """Where the frozen weights are quantized: the last score again, with the weights that an export has.

@@ -46,6 +46,7 @@ def run_profile(job: ProfileJob, report: Reporter = silent) -> Profile:
         check_trace_path(job.trace, job.overwrite)
     with synthetic_run(job.workload, report) as run:
         engine, device, only = run.engine, run.engine.device, PHASES.get(job.phase)
+        engine.lanes = 1  # Side by side, forward and backward overlap, and the profiler sees neither.
         plain: list[float] = []
         watched: list[Watched] = []
         # In turns, so that a machine that changes its pace slows both alike.
