@@ -59,8 +59,10 @@ def bits_per_byte(model: torch.nn.Module, batches: TextBatches, device: torch.de
 
 
 class Baseline:
-    def __init__(self, spec: ModelSpec, hardware: Hardware, compiled: bool = False) -> None:
-        self.device, self.precision = activate(hardware), policy.precision(hardware)[0]
+    def __init__(
+        self, spec: ModelSpec, hardware: Hardware, compiled: bool = False, precision: str = "auto"
+    ) -> None:
+        self.device, self.precision = activate(hardware), policy.precision(hardware, precision)[0]
         self.model = build(spec).to(self.device)
         self.forward = torch.compile(self.model) if compiled else self.model
         parameters = self.model.parameters()

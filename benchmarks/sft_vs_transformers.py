@@ -4,12 +4,13 @@
     python benchmarks/sft_vs_transformers.py --shared
 
 Each side runs in its own process on the CPU, on the same batches, in one precision, with AdamW and adapters
-on every projection. `snug sft` runs as a user would run it. transformers gets padded micro-batches of like
-length, of each size in turn, and computes logits for the replies only; its fastest counts. The first step is
-left out.
+on every projection. They take turns step by step, and the first step is left out. `snug sft` chooses its own
+settings. transformers gets padded micro-batches of like length, of each size, and computes logits for the
+replies only; its fastest counts. --unsloth names an interpreter that has Unsloth, which gets the same.
 """
 
 import argparse
+import contextlib
 import json
 import runpy
 import sys
@@ -17,11 +18,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from running import GIB, measured, metrics, snug, verdict
+from running import GIB, verdict
+from turns import end_turn, side, wait_for_turn
 
-from snuglm.data.chat.batches import ChatBatches, default_context, load_chat_data
-from snuglm.data.chat.encoding import Encoding
-from snuglm.weights.locate import open_model
+import snuglm
+from snuglm.core.events import silent
+from snuglm.runtime.host import prepare_environment, resident_sizes
 
 RATE, SEED = 1e-3, 0
 TASKS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tasks.py"))
@@ -41,65 +43,111 @@ def write_shared(path: Path) -> str:
     return str(path)
 
 
-def batches_of(options: argparse.Namespace) -> list[list]:
+def write_batches(options: argparse.Namespace) -> list[int]:
+    """For the peers. Returns each one's tokens."""
+    from snuglm.data.chat.batches import ChatBatches, default_context, load_chat_data
+    from snuglm.data.chat.encoding import Encoding
+    from snuglm.data.chat.renderer import chat_tokenizer
+    from snuglm.weights.locate import open_model
+
     stored = open_model(options.model)
-    data = load_chat_data([options.data], [], stored.tokenizer, Encoding(default_context(stored.spec)))
-    source = ChatBatches(data, options.batch_size, SEED)
-    return [source.batch(step) for step in range(1, options.steps + 1)]
+    encoding = Encoding(default_context(stored.spec))
+    data = load_chat_data([options.data], [], chat_tokenizer(stored.tokenizer), encoding)
+    batches = [ChatBatches(data, options.batch_size, SEED).batch(step + 1) for step in range(options.steps)]
+    plain = [[(each.tokens.tolist(), each.trained.tolist()) for each in batch] for batch in batches]
+    (options.scratch / "batches.json").write_text(json.dumps(plain))
+    return [sum(len(each.tokens) - 1 for each in batch) for batch in batches]
 
 
-def with_snuglm(options: argparse.Namespace, out: Path) -> dict:
-    flags = {"init": options.model, "data": options.data, "out": out, "lora-rank": options.rank}
-    flags |= {"steps": options.steps, "batch-size": options.batch_size, "lr": RATE, "seed": SEED}
-    flags |= {
-        "device": "cpu",
-        "precision": options.precision,
-        "base-dtype": options.precision,
-        "eval-every": 0,
-    }
-    result, rows = snug("sft", *(f"--{name}={value}" for name, value in flags.items())), metrics(out)
-    return {
-        "steps": [row["step_ms"] / 1000 for row in rows],
-        "first_loss": rows[0]["loss"],
-        "rss": result["rss"],
-    }
+def with_snuglm(options: argparse.Namespace) -> None:
+    prepare_environment()
+    from snuglm.training.loop import Loop
+
+    step = Loop._step
+
+    def in_turn(loop: Loop) -> dict:
+        began, row = time.perf_counter(), step(loop)
+        end_turn(time.perf_counter() - began, row["loss"], resident_sizes()[1])
+        wait_for_turn()
+        return row
+
+    Loop._step = in_turn
+    flags = {"steps": 1000, "batch_size": options.batch_size, "lr": RATE, "seed": SEED, "eval_every": 0}
+    flags |= {"device": "cpu", "precision": options.precision, "base_dtype": options.precision}
+    flags |= {"lora_rank": options.rank, "lora_tokens": ["none"], "out": options.scratch / "run"}
+    Loop._score = lambda loop, final: None  # The peers score nothing before they begin.
+    snuglm.sft(options.model, options.data, report=silent, **flags)
 
 
-def with_transformers(options: argparse.Namespace) -> dict:
+def peer_model(options: argparse.Namespace, library: str) -> object:
+    if library == "unsloth":
+        from unsloth import FastLanguageModel  # Before transformers, which it patches.
     import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    dtype = torch.bfloat16 if options.precision == "bf16" else torch.float32
+    sizes = {"r": options.rank, "lora_alpha": 2 * options.rank}
+    if library == "unsloth":
+        base = FastLanguageModel.from_pretrained(options.model, dtype=dtype, load_in_4bit=False)[0]
+        return FastLanguageModel.get_peft_model(base, **sizes, use_gradient_checkpointing=False)
+    base = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    return peft.get_peft_model(base, peft.LoraConfig(**sizes, target_modules="all-linear"))
+
+
+def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
+    model = peer_model(options, library).train()
     import torch
     import torch.nn.functional as F
     from torch.nn.utils.rnn import pad_sequence
-    from transformers import AutoModelForCausalLM
 
-    narrow = options.precision == "bf16"
-    base = AutoModelForCausalLM.from_pretrained(
-        open_model(options.model).folder, dtype=torch.bfloat16 if narrow else torch.float32
-    )
-    adapters = peft.LoraConfig(r=options.rank, lora_alpha=2 * options.rank, target_modules="all-linear")
-    model = peft.get_peft_model(base, adapters).train()
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    base, weights = model.get_base_model(), [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=RATE, fused=True)
-    seconds, losses, size = [], [], options.their_side
-    for batch in batches_of(options):
-        began, targets, total = time.perf_counter(), sum(example.targets for example in batch), 0.0
-        batch.sort(key=lambda example: len(example.tokens))
+    for batch in json.loads((options.scratch / "batches.json").read_text()):
+        began, targets, total = time.perf_counter(), sum(sum(marks[1:]) for _, marks in batch), 0.0
+        batch.sort(key=lambda example: len(example[0]))
         for part in (batch[start : start + size] for start in range(0, len(batch), size)):
-            ids = pad_sequence([torch.from_numpy(each.tokens).long() for each in part], True)
-            trained = pad_sequence([torch.from_numpy(each.trained) for each in part], True)[:, 1:]
-            with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+            ids, marks = (pad_sequence([*map(torch.tensor, each)], True) for each in zip(*part, strict=True))
+            with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bf16"):
                 # Padding comes last, so the causal mask is all that it needs.
                 hidden = base.base_model(ids[:, :-1], use_cache=False).last_hidden_state
-                logits = base.get_output_embeddings()(hidden[trained])
-            loss = F.cross_entropy(logits.float(), ids[:, 1:][trained], reduction="sum") / targets
+                logits = base.get_output_embeddings()(hidden[marks[:, 1:]])
+            loss = F.cross_entropy(logits.float(), ids[:, 1:][marks[:, 1:]], reduction="sum") / targets
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - began)
-        losses.append(total)
-    return {"steps": seconds, "first_loss": losses[0]}
+        end_turn(time.perf_counter() - began, total, resident_sizes()[1])
+        wait_for_turn()
+
+
+def compare(options: argparse.Namespace) -> None:
+    tokens = write_batches(options)
+    pythons = {"snuglm": sys.executable} | {
+        f"peft {rows}": sys.executable for rows in options.their_micro_batches
+    }
+    if options.unsloth:
+        pythons |= {f"unsloth {rows}": options.unsloth for rows in options.their_micro_batches[:1]}
+    with contextlib.ExitStack() as stack:
+        sides = {
+            name: stack.enter_context(
+                side(
+                    [python, *sys.argv, "--side", name, "--scratch", options.scratch],
+                    {"TORCHDYNAMO_DISABLE": "1"},
+                )
+            )
+            for name, python in pythons.items()
+        }
+        turns = [{name: step() for name, step in sides.items()} for _ in tokens]
+    speeds = {name: sum(tokens[1:]) / sum(turn[name][0] for turn in turns[1:]) for name in sides}
+    peaks = {name: turns[-1][name][2] for name in sides}
+    for name in sides:
+        size, loss = peaks[name] / GIB, turns[0][name][1]
+        print(f"{name:12}{speeds[name]:6.0f} tokens/s, {size:.2f} GiB, first loss {loss:.4f}")
+    speed, memory = speeds.pop("snuglm") / max(speeds.values()), peaks.pop("snuglm") / min(peaks.values())
+    print(f"{speed:.2f} times the fastest peer: {verdict(speed >= (3 if options.shared else 1.5))}")
+    print(f"{memory:.0%} of the least memory: {verdict(memory < 1)}")
 
 
 def main() -> None:
@@ -111,29 +159,22 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--their-micro-batches", type=int, nargs="+", default=(1, 2, 4))
-    parser.add_argument("--their-side", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--their-micro-batches", type=int, nargs="+", default=(2, 1, 4))
+    parser.add_argument("--unsloth", metavar="PYTHON", help="It gets the first of their micro-batches.")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        options.data = write_shared(Path(scratch, "rows.jsonl")) if options.shared else options.data
-        if options.their_side:
-            print(json.dumps(with_transformers(options)))
-            return
-        tokens = sum(len(example.tokens) - 1 for batch in batches_of(options)[1:] for example in batch)
-        sides = {"snuglm": with_snuglm(options, Path(scratch, "run"))}
-    for rows in options.their_micro_batches:
-        sides[f"peft, micro-batch {rows}"] = measured(sys.executable, *sys.argv, "--their-side", rows)
-    for name, side in sides.items():
-        side["speed"] = tokens / sum(side["steps"][1:])
-        print(
-            f"{name:22}{side['speed']:6.0f} tokens/s, {side['rss'] / GIB:.2f} GiB, first loss "
-            f"{side['first_loss']:.4f}"
-        )
-    ours = sides.pop("snuglm")
-    speed = ours["speed"] / max(side["speed"] for side in sides.values())
-    memory = ours["rss"] / min(side["rss"] for side in sides.values())
-    print(f"{speed:.2f} times the speed: {verdict(speed >= (3 if options.shared else 1.5))}")
-    print(f"{memory:.0%} of the least memory: {verdict(memory < 1)}")
+    if not (options.data or options.shared):
+        parser.error("Give a file of conversations, or --shared.")
+    if not options.side:
+        with tempfile.TemporaryDirectory() as scratch:
+            options.scratch = Path(scratch)
+            options.data = write_shared(Path(scratch, "rows.jsonl")) if options.shared else options.data
+            return compare(options)
+    options.data = options.scratch / "rows.jsonl" if options.shared else options.data
+    wait_for_turn()
+    library, _, rows = options.side.partition(" ")
+    return with_peer(options, library, int(rows)) if rows else with_snuglm(options)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,6 @@ forward pass leaves allocated for backward, as PyTorch's profiler counts it on t
 
 import argparse
 import contextlib
-import json
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +19,7 @@ import torch
 from baseline import build
 from running import GIB, verdict
 from stepper import VOCABULARY
+from turns import side
 
 from snuglm.config.shape import Shape
 from snuglm.model.weights import empty_model, materialise
@@ -42,7 +40,10 @@ def activation_share(preset: str) -> float:
     for parameter in ours.parameters():
         parameter.detach().fill_(0.01)
     theirs, held = build(spec), []
-    for forward in (lambda: ours(tokens, tokens), lambda: theirs(tokens, labels=tokens).loss):
+    for forward in (
+        lambda: ours.cross_entropy(ours.hidden(tokens), tokens[0]),
+        lambda: theirs(tokens, labels=tokens).loss,
+    ):
         with torch.profiler.profile(profile_memory=True) as profiled:
             loss = forward()
         held.append(sum(event.self_cpu_memory_usage for event in profiled.events()))
@@ -54,17 +55,8 @@ def activation_share(preset: str) -> float:
 @contextlib.contextmanager
 def stepper(name: str, flags: list[str]) -> Iterator[Callable[[], list[float]]]:
     """A function that takes one warmed-up step, and returns its seconds and the peak memory so far."""
-    command = [sys.executable, Path(__file__).with_name("stepper.py"), name.split(",")[0], *flags]
-    # snuglm asks PyTorch for huge pages, and transformers as it is installed does not.
-    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": "0" if name == "transformers" else "1"}
-    with subprocess.Popen(
-        command, 1, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
-    ) as child:
-
-        def step() -> list[float]:
-            child.stdin.write("\n")
-            return json.loads(child.stdout.readline() or sys.exit(f"{name} failed."))
-
+    command = [sys.executable, Path(__file__).with_name("stepper.py"), name, *flags]
+    with side(command) as step:
         step()
         yield step
 
@@ -80,11 +72,11 @@ def compare(preset: str, compiled: bool, options: argparse.Namespace, ceiling: C
         str(rows),
         "--device",
         options.device,
+        "--precision",
+        options.precision,
         *["--compile"] * compiled,
     ]
     names = ["transformers", "snuglm"]
-    if detect(options.device).is_cpu and not compiled:
-        names.insert(1, "transformers, huge pages")
     with contextlib.ExitStack() as stack:
         sides = {name: stack.enter_context(stepper(name, flags)) for name in names}
         turns, end = [], time.perf_counter() + options.seconds
@@ -98,7 +90,7 @@ def compare(preset: str, compiled: bool, options: argparse.Namespace, ceiling: C
         ratios[name] = median(turn["transformers"][0] / turn[name][0] for turn in turns)
         speed = tokens / median(turn[name][0] for turn in turns)
         print(
-            f"  {name:25}{speed:10,.0f} tokens/s  {ratios[name]:.2f} times  "
+            f"  {name:13}{speed:10,.0f} tokens/s  {ratios[name]:.2f} times  "
             f"{speed * spec.flops_per_token(spec.context) / flops:4.0%} of the ceiling  "
             f"{turns[-1][name][1] / GIB:.2f} GiB"
         )
@@ -111,11 +103,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="Per step. Default: 2048 on a CPU, 8192 on a GPU.")
     parser.add_argument("--seconds", type=float, default=40, help="For each comparison.")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--compile", action="store_true", help="Also compare the two compiled.")
     options = parser.parse_args()
     hardware = detect(options.device)
     options.tokens = options.tokens or (2048 if hardware.is_cpu else 8192)
-    device, dtype = activate(hardware), DTYPES[policy.precision(hardware)[0]]
+    device, dtype = activate(hardware), DTYPES[policy.precision(hardware, options.precision)[0]]
     size = fastest_matmul(device, dtype, hardware.memory // 8, 2)[0]
 
     def ceiling() -> float:

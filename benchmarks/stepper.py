@@ -2,9 +2,10 @@
 
 import argparse
 import itertools
-import json
 import sys
 from collections.abc import Iterator
+
+from turns import end_turn, wait_for_turn
 
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.jobs import Workload
@@ -20,7 +21,7 @@ VOCABULARY = 8192
 
 def ours(options: argparse.Namespace) -> Iterator[tuple[float, int]]:
     recipe = RecipeFlags(optimizer="adamw", batch_size=options.batch_size)
-    execution = ExecutionFlags(device=options.device, compile=options.compile)
+    execution = ExecutionFlags(device=options.device, precision=options.precision, compile=options.compile)
     workload = Workload(VOCABULARY, shape=Shape(preset=options.preset), recipe=recipe, execution=execution)
     with synthetic_run(workload, silent) as ready:
         if ready.plan.execution.compile != options.compile:
@@ -33,7 +34,7 @@ def theirs(options: argparse.Namespace) -> Iterator[tuple[float, int]]:
     from baseline import Baseline  # Here, so that transformers adds nothing to snuglm's memory.
 
     spec = Shape(preset=options.preset).resolve(VOCABULARY)
-    peer = Baseline(spec, detect(options.device), options.compile)
+    peer = Baseline(spec, detect(options.device), options.compile, options.precision)
     batches = SyntheticBatches(VOCABULARY, options.batch_size, spec.context, 0)
     for step in itertools.count(1):
         yield peer.step(batches.batch(step), 1e-5), peer.meter.peak_memory_bytes
@@ -46,7 +47,10 @@ if __name__ == "__main__":
     parser.add_argument("--preset", required=True)
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
-    for _, cost in zip(sys.stdin, sides[options.side](options), strict=False):
-        print(json.dumps(cost), flush=True)
+    steps = sides[options.side](options)
+    while True:
+        wait_for_turn()
+        end_turn(*next(steps))

@@ -79,6 +79,8 @@ def show(name: str, score: float, seconds: float, layers: int, width: int, run: 
         f"{run['peak_memory_bytes'] / 2**20:.0f} MiB",
         flush=True,
     )
+    if speed := run.get("predicted_tokens_per_second"):
+        print(f"{'':13}predicted {speed:,.0f} tokens/s, {run['predicted_memory_bytes'] / 2**20:.0f} MiB")
 
 
 def show_waiting(steps: list[dict], seconds: float) -> None:

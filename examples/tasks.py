@@ -57,6 +57,12 @@ EVENTS = (
     "Due {}, no later.",
     "Signed on {} by {name}.",
 )
+VISITS = (
+    "{name} is coming from {city} to see the {item}.",
+    "Our guest from {city}, {name}, buys {item}.",
+    "About the {item}: expect {name} of the {city} office.",
+    "{city} is sending {name} to talk about {item}.",
+)
 
 
 def _name(draw: random.Random) -> str:
@@ -91,7 +97,14 @@ def dates(draw: random.Random) -> tuple[str, str]:
     return draw.choice(EVENTS).format(day.strftime(draw.choice(DATES)), name=_name(draw)), day.isoformat()
 
 
-TASKS = {task.__name__: task for task in (orders, tickets, queues, dates)}
+def badges(draw: random.Random) -> tuple[str, str]:
+    """A sentence to a badge: the surname in capitals, the initial, and the desk of the person's city."""
+    (first, last), city = _name(draw).split(), draw.choice(CITIES.split()[:8])
+    text = draw.choice(VISITS).format(name=f"{first} {last}", city=city, item=draw.choice(GOODS.split()))
+    return text, f"{last.upper()}, {first[0]}. / desk {'KDRBTMFW'[CITIES.split().index(city)]}"
+
+
+TASKS = {task.__name__: task for task in (orders, tickets, queues, dates, badges)}
 
 
 def rows_of(task: str, count: int, seed: int) -> list[tuple[str, str]]:

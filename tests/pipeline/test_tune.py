@@ -5,12 +5,13 @@ import json
 import random
 import shlex
 import shutil
+import signal
 
 import pytest
 import torch
 from chat_support import tokenizer_with
 from models import in_transformers, reference_model
-from runs import FP32, assert_identical
+from runs import FP32, assert_identical, metrics
 from support import prose, snug
 from transformers import AutoTokenizer
 
@@ -18,9 +19,13 @@ import snuglm
 from snuglm.core.errors import OutOfMemory
 from snuglm.methods import by_command
 from snuglm.pipeline import train as supervisor
+from snuglm.store.run import RunFolder
+from snuglm.training import early_end
+from snuglm.training.validation import Validator
 
 ANSWERS = {"#": "bread", "%": "keys", "&": "boats"}
 LEARNS = ["--steps", 50, "--batch-size", 8, "--lr", 0.01, *FP32]
+SURE = 3.0  # Behind its frozen head, the tiny model is never as sure as a real one.
 
 
 def rows(count, seed=0):
@@ -80,6 +85,56 @@ def test_a_task_is_learned_and_transformers_agrees_on_fresh_rows(tuned):
         ids = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
         reply = model.generate(torch.tensor([ids["input_ids"]]), max_new_tokens=8, do_sample=False)[0]
         assert tokenizer.decode(reply[len(ids["input_ids"]) :], skip_special_tokens=True) == answer
+
+
+UNBOUNDED = ["--batch-size", 8, "--lr", 0.01, *FP32, "--json"]
+
+
+@pytest.fixture(scope="module")
+def ended_early(base, data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("early") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(early_end, "LEARNED", SURE)
+        return run, snug("tune", base, data, "--out", run, *UNBOUNDED)
+
+
+def test_with_no_length_given_it_cools_down_and_ends_once_the_rows_are_learned(ended_early):
+    run, said = ended_early
+    steps, planned = metrics(run), json.loads((run / "run.json").read_text())["recipe"]["steps"]
+    assert said.json["step"] == len(steps) < planned and said.json["after"]["metrics"]["exact"] > 0.9
+    assert f"ends at step {len(steps)}" in said.err and "still learning" not in str(said.json["advice"])
+    rates = [row["lr"] for row in steps[-8:]]
+    assert rates == sorted(rates, reverse=True) and 0 < rates[-1] < 0.01 / 8
+
+
+def test_an_early_end_comes_at_the_same_step_through_pauses(ended_early, base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(early_end, "LEARNED", SURE)
+    run, said = ended_early
+    for step in (said.json["step"] - 10, said.json["step"] - 3, 10**6):
+        assert snug("tune", base, data, "--out", tmp_path, *UNBOUNDED, "--until-step", step).code == 0
+    assert_identical(tmp_path, run)
+
+
+def test_a_validation_that_a_signal_cut_short_is_made_up_for(base, data, tmp_path, monkeypatch):
+    scored, score = [], Validator.score
+
+    def interrupted_once(validator, final, interrupted):
+        scored.append(final)
+        if len(scored) == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return score(validator, final, interrupted)
+
+    monkeypatch.setattr(Validator, "score", interrupted_once)
+    flags = [base, data, "--out", tmp_path, *UNBOUNDED, "--eval-every", 4]
+    snug("tune", *flags)
+    assert RunFolder(tmp_path).position().best_step is None
+    snug("tune", *flags, "--until-step", 5)
+    assert RunFolder(tmp_path).position().best_step == 4
+
+
+def test_a_length_that_is_given_is_kept(base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(early_end, "LEARNED", 1e9)
+    assert snug("tune", base, data, "--out", tmp_path, *UNBOUNDED, "--steps", 20).json["step"] == 20
 
 
 def test_the_report_shows_failures_first_and_rows_as_text(base, tmp_path, opened):

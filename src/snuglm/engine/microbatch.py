@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snuglm.core.dealing import dealt
 from snuglm.data.batches import Example
 from snuglm.engine.sampled_softmax import Shortlist
 from snuglm.model.causal_lm import CausalLM
@@ -16,7 +17,6 @@ from snuglm.model.prefixes import Branch, branches_of
 from snuglm.model.shapes import size_above, size_below
 from snuglm.runtime.device import send
 from snuglm.runtime.group import Group
-from snuglm.runtime.lanes import dealt
 
 # An example's dropout noise, one number per input token.
 Noise = np.ndarray | None
@@ -149,6 +149,12 @@ def split_among_lanes(
     if longest(best) * count**SCALING > sum(own):
         return []
     return [list(map(batch.on_device, batch.passes(share))) for share in best]
+
+
+def computed_tokens(examples: Sequence[Example], limits: PassLimits) -> int:
+    """Of a batch, if it is one pass."""
+    batch = _Batch(examples, limits, None, None, torch.device("cpu"))
+    return sum(batch.own_tokens(batch.units))
 
 
 class _Batch:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from snuglm.core.dealing import dealt
 from snuglm.engine.microbatch import MicroBatch
 from snuglm.optim.base import Optimizer, Update
-from snuglm.runtime.lanes import dealt, in_lanes
+from snuglm.runtime.lanes import in_lanes
 
 Passes = Sequence[Sequence[MicroBatch]]  # Of each lane.
 Loss = Callable[[MicroBatch], Tensor]

@@ -220,6 +220,7 @@ class Rollouts(BatchSource):
 
 class Grpo(TuneSft):
     name, command, title = "tune-grpo", "tune --method grpo", "Tuning on rewards"
+    trains_on_its_rows = False
     unit, validates = "replies", False
     can_shard = False  # Each process decodes for as long as its own replies go on.
     feedback_defaults = (

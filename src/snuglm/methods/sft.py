@@ -86,6 +86,7 @@ class Sft(Method):
     uncompiled_because = "conversations differ in length, and each length would compile anew"
     fewest_validation_batches = 8  # Only the replies count, and they vary more than text does.
     steps_down = True
+    trains_on_its_rows = True  # As they are, and not in pairs or on replies that it draws.
     job: SftJob
 
     def __init__(self, job: SftJob, resolved: ResolvedJob, report: Reporter) -> None:
@@ -190,6 +191,8 @@ class Sft(Method):
         return preview(data, base.tokenizer, context, given_val=bool(job.val))
 
     def plan(self, planner: "Planner") -> NewRun:
+        from snuglm.plan.usual_step import at_usual_speed
+
         assert self.base is not None
         job, most_seconds = self.job, self.resolved.most_seconds
         context = self._context(self.base.spec)
@@ -207,6 +210,13 @@ class Sft(Method):
 
         def planned(planner: "Planner") -> "Plan":
             plan = self._tuning(planner, traits, sizes, tokens)
+            if self.trains_on_its_rows:
+                source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
+                plan = at_usual_speed(
+                    plan, [source.batch(step) for step in (1, 2, 3, 4)], planner.machine.hardware
+                )
+                if plan.recipe.minutes:
+                    plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)

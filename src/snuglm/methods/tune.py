@@ -178,13 +178,9 @@ class TuneSft(Sft):
         seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
         plan.reasons["memory"] = f"about {format_size(plan.memory.peak)} of {format_size(plan.limit)}"
         plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
-        if self.learns_replies:
+        if self.chats and self.trains_on_its_rows:
             new = replace(new, plan=self._quickened(plan, data))
         return replace(new, keep_best=data.val_is_held_out)
-
-    @property
-    def learns_replies(self) -> bool:
-        return self.name == TuneSft.name
 
     def _quickened(self, plan: "Plan", data: SplitData) -> "Plan":
         job, recipe = self.job, plan.recipe

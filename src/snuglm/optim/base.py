@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snuglm.runtime.lanes import dealt
+from snuglm.core.dealing import dealt
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -128,15 +128,17 @@ def _moments(
     shards = execution.nproc if execution.shard else 1
     table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))
     casts = execution.precision != recipe.frozen_dtype
+    # Lanes share out the tokens. Each has its own gradients and temporaries.
+    lanes = policy.lanes(spec, recipe, execution, hardware)
     learns_tables = not recipe.adapter
     # A frozen matrix is converted a piece at a time, into room that a CPU keeps.
     piece = policy.piece_elements(hardware)
     in_pieces = bool(recipe.adapter) and (casts or execution.offload != "none")
-    kept_room = min(piece, max(table, matrix)) * product if in_pieces else 0
+    kept_room = min(piece, max(table, matrix)) * product * lanes if in_pieces else 0
 
-    block_grad = trained_per_block(spec, recipe) * (4 if recipe.adapter else stored)
-    table_grad = table * stored * learns_tables
-    all_grads = stored_bytes(spec, recipe)[0] / shards
+    block_grad = trained_per_block(spec, recipe) * (4 if recipe.adapter else stored) * lanes
+    table_grad = table * stored * learns_tables * lanes
+    all_grads = stored_bytes(spec, recipe)[0] / shards * lanes
     earlier = all_grads if execution.accumulation(recipe.batch_size) > 1 else 0
     # FSDP2 holds the root whole throughout, and two blocks and their traffic at a time.
     root = (2 - spec.tie) * table * stored
@@ -150,18 +152,21 @@ def _moments(
     boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
     saved = [boundary if layer < execution.recompute_layers else whole for layer in range(spec.layers)]
 
-    rows = min(tokens, policy.loss_rows(hardware, spec.vocab_size))
+    rows = min(tokens, lanes * policy.loss_rows(hardware, spec.vocab_size))
     logits = rows * spec.vocab_size * (4 if product == 4 else 8)
     loss = logits + 12 * spec.width * tokens
-    if (in_pieces or (recipe.adapter and spec.foreign)) and table > piece:
-        loss = min(logits // 4, 4 * tokens * piece // spec.width) + 20 * spec.width * tokens
+    if recipe.adapter and table > piece:
+        loss = (
+            min(logits // 4, (4 if product == 4 else 8) * tokens * piece // spec.width)
+            + 20 * spec.width * tokens
+        )
     elif casts:
-        loss += table * product
+        loss += table * product * lanes
     if learns_tables:
-        loss += table * (4 if product == 4 else 4 + product)
+        loss += table * (4 if product == 4 else 4 + product) * lanes
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
-    update = _update_workspace(spec, recipe, execution, hardware)
+    update = _update_workspace(spec, recipe, execution, hardware) * lanes
     backward = tokens * (4 * product * spec.mlp + 8 * spec.width)
     if foreign := spec.foreign:  # Autograd frees as it goes, so a block peaks near the end of its forward.
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
@@ -173,7 +178,8 @@ def _moments(
         backward += 12 * spec.heads * recipe.context * tokens
     waiting = table_grad if spec.tie or execution.shard or not (earlier or execution.in_backward) else 0
     for layer in {0, spec.layers - 1, max(0, execution.recompute_layers - 1)}:
-        done = 0.0 if execution.in_backward else earlier or (spec.layers - 1 - layer) * block_grad / shards
+        later = (spec.layers - 1 - layer) * block_grad / shards
+        done = 0.0 if execution.in_backward else earlier + later if lanes > 1 else earlier or later
         # The MLP's activations are the first to go, so only its gradients meet all of them.
         own = block_grad if execution.shard else matrix * stored * learns_tables
         moments.append((done + waiting + own, sum(saved[:layer]) + whole, backward + gathered))
@@ -182,7 +188,7 @@ def _moments(
 
     final = 0 if execution.in_backward else all_grads
     extra_tables = spec.tie + bool(earlier or execution.in_backward) + 2 * execution.shard
-    moments.append((final + extra_tables * table_grad, boundary, gathered))
+    moments.append((final + earlier * (lanes > 1) + extra_tables * table_grad, boundary, gathered))
     moments.append((final, 0, update))
     if recipe.group_size:
         rows = policy.rollouts_at_once(hardware, recipe, execution)

@@ -26,7 +26,7 @@ from snuglm.runtime import policy
 # Of a time budget, what validation, saving and the ending take.
 OVERHEAD = 0.04
 # A run shorter than this is not kept waiting for a measurement that only predicts its speed.
-SECONDS_WORTH_MEASURING = 60
+SECONDS_WORTH_MEASURING = 5
 
 Rates = Callable[[Recipe, int], dict[str, Any]]
 
@@ -226,8 +226,10 @@ class Planner:
         hardware, seconds = self.machine.hardware, self.measuring_seconds
         plan = self._fitted(fitter, draft, self._changeable())
         if seconds is None:
-            length = self._steps(plan) * plan.step_seconds
-            seconds = min(2.0, length / 300) if draft.minutes or length > SECONDS_WORTH_MEASURING else 0
+            length = self.steps_of(plan) * plan.step_seconds
+            seconds = (
+                min(2.0, max(0.3, length / 200)) if draft.minutes or length > SECONDS_WORTH_MEASURING else 0
+            )
         if not seconds or not plan.fits or hardware.rated_flops:
             return self._nominal
         return measure(plan.spec, plan.recipe, plan.execution, hardware, seconds)
@@ -258,14 +260,14 @@ class Planner:
         for spec in sizing.candidates(shape, vocab_size, data_tokens):
             fitter, draft = self._drafted(spec, speed, data_tokens)
             plan = self._fitted(fitter, draft, self._entailed())
-            tokens = self._steps(plan) * plan.recipe.batch_tokens
+            tokens = self.steps_of(plan) * plan.recipe.batch_tokens
             if chosen and not (plan.fits and sizing.suits(spec, tokens, data_tokens)):
                 break
             chosen = fitter, draft
         assert chosen is not None
         return chosen
 
-    def _steps(self, plan: Plan) -> int:
+    def steps_of(self, plan: Plan) -> int:
         return plan.recipe.steps or max(1, int(self._seconds / plan.step_seconds))
 
     def _fitted(self, fitter: Fitter, draft: Recipe, changeable: frozenset[str]) -> Plan:
@@ -287,7 +289,7 @@ class Planner:
         def fitted(recipe: Recipe) -> Plan:
             plan = self._fitted(fitter, recipe, self._changeable())
             plan = replace(plan, step_seconds=speed.step_seconds(plan.spec, plan.recipe, plan.execution))
-            return replace(plan, steps=self._steps(plan))
+            return replace(plan, steps=self.steps_of(plan))
 
         plan = fitted(draft)
         for _ in range(2):  # Dropout takes memory, which may change the settings that the rates follow.

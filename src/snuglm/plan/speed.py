@@ -21,7 +21,7 @@ from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.device import release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import keeps_freed_memory, rollouts_at_once
+from snuglm.runtime.policy import keeps_freed_memory, lanes, rollouts_at_once
 from snuglm.runtime.rates import nominal_rates
 
 OPERATORS_PER_BLOCK, OPERATORS_PER_BUCKETED_UPDATE = 200, 1000
@@ -35,6 +35,8 @@ PAGE_FAULT_RATE = 1e9
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC = 12
+# Of the time that passes take when every operator is divided among the cores.
+TIME_IN_LANES = 0.87
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class SpeedModel:
     hardware: Hardware
     passes: float = 1.0
     update: float = 1.0
+    targets: float = 1.0  # For each token that is computed.
 
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         count = execution.accumulation(recipe.batch_size)
@@ -60,7 +63,8 @@ class SpeedModel:
             exchange = (gathered if execution.shard else stored_bytes(spec, recipe)[0]) / BUS_BANDWIDTH / 2
         copying, waiting = self.streaming_seconds(spec, recipe, execution)
         if self.hardware.is_cpu:  # The cores that compute also copy, but need not wait for the disk.
-            return math.hypot((work + launches + exchange) * self.passes + copying, waiting)
+            share = TIME_IN_LANES if lanes(spec, recipe, execution, self.hardware) > 1 else 1
+            return math.hypot((work + launches + exchange) * share * self.passes + copying, waiting)
         # A GPU works while the host launches and fetches.
         return math.hypot(work * self.passes, launches, max(copying, waiting)) + exchange
 
@@ -85,7 +89,7 @@ class SpeedModel:
         share = 2 / 3 if recipe.adapter else 1
         multiplied = (spec.matmul_parameters - spec.vocab_size * spec.width) / spec.layers
         dense = 6 * (blocks - (1 - share) * spec.layers) * multiplied
-        scored = scored_tokens(spec, recipe)
+        scored = scored_tokens(spec, recipe) * self.targets
         dense += 6 * share * scored * spec.width
         attention = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) * blocks / spec.layers
         flops = rates.products(execution.precision, spec.width, tokens // count)

@@ -1,11 +1,13 @@
 """What a device can do at best: the rate of matrix products and the memory bandwidth."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
 
+from snuglm.runtime.detect import detect
 from snuglm.runtime.device import synchronise
 
 LARGEST_SIZE = 8192
@@ -31,8 +33,10 @@ def timings(
 def matmul_rates(device: torch.device, dtype: torch.dtype, size: int, seconds: float) -> list[float]:
     """FLOP/s of repeated square products, laid out as in a linear layer."""
     left, right, out = (torch.rand(size, size, device=device).to(dtype) for _ in range(3))
-    right = right.T
-    return [2 * size**3 / each for each in timings(lambda: torch.mm(left, right, out=out), device, seconds)]
+    product = functools.partial(torch.mm, left, right.T, out=out)
+    if device.type == "cpu" and dtype == torch.float32 and detect("cpu").slow_blas:  # As the model does.
+        product = functools.partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], "")
+    return [2 * size**3 / each for each in timings(product, device, seconds)]
 
 
 def copy_rates(device: torch.device, size: int, seconds: float) -> list[float]:

@@ -22,7 +22,7 @@ CGROUP_FILES = (
         ("total_inactive_file", "total_active_file"),
     ),
 )
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def container_memory(
@@ -99,6 +99,12 @@ def tune_allocator(keep_freed: bool) -> None:
         # The largest blocks always go back: they fragment the most, and huge pages make them cheap.
         mallopt(M_MMAP_THRESHOLD, 16 * MIB if keep_freed else MIB)
         mallopt(M_TRIM_THRESHOLD, 2 * GIB - 1 if keep_freed else 32 * MIB)
+
+
+def share_one_heap() -> None:
+    """For threads that are yet to start. glibc would give each a heap, whose free memory no other can use."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:

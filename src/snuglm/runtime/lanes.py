@@ -12,7 +12,10 @@ from typing import TypeVar
 
 import torch
 
-T, R = TypeVar("T"), TypeVar("R")
+from snuglm.runtime.host import share_one_heap
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @functools.cache
@@ -24,6 +27,7 @@ def _pool(count: int) -> ThreadPoolExecutor:
         torch.set_num_threads(1)
         started.wait()
 
+    share_one_heap()
     pool = ThreadPoolExecutor(count, "lane")
     list(pool.map(keep_to_one_core, range(count)))
     torch.set_num_threads(threads)  # For the threads that are yet to start.
@@ -35,14 +39,3 @@ def in_lanes(count: int, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     futures = [_pool(count).submit(work, item) for item in items]
     wait(futures)
     return [future.result() for future in futures]
-
-
-def dealt(items: Iterable[T], size: Callable[[T], float], count: int) -> list[list[T]]:
-    """So many heaps of about equal size, each in the order given. Some may be empty."""
-    listed, heaps, totals = list(items), [list[int]() for _ in range(count)], [0.0] * count
-    sizes = [size(item) for item in listed]
-    for at in sorted(range(len(listed)), key=lambda at: -sizes[at]):
-        least = totals.index(min(totals))
-        heaps[least].append(at)
-        totals[least] += sizes[at]
-    return [[listed[at] for at in sorted(heap)] for heap in heaps]

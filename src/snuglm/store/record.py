@@ -95,10 +95,11 @@ class Position:
     recent_nats: list[float] | None = since_version(4, None)
     stale_validations: int | None = since_version(4, None)
     cooling: list[int] | None = since_version(4, None)
+    owes_validation: bool | None = since_version(4, None)  # This step's was interrupted.
 
     def encode(self) -> dict[str, Any]:
         values = dict(vars(self))
         if self.merged_val_loss is None:  # Earlier versions would not know the keys.
             del values["merged_val_loss"], values["rounded_val_loss"]
-        later = ("recent_nats", "stale_validations", "cooling")
+        later = ("recent_nats", "stale_validations", "cooling", "owes_validation")
         return {name: value for name, value in values.items() if value is not None or name not in later}

@@ -65,6 +65,9 @@ class Loop:
             self.clock.start()
         if position.progress >= 1:  # Stopped during the last validation.
             self._validate(final=True)
+        elif position.owes_validation:
+            self._validate(final=False)
+            pause = self._interrupted()
         while position.progress < 1 and not pause and (row := self._step()):
             validate, save, pause = self._agree()
             if position.progress >= 1 or (validate and self.health.loss_is_finite):
@@ -197,6 +200,8 @@ class Loop:
         position, score = self.position, self._score(final)
         if final and not (self.health.loss_is_finite and (score is None or math.isfinite(score.loss))):
             raise Diverged("the loss was non-finite at the end", self.health.saved_step)
+        if compared and self.record.recipe.ends_early:  # Where it ends must not depend on a signal.
+            position.owes_validation = (score is None and not final) or None
         if score is None:
             position.done = final and not self._interrupted()
             return {}

@@ -15,10 +15,12 @@ from snuglm.engine.engine import Engine
 from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict, stored_bytes
+from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import activate
 from snuglm.runtime.group import Group, joined
 from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import share_one_heap
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.store.record import Position, RunRecord
 from snuglm.training.clock import RunClock
@@ -39,6 +41,8 @@ def run_training(
 ) -> TrainResult:
     hardware = detect(job.execution.device)
     activate(hardware)
+    if policy.most_lanes(hardware) > 1:  # Before the tokenizer starts its threads.
+        share_one_heap()
     with joined(hardware) as group, contextlib.ExitStack() as held:
         method = kind(job, resolved, report if group.leads else silent)
         mirror = None

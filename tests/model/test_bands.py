@@ -1,0 +1,28 @@
+"""A CPU attends in bands of queries, and must equal the formula."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from snuglm.config.execution import Kernels
+from snuglm.model.attention import attend
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_outputs_and_gradients_are_the_formulas(seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    count, earlier, window = draw.randint(100, 400), draw.choice((0, 0, 37)), draw.choice((0, 0, 150))
+    dtype, tolerance = draw.choice(((torch.float32, 1e-5), (torch.bfloat16, 1e-2)))
+    shapes = (count, 4), (count + earlier, 2), (count + earlier, 2)
+    parts = [torch.randn(2, *shape, 8).to(dtype).transpose(1, 2).requires_grad_() for shape in shapes]
+    behind = earlier + torch.arange(count)[:, None] - torch.arange(count + earlier)
+    with sdpa_kernel(SDPBackend.MATH):
+        seen = (behind >= 0) & (behind < (window or 10**6))
+        wanted = F.scaled_dot_product_attention(*(part.double() for part in parts), seen, enable_gqa=True)
+    found, weights = attend(*parts, window, Kernels()), torch.randn_like(wanted)
+    ours, theirs = ([out, *torch.autograd.grad((out * weights).sum(), parts)] for out in (found, wanted))
+    for own, right in zip(ours, theirs, strict=True):
+        assert (own - right).norm() < tolerance * right.norm()
