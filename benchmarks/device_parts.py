@@ -220,6 +220,47 @@ def against_transformers(trial: Trial) -> None:
     trial.say(trial.run(sys.executable, folder / "step_vs_transformers.py", *flags, "--seconds", 3, *where))
 
 
+def against_peft(trial: Trial) -> str:
+    require("peft")
+    on_cpu, script = device(trial) == "cpu", Path(__file__).with_name("sft_vs_transformers.py")
+    precision = trial.snug("plan", "--preset", "tiny", "--steps", 1, "--device", device(trial))["execution"][
+        "precision"
+    ]
+    flags = ["--model", wide_model(trial), "--device", device(trial), "--steps", 8]
+    flags += [
+        "--precision",
+        "bf16" if precision == "bf16" else "fp32",
+        "--their-micro-batches",
+        2 if on_cpu else 8,
+    ]
+    trial.say("A LoRA step, on short rows under a long system message:")
+    trial.say(table := trial.run(sys.executable, script, "--shared", *flags))
+    return "off target" if verdict(False) in table else "ok"
+
+
+def wide_model(trial: Trial) -> Path:
+    """The tiny one has too short a context, and would leave a GPU idle."""
+    run, model = trial.folder / "wide-run", trial.folder / "wide"
+    flags = [
+        "--preset",
+        "5m" if device(trial) == "cpu" else "135m",
+        "--context",
+        1024,
+        "--steps",
+        1,
+        "--batch-size",
+        1,
+        "--optimizer",
+        "adamw",
+        "--no-compile",
+    ]
+    trial.snug(
+        "train", "--data", prepared(trial), "--out", run, *flags, "--device", device(trial), "--nproc", 1
+    )
+    trial.snug("export", run, "--out", model)
+    return model
+
+
 def require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise Skipped(f"{package} is not installed.")
@@ -236,5 +277,6 @@ PARTS = {
     "plan": Part("Predicted against measured", 100, predictions),
     "bench": Part("bench", 70, bench),
     "transformers": Part("Against transformers", 120, against_transformers),
+    "peft": Part("Against peft", 120, against_peft),
     "frozen-speed": Part("The speed of 4-bit and streamed weights", 90, frozen_speed),
 }

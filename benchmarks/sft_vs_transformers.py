@@ -3,7 +3,7 @@
     python benchmarks/sft_vs_transformers.py CONVERSATIONS [--precision bf16] [--their-micro-batches 1 4]
     python benchmarks/sft_vs_transformers.py --shared
 
-Each side runs in its own process on the CPU, on the same batches, in one precision, with AdamW and adapters
+Each side runs in its own process, on the same batches, in one precision, with AdamW and adapters
 on every projection. They take turns step by step, and the first step is left out. `snug sft` chooses its own
 settings. transformers gets padded micro-batches of like length, of each size, and computes logits for the
 replies only; its fastest counts. --unsloth names an interpreter that has Unsloth, which gets the same.
@@ -12,6 +12,7 @@ replies only; its fastest counts. --unsloth names an interpreter that has Unslot
 import argparse
 import contextlib
 import json
+import resource
 import runpy
 import sys
 import tempfile
@@ -20,10 +21,6 @@ from pathlib import Path
 
 from running import GIB, verdict
 from turns import end_turn, side, wait_for_turn
-
-import snuglm
-from snuglm.core.events import silent
-from snuglm.runtime.host import prepare_environment, resident_sizes
 
 RATE, SEED = 1e-3, 0
 TASKS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tasks.py"))
@@ -59,7 +56,22 @@ def write_batches(options: argparse.Namespace) -> list[int]:
     return [sum(len(each.tokens) - 1 for each in batch) for batch in batches]
 
 
+def peak_memory(device: str) -> int:
+    """Without snuglm, which Unsloth's interpreter need not have."""
+    import torch
+
+    if device in ("cuda", "xpu"):
+        return torch.accelerator.max_memory_reserved()
+    if device == "mps":
+        return torch.mps.driver_allocated_memory()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def with_snuglm(options: argparse.Namespace) -> None:
+    import snuglm
+    from snuglm.core.events import silent
+    from snuglm.runtime.host import prepare_environment
+
     prepare_environment()
     from snuglm.training.loop import Loop
 
@@ -67,13 +79,18 @@ def with_snuglm(options: argparse.Namespace) -> None:
 
     def in_turn(loop: Loop) -> dict:
         began, row = time.perf_counter(), step(loop)
-        end_turn(time.perf_counter() - began, row["loss"], resident_sizes()[1])
+        end_turn(time.perf_counter() - began, row["loss"], peak_memory(options.device))
         wait_for_turn()
         return row
 
     Loop._step = in_turn
     flags = {"steps": 1000, "batch_size": options.batch_size, "lr": RATE, "seed": SEED, "eval_every": 0}
-    flags |= {"device": "cpu", "precision": options.precision, "base_dtype": options.precision}
+    flags |= {
+        "device": options.device,
+        "nproc": 1,
+        "precision": options.precision,
+        "base_dtype": options.precision,
+    }
     flags |= {"lora_rank": options.rank, "lora_tokens": ["none"], "out": options.scratch / "run"}
     Loop._score = lambda loop, final: None  # The peers score nothing before they begin.
     snuglm.sft(options.model, options.data, report=silent, **flags)
@@ -96,7 +113,7 @@ def peer_model(options: argparse.Namespace, library: str) -> object:
 
 
 def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
-    model = peer_model(options, library).train()
+    model = peer_model(options, library).to(options.device).train()
     import torch
     import torch.nn.functional as F
     from torch.nn.utils.rnn import pad_sequence
@@ -108,17 +125,20 @@ def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
         batch.sort(key=lambda example: len(example[0]))
         for part in (batch[start : start + size] for start in range(0, len(batch), size)):
             ids, marks = (pad_sequence([*map(torch.tensor, each)], True) for each in zip(*part, strict=True))
-            with torch.autocast("cpu", torch.bfloat16, enabled=options.precision == "bf16"):
+            ids, marks = ids.to(options.device), marks.to(options.device)
+            with torch.autocast(options.device, torch.bfloat16, enabled=options.precision == "bf16"):
                 # Padding comes last, so the causal mask is all that it needs.
                 hidden = base.base_model(ids[:, :-1], use_cache=False).last_hidden_state
                 logits = base.get_output_embeddings()(hidden[marks[:, 1:]])
             loss = F.cross_entropy(logits.float(), ids[:, 1:][marks[:, 1:]], reduction="sum") / targets
             loss.backward()
-            total += loss.item()
+            total += loss.detach()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        end_turn(time.perf_counter() - began, total, resident_sizes()[1])
+        total = float(total)
+        torch.zeros(1, device=options.device).item()  # Waits for the update.
+        end_turn(time.perf_counter() - began, total, peak_memory(options.device))
         wait_for_turn()
 
 
@@ -155,6 +175,7 @@ def main() -> None:
     parser.add_argument("data", nargs="?", help="Conversations, such as GSM8K's test.jsonl.")
     parser.add_argument("--shared", action="store_true", help="Short rows under a long system message.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", choices=("cpu", "cuda", "mps", "xpu"), default="cpu")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=8)
