@@ -6,7 +6,7 @@
 Each side runs in its own process, on the same batches, in one precision, with AdamW and adapters
 on every projection. They take turns step by step, and the first step is left out. `snug sft` chooses its own
 settings. transformers gets padded micro-batches of like length, of each size, and computes logits for the
-replies only; its fastest counts. --unsloth names an interpreter that has Unsloth, which gets the same.
+replies only; its fastest counts. --unsloth names an interpreter that has Unsloth, tried at the first size.
 """
 
 import argparse
@@ -165,9 +165,12 @@ def compare(options: argparse.Namespace) -> None:
     for name in sides:
         size, loss = peaks[name] / GIB, turns[0][name][1]
         print(f"{name:12}{speeds[name]:6.0f} tokens/s, {size:.2f} GiB, first loss {loss:.4f}")
-    speed, memory = speeds.pop("snuglm") / max(speeds.values()), peaks.pop("snuglm") / min(peaks.values())
-    print(f"{speed:.2f} times the fastest peer: {verdict(speed >= (3 if options.shared else 1.5))}")
-    print(f"{memory:.0%} of the least memory: {verdict(memory < 1)}")
+    for library, aim in (("peft", 3 if options.shared else 1.5), ("unsloth", 1)):
+        if names := [name for name in sides if name.startswith(library)]:
+            speed = speeds["snuglm"] / max(speeds[name] for name in names)
+            memory = peaks["snuglm"] / min(peaks[name] for name in names)
+            met = verdict(speed >= aim and memory < 1)
+            print(f"{speed:.2f} times the speed of {library}, in {memory:.0%} of its least memory: {met}")
 
 
 def main() -> None:
@@ -180,7 +183,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--their-micro-batches", type=int, nargs="+", default=(2, 1, 4))
+    parser.add_argument("--their-micro-batches", type=int, nargs="+", default=(2, 1, 4, 8))
     parser.add_argument("--unsloth", metavar="PYTHON", help="It gets the first of their micro-batches.")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)

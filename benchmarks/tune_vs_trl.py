@@ -73,7 +73,7 @@ def with_trl(task: str, rate: float, batch: int, score: float, most_seconds: flo
         ) -> None:
             nonlocal origin
             found.update(took=time.time() - origin, steps=state.global_step)
-            if state.global_step * batch % ROWS_BETWEEN_LOOKS == 0:
+            if state.global_step * batch % ROWS_BETWEEN_LOOKS == 0 or found["took"] > most_seconds:
                 with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
                     found["reached"] = share_right(model.get_base_model(), task, score) > 0
                 origin = time.time() - found["took"]
@@ -132,7 +132,7 @@ def compare(task: str, sweep: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*", default=["tickets", "queues", "badges"], metavar="TASK")
-    parser.add_argument("--sweep", nargs="+", default=["1e-3x4", "2e-3x8", "5e-4x4"])
+    parser.add_argument("--sweep", nargs="+", default=["1e-3x4", "2e-3x8", "1e-3x8", "5e-4x4", "5e-4x2"])
     parser.add_argument("--their-side", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.their_side:

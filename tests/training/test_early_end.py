@@ -9,13 +9,17 @@ from snuglm.training import early_end
 RECIPE = Recipe(4, 32, steps=200, ends_early=6)
 
 
-def followed(losses, held_out=None, recipe=RECIPE):
+RIGHT = [0.01] * 100
+
+
+def followed(losses, held_out=lambda step: RIGHT, recipe=RECIPE):
     position, best = Position(), math.inf
     for position.step, loss in enumerate(losses, start=1):
         early_end.after_step(recipe, position, loss)
-        if score := (held_out or {}).get(position.step):
-            best, position.best_step = min((best, position.best_step), (score, position.step))
-            early_end.after_validation(recipe, position, score)
+        if early_end.wants_validation(recipe, position) or position.step % 20 == 0:
+            nats = held_out(position.step)
+            best, position.best_step = min((best, position.best_step), (sum(nats), position.step))
+            early_end.after_validation(recipe, position, nats)
     return early_end.last_step(recipe, position)
 
 
@@ -33,13 +37,17 @@ def test_it_ends_a_quarter_after_the_rows_are_learned(losses, last):
     assert followed(losses) == last
 
 
+def test_always_giving_the_common_answer_is_not_taken_for_learning():
+    by_frequency = [-math.log(0.98)] * 98 + [-math.log(0.02)] * 2
+    assert followed([sum(by_frequency) / 100] * 150, lambda step: by_frequency) == 200
+
+
 def test_a_level_stretch_is_sat_out_unless_the_rows_are_being_memorised():
-    level = {20: 3.0, 40: 3.1, 60: 3.2, 80: 3.1}
-    assert followed([3.0] * 80, level) == 200
-    assert followed([1.0] * 80, level) == 75
-    assert followed([1.0] * 80, {20: 3.0, 40: 3.1, 60: 2.9, 80: 3.0}) == 200
+    assert followed([3.0] * 150, lambda step: [3.0]) == 200
+    assert followed([1.0] * 150, lambda step: [3.0]) == 75
+    assert followed([0.01] * 150, lambda step: [3.0 - step / 100]) == 200
 
 
 def test_other_runs_take_every_step_and_store_nothing_new():
     assert followed([0.0] * 50, recipe=Recipe(4, 32, steps=200)) == 200
-    assert not {"recent_nats", "stale_validations", "cooling", "owes_validation"} & Position().encode().keys()
+    assert not {"recent_nats", "validated_at", "cooling", "owes_validation"} & Position().encode().keys()

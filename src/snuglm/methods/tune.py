@@ -186,9 +186,15 @@ class TuneSft(Sft):
         job, recipe = self.job, plan.recipe
         if recipe.adapter and recipe.optimizer == "adamw":
             recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
+            spread = f"{recipe.lora_spread:g}"
+            plan.reasons["lr"] = (
+                f"{spread} times as high for an adapter's second matrix, 1/{spread} for its first"
+            )
             if job.recipe.warmup_steps is None:
                 recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
-        has_length = job.epochs or job.recipe.steps or job.recipe.minutes
+        has_length = (
+            job.epochs or job.recipe.steps or job.recipe.minutes or job.recipe.decay_fraction is not None
+        )
         # The rows that an earlier run learned would hide the new ones.
         if data.val_is_held_out and not (has_length or job.extend or self._earlier_sides):
             recipe = replace(

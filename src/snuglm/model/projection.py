@@ -95,6 +95,7 @@ def project_backward(
     for (at, _, up, _), grad_down, part in zip(
         adapters, grad_downs, low.chunk(len(adapters), 1), strict=True
     ):
-        found[at * FIELDS + 2] = grad_down
+        # macOS 14 loses writes to a view that starts inside its tensor.
+        found[at * FIELDS + 2] = grad_down.clone() if grad_down.is_mps else grad_down
         found[at * FIELDS + 3] = summed_outer(grads[at], part * scale).to(up.dtype)
     return grad_x, found

@@ -83,7 +83,7 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
-    is_cut_short = (position.step < SHORT_RUN or is_falling) and not position.cooling
+    is_cut_short = is_falling or (position.step < SHORT_RUN and not position.cooling)
     if is_cut_short or (found.stopped is not None and found.stopped < FEW_ENDED):
         more = {
             "steps": max(position.step, 2 * SHORT_RUN if method.chats else 0),
@@ -95,6 +95,9 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if verdict.ignores_prompts:
         why = "Check that each reply belongs to its prompt, and that the prompt holds what it takes to answer"
         return Advice(why, method.command_line({"preview": True}))
+    if position.cooling and position.best_step == position.step and recipe.steps:
+        why = "It ended early, and more steps may still help"
+        return Advice(why, _again(method, steps=recipe.steps, **_NO_LENGTH))
     larger = next((name for below, name in LARGER_MODELS if record.spec.parameters < below), None)
     if larger is None or (train and sum(train) / len(train) < LEARNED_BY_HEART * found.loss_after):
         like = "like those that it gets wrong" if method.chats else "of the same kind"

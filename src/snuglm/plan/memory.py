@@ -213,6 +213,8 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
     )
     if spec.window:
         products += queries * len(spec.short_layers) // spec.layers
+    if recipe.adapter:
+        products += recipe.lora_rank * len(spec.block_matrices())
     if execution.compile:
         products += 2 * spec.width + spec.mlp
     saved = products * BYTES[execution.precision] + 4 * (2 * spec.width + 2 * spec.heads + spec.kv_heads)

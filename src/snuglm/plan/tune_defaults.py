@@ -8,6 +8,8 @@ from snuglm.config.spec import ModelSpec
 # A task is learned in about so many steps, however few its rows. Short rows teach less, and get more.
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
 MOST_EPOCHS = 10
+# With fewer such rows, a step is mostly the cost of reading the weights and starting the operators.
+SHORT_ROW, BATCH_OF_SHORT_ROWS = 100, 8
 PASSAGE_TOKENS = 512
 PROMPTS_PER_STEP = 4
 # For an adapter under AdamW, on conversations.
@@ -24,7 +26,8 @@ class Defaults(NamedTuple):
 def for_conversations(
     examples: int, mean_length: float, given_batch: int | None, spec: ModelSpec
 ) -> Defaults:
-    batch = given_batch or _batch_size(examples)
+    is_short = examples >= 100 and mean_length < SHORT_ROW
+    batch = given_batch or max(_batch_size(examples), BATCH_OF_SHORT_ROWS * is_short)
     steps = min(MOST_STEPS, max(FEWEST_STEPS, TOKENS_TO_LEARN / (batch * mean_length)))
     epochs = min(MOST_EPOCHS, max(1.0, round(steps * batch / examples, 1), 2.0 * (examples < 5000)))
     return Defaults(batch, epochs, _rate(8e-4, spec))

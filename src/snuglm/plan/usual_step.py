@@ -15,9 +15,8 @@ from snuglm.runtime.hardware import Hardware
 def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: Hardware) -> Plan:
     """The plan with the tokens a second of these batches, where rows may share tokens and few are targets."""
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
-    shared_cost = (
-        None if spec.foreign else policy.kernels(hardware, execution.precision, spec.vocab_size).shared_cost
-    )
+    kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
+    shared_cost = None if spec.foreign or recipe.dropout else kernels.shared_cost
     limits = PassLimits(execution.micro_batch, recipe.context, shared_cost=shared_cost)
     examples = [example for batch in batches for example in batch]
     computed = sum(computed_tokens(batch, limits) for batch in batches)
@@ -28,5 +27,5 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: H
         spec, replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
     )
     seconds *= plan.step_seconds / SpeedModel(hardware).step_seconds(spec, recipe, execution)
-    tokens = sum(len(example.tokens) - 1 for example in examples) / len(batches)
-    return replace(plan, step_seconds=seconds * recipe.batch_tokens / tokens)
+    mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)
+    return replace(plan, step_seconds=seconds * recipe.context / mean_length)

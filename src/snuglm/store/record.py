@@ -90,10 +90,10 @@ class Position:
     # With rounded frozen weights: the last step's validation loss on them, and on the original ones.
     rounded_val_loss: float | None = since_version(2, None)
     merged_val_loss: float | None = since_version(2, None)
-    # Of a run that may end early: each recent step's loss for an example, the validations in a row that
-    # showed only memorising, and the steps between which the rate falls to zero.
+    # Of a run that may end early: each recent step's loss for an example, the last validation's step,
+    # and the steps between which the rate falls to zero.
     recent_nats: list[float] | None = since_version(4, None)
-    stale_validations: int | None = since_version(4, None)
+    validated_at: int | None = since_version(4, None)
     cooling: list[int] | None = since_version(4, None)
     owes_validation: bool | None = since_version(4, None)  # This step's was interrupted.
 
@@ -101,5 +101,5 @@ class Position:
         values = dict(vars(self))
         if self.merged_val_loss is None:  # Earlier versions would not know the keys.
             del values["merged_val_loss"], values["rounded_val_loss"]
-        later = ("recent_nats", "stale_validations", "cooling", "owes_validation")
+        later = ("recent_nats", "validated_at", "cooling", "owes_validation")
         return {name: value for name, value in values.items() if value is not None or name not in later}

@@ -2,14 +2,19 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from snuglm.config.recipe import Recipe
 from snuglm.store.record import Position
 
-# Nats for a whole example. Drawn at random, six of seven replies would be right, and greedy ones nearly all.
+# Nats for a whole example. Drawn at random, six of seven replies would be right.
 LEARNED = 0.15
-# Once the rows are known so much better than held-out ones, it gets so many validations to improve on those.
-MEMORISED, PATIENCE = 0.6, 2
+# Below this, a reply is likelier than all others together, so it is the greedy one.
+SURE = math.log(2)
+# Once the rows are known so much better than held-out ones, it may go on for this share of the best step.
+MEMORISED, PATIENCE, LEAST_PATIENCE = 0.6, 0.5, 10
+# The recent steps hold about a tenth of the rows.
+WINDOWS_IN_AN_EPOCH = 10
 # The rate then falls to zero over this share of the steps taken.
 COOLING, SHORTEST_COOLING = 0.25, 8
 
@@ -27,25 +32,41 @@ def cooled(position: Position, step: int) -> float:
     return (last + 1 - step) / (last + 1 - first)
 
 
-def after_step(recipe: Recipe, position: Position, nats: float) -> str | None:
-    """Takes note of the last step's mean loss for an example. Returns the reason if the end has begun."""
-    if not recipe.ends_early or position.cooling or not math.isfinite(nats):
+def after_step(recipe: Recipe, position: Position, nats: float) -> None:
+    """Takes note of the last step's mean loss for an example."""
+    if recipe.ends_early and not position.cooling and math.isfinite(nats):
+        position.recent_nats = [*(position.recent_nats or ()), nats][-recipe.ends_early :]
+
+
+def wants_validation(recipe: Recipe, position: Position) -> bool:
+    """The training loss costs nothing, and says when the held-out rows are worth asking."""
+    is_due = position.step >= (position.validated_at or 0) + max(4, position.step // 6)
+    return is_due and _recent(recipe, position) < LEARNED
+
+
+def after_validation(recipe: Recipe, position: Position, nats: Sequence[float]) -> str | None:
+    """`nats` is the loss of each held-out example. Returns the reason if the end has begun."""
+    if not recipe.ends_early:
         return None
-    position.recent_nats = recent = [*(position.recent_nats or ()), nats][-recipe.ends_early :]
-    if len(recent) == recipe.ends_early and statistics.fmean(recent) < LEARNED and _cool(recipe, position):
-        return f"It was sure of the right replies to the last {len(recent) * recipe.batch_size:,} rows"
+    position.validated_at, recent, best = position.step, _recent(recipe, position), position.best_step or 0
+    # By the worst row, since a mean would pass a model that never gives a rare answer.
+    if recent < LEARNED and max(nats) < SURE and _cool(recipe, position):
+        return f"It gets all {len(nats):,} rows right that choose the checkpoint"
+    waited = position.step >= max(
+        WINDOWS_IN_AN_EPOCH * recipe.ends_early, best + max(LEAST_PATIENCE, PATIENCE * best)
+    )
+    if waited and recent < MEMORISED * statistics.fmean(nats) and _cool(recipe, position):
+        return "It knows the training rows, and no longer improves on held-out ones"
     return None
 
 
-def after_validation(recipe: Recipe, position: Position, nats: float) -> str | None:
-    """`nats` is the mean loss for a held-out example."""
-    if not (recipe.ends_early and position.recent_nats) or position.cooling:
-        return None
-    stale = position.best_step != position.step and statistics.fmean(position.recent_nats) < MEMORISED * nats
-    position.stale_validations = (position.stale_validations or 0) + 1 if stale else None
-    if position.stale_validations == PATIENCE and _cool(recipe, position):
-        return "It is learning the rows by heart, and no longer improves on held-out ones"
-    return None
+def _recent(recipe: Recipe, position: Position) -> float:
+    recent = position.recent_nats or ()
+    return (
+        statistics.fmean(recent)
+        if len(recent) == recipe.ends_early > 0 and not position.cooling
+        else math.inf
+    )
 
 
 def _cool(recipe: Recipe, position: Position) -> bool:

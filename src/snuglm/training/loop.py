@@ -135,7 +135,7 @@ class Loop:
         self.clock.recent.append(seconds)
         self.speeds.append(batch.tokens / seconds)
         position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
-        self._tell_end(early_end.after_step(recipe, position, loss * batch.divisor / recipe.batch_size))
+        early_end.after_step(recipe, position, loss * batch.divisor / recipe.batch_size)
         return {
             "step": step,
             "loss": loss,
@@ -217,7 +217,7 @@ class Loop:
                 position.best_step, position.best_loss = position.step, score.loss
             elif final and position.best_loss is not None:
                 self._prefer_best(position.best_loss, score.loss)
-            self._tell_end(early_end.after_validation(self.record.recipe, position, score.for_an_example))
+            self._tell_end(early_end.after_validation(self.record.recipe, position, score.each))
         return {"val_loss": score.loss, "val_bpb": score.bpb}
 
     def _prefer_best(self, best: float, last: float) -> None:

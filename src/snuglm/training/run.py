@@ -68,7 +68,7 @@ def run_training(
             if position.done and resolved.asked.name in ("auto", "tune") and resolved.hub_part == "run":
                 longer = resolved.extension(resolved.out) | {"out": method.run.unused_sibling()}
                 line = resolved.asked.line(dict.fromkeys(("hub", "publish", "resume", "until_step")) | longer)
-                method.report(Notice(f"To train its model for as long again, run:\n  {line}"))
+                method.report(Notice(f"To train its model for longer, run:\n  {line}"))
             return _result(method, state, hardware, None)
         try:
             return _train(method, state, hardware, group, clock, mirror)

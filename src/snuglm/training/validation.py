@@ -27,7 +27,7 @@ PASSES_BETWEEN_CHECKS = 4
 class ValidationLoss:
     loss: float
     bpb: float | None
-    for_an_example: float = 0.0
+    each: Sequence[float] = ()  # Each example's summed loss, where a run may end early.
 
 
 class Validator:
@@ -70,18 +70,21 @@ class Validator:
         targets = self.engine.objective.count(examples)
         if not targets:
             return None
-        execution, nats = self.engine.execution, 0.0
+        execution, nats, each = self.engine.execution, 0.0, list[float]()
         stride = (
             PASSES_BETWEEN_CHECKS * execution.micro_batch * execution.nproc * self.engine.objective.together
         )
         for start in range(0, len(examples), stride):
             if interrupted():
                 return None
-            nats += self.engine.loss(examples[start : start + stride])
+            some = examples[start : start + stride]
+            if self.engine.recipe.ends_early:
+                each += [-float(targets.sum()) for targets in self.engine.log_probs(some)]
+                nats = sum(each)
+            else:
+                nats += self.engine.loss(some)
         size = self._bytes(examples) if self.engine.objective.is_cross_entropy else 0
-        return ValidationLoss(
-            nats / targets, nats / math.log(2) / size if size else None, nats / len(examples)
-        )
+        return ValidationLoss(nats / targets, nats / math.log(2) / size if size else None, each)
 
     def score_on_original(self, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         """Where the frozen weights are quantized: the last score again, with the weights that an export has.

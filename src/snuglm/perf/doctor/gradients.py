@@ -18,9 +18,9 @@ from snuglm.engine.engine import Engine
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime.hardware import Hardware
 
-# Grouped heads, and one layer with a window that the longer examples exceed.
-SPEC = Shape(layers=2, width=128, heads=4, kv_heads=2, context=96, window_pattern="SL").resolve(256)
-LENGTHS, PROMPT_TOKENS, LOSS_ROWS = (97, 61, 38, 20), 5, 48
+# Grouped heads, and one layer with a window that the longer examples exceed. The longest attends in bands.
+SPEC = Shape(layers=2, width=128, heads=4, kv_heads=2, context=160, window_pattern="SL").resolve(256)
+LENGTHS, PROMPT_TOKENS, LOSS_ROWS = (161, 91, 38, 20), 5, 48
 FULL = Recipe(len(LENGTHS), SPEC.context, steps=1, optimizer="adamw")
 RECIPES = (FULL, dataclasses.replace(FULL, lora_rank=8))
 

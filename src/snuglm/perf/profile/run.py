@@ -46,7 +46,11 @@ def run_profile(job: ProfileJob, report: Reporter = silent) -> Profile:
         check_trace_path(job.trace, job.overwrite)
     with synthetic_run(job.workload, report) as run:
         engine, device, only = run.engine, run.engine.device, PHASES.get(job.phase)
-        engine.lanes = 1  # Side by side, forward and backward overlap, and the profiler sees neither.
+        if engine.lanes > 1:  # Forward and backward would overlap, and the profiler would see neither.
+            report(
+                Notice("Training runs passes side by side. Here they run in turn, which is a little slower.")
+            )
+            engine.lanes = 1
         plain: list[float] = []
         watched: list[Watched] = []
         # In turns, so that a machine that changes its pace slows both alike.
