@@ -35,8 +35,8 @@ PAGE_FAULT_RATE = 1e9
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC = 12
-# Of the time that passes take when every operator is divided among the cores.
-TIME_IN_LANES = 0.87
+# Of the time that the same passes take in turn, when every operator is divided among the cores.
+TIME_IN_LANES = 0.8
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class SpeedModel:
     targets: float = 1.0  # For each token that is computed.
 
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
-        count = execution.accumulation(recipe.batch_size)
+        abreast = lanes(spec, recipe, execution, self.hardware)
+        count = execution.accumulation(recipe.batch_size) * abreast
         operators = count * (spec.layers + execution.recompute_layers / 3) * OPERATORS_PER_BLOCK
         launches = (
             operators * nominal_rates(self.hardware).operator_seconds * (0.3 if execution.compile else 1)
@@ -63,7 +64,7 @@ class SpeedModel:
             exchange = (gathered if execution.shard else stored_bytes(spec, recipe)[0]) / BUS_BANDWIDTH / 2
         copying, waiting = self.streaming_seconds(spec, recipe, execution)
         if self.hardware.is_cpu:  # The cores that compute also copy, but need not wait for the disk.
-            share = TIME_IN_LANES if lanes(spec, recipe, execution, self.hardware) > 1 else 1
+            share = TIME_IN_LANES if abreast > 1 else 1
             return math.hypot((work + launches + exchange) * share * self.passes + copying, waiting)
         # A GPU works while the host launches and fetches.
         return math.hypot(work * self.passes, launches, max(copying, waiting)) + exchange
@@ -83,7 +84,7 @@ class SpeedModel:
     def work_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """The passes' arithmetic and memory traffic, as counted."""
         rates, product = nominal_rates(self.hardware), BYTES[execution.precision]
-        count = execution.accumulation(recipe.batch_size)
+        count = execution.accumulation(recipe.batch_size) * lanes(spec, recipe, execution, self.hardware)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         blocks = spec.layers + execution.recompute_layers / 3
         share = 2 / 3 if recipe.adapter else 1

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snuglm.data.batches import Example
-from snuglm.engine.microbatch import PassLimits, computed_tokens
+from snuglm.engine.microbatch import PassLimits, computed_tokens, split_among_lanes
 from snuglm.plan.fitting import Plan
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
+
+
+def _work(batch: Sequence[Example], limits: PassLimits, lanes: int) -> int:
+    """In tokens. A step waits for its fullest lane."""
+    shares = split_among_lanes(batch, limits, lanes) if lanes > 1 else []
+    fullest = max((sum(part.tokens.numel() for part in share) for share in shares), default=0)
+    return lanes * fullest or computed_tokens(batch, limits)
 
 
 def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: Hardware) -> Plan:
@@ -19,7 +26,8 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: H
     shared_cost = None if spec.foreign or recipe.dropout else kernels.shared_cost
     limits = PassLimits(execution.micro_batch, recipe.context, shared_cost=shared_cost)
     examples = [example for batch in batches for example in batch]
-    computed = sum(computed_tokens(batch, limits) for batch in batches)
+    lanes = policy.lanes(spec, recipe, execution, hardware)
+    computed = sum(_work(batch, limits, lanes) for batch in batches)
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     usual = SpeedModel(hardware, targets=sum(example.targets for example in examples) / computed)

@@ -1,5 +1,7 @@
 """What to do on which device: pure functions of `Hardware`, so that absent GPUs can be tested."""
 
+import math
+
 from snuglm.config.execution import BYTES, CPU_PIECE, FROZEN_BYTES, GPU_PIECE, Execution, Kernels
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
@@ -226,6 +228,6 @@ def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool, fr
     return (0.75 if accumulates else 0.15 if frozen else 0.35) if keeps_freed else 0.05
 
 
-def seconds_to_repay_compiling(hardware: Hardware) -> int:
-    """A cold compile takes about a minute, and is taken to gain a tenth on a CPU and a third on a GPU."""
-    return 900 if hardware.is_cpu else 240
+def seconds_to_repay_compiling(hardware: Hardware) -> float:
+    """A cold compile takes about a minute, and is taken to gain a third on a GPU. A CPU gains nothing."""
+    return math.inf if hardware.is_cpu else 240
