@@ -24,7 +24,7 @@ demo: $(RUNTIME)
 # Downloads 270 MB.
 demo-tune: $(RUNTIME)
 	$(BIN)/python examples/tasks.py orders runs/orders.csv
-	$(BIN)/snug tune HuggingFaceTB/SmolLM2-135M-Instruct runs/orders.csv --minutes 4 --out runs/demo-tune
+	$(BIN)/snug tune HuggingFaceTB/SmolLM2-135M-Instruct runs/orders.csv --out runs/demo-tune
 
 # All that `demo` and `device-report` need, for a machine that is about to lose its network.
 install: $(WITH_PYTEST)

@@ -82,7 +82,7 @@ def test_phase_narrows_the_operators(plain):
     forward, update = (
         {op["name"]: op for op in profile("--phase", p, "--top", 999)["ops"]} for p in ("fwd", "opt")
     )
-    assert forward["aten::_scaled_dot_product_flash_attention_for_cpu"]["calls"] == 3
+    assert forward["aten::_scaled_dot_product_flash_attention_for_cpu"]["calls"] == 3 * 2  # Bands.
     assert not any("backward" in name for name in forward)
     assert "aten::mm" not in update
     assert sum(op["share"] for op in update.values()) == pytest.approx(1)

@@ -156,7 +156,7 @@ class Engine:
             total += loss.detach()
         return total
 
-    def _update(self, step: int, rate: float, norm: Tensor | None, lanes: int) -> Tensor:
+    def _update(self, step: int, rate: float, norm: Tensor | None = None, lanes: int = 0) -> Tensor:
         if norm is None:
             for parameter in self.parameters.values():
                 if parameter.grad is None:  # Such as an expert that no token chose.

@@ -73,7 +73,8 @@ def predict(
         gradients += trained // shards
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
     accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
-    slack = policy.allocator_slack(hardware, keeps_freed, accumulates, bool(recipe.adapter))
+    lanes = policy.lanes(spec, recipe, execution, hardware)
+    slack = policy.allocator_slack(hardware, keeps_freed, accumulates, bool(recipe.adapter), lanes)
     workspace += slack * (gradients + activations + workspace)
     runtime = policy.process_bytes(spec, hardware, execution.precision, execution.compile, execution.nproc)
     return Memory(

@@ -26,7 +26,7 @@ from snuglm.runtime import policy
 # Of a time budget, what validation, saving and the ending take.
 OVERHEAD = 0.04
 # A run shorter than this is not kept waiting for a measurement that only predicts its speed.
-SECONDS_WORTH_MEASURING = 5
+SECONDS_WORTH_MEASURING = 0.3
 
 Rates = Callable[[Recipe, int], dict[str, Any]]
 

@@ -83,7 +83,7 @@ def prepare_environment() -> None:
     # Huge pages make fresh tensors several times cheaper to fault in.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # oneDNN keeps 1,024 bf16 kernels of about 1 MB each, and every new length of a pass makes two dozen.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "96")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
     # Without it, some AMD GPUs silently get the quadratic attention kernel.
     os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")

@@ -142,8 +142,10 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
 
 
 def kernel_memory(hardware: Hardware, precision: str) -> int:
-    """The code that oneDNN generates for a CPU's half-precision products."""
-    return 40 * MIB if hardware.is_cpu and precision != "fp32" else 0
+    """The code that oneDNN generates for a CPU's products, of which a second thread asks for more."""
+    if not hardware.is_cpu or (precision == "fp32" and not hardware.slow_blas):
+        return 0
+    return (60 if hardware.threads > 1 else 45) * MIB
 
 
 def piece_elements(hardware: Hardware) -> int:
@@ -220,10 +222,14 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     return count if ready and alone and worth and roomy else 1
 
 
-def allocator_slack(hardware: Hardware, keeps_freed: bool, accumulates: bool, frozen: bool = False) -> float:
+def allocator_slack(
+    hardware: Hardware, keeps_freed: bool, accumulates: bool, frozen: bool = False, lanes: int = 1
+) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
     if not hardware.is_cpu:
         return 0.12
+    if lanes > 1:  # They take and free in no fixed order.
+        return 0.2 if frozen else 0.5
     # Accumulated gradients outlive the activations around them, and leave more holes.
     return (0.75 if accumulates else 0.15 if frozen else 0.35) if keeps_freed else 0.05
 
