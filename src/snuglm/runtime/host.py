@@ -22,6 +22,7 @@ CGROUP_FILES = (
         ("total_inactive_file", "total_active_file"),
     ),
 )
+MOST_LANES = 4  # More would queue for the interpreter.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
@@ -78,12 +79,21 @@ def cpp_compiler() -> str | None:
     )
 
 
+def _likely_threads() -> int:
+    """PyTorch's, before it is imported."""
+    asked, physical = os.environ.get("OMP_NUM_THREADS", ""), psutil.cpu_count(logical=False) or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
+    return max(1, int(asked)) if asked.isdecimal() else min(physical, allowed)
+
+
 def prepare_environment() -> None:
     """Defaults that PyTorch reads once, so they must be set before it first allocates or attends."""
     # Huge pages make fresh tensors several times cheaper to fault in.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # oneDNN keeps 1,024 bf16 kernels of about 1 MB each, and every new length of a pass makes two dozen.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    # oneDNN keeps 1,024 bf16 kernels of about 1 MB each, and every new length of a pass makes three dozen.
+    # With too few for all lanes it would make them again in every block, at a third of the speed.
+    cores = _likely_threads()
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(48 * (cores if cores <= MOST_LANES else 1)))
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
     # Without it, some AMD GPUs silently get the quadratic attention kernel.
     os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")

@@ -8,6 +8,7 @@ from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import MOST_LANES
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
@@ -142,10 +143,10 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
 
 
 def kernel_memory(hardware: Hardware, precision: str) -> int:
-    """The code that oneDNN generates for a CPU's products, of which a second thread asks for more."""
+    """The code that oneDNN generates for a CPU's products, of which more is kept for each lane."""
     if not hardware.is_cpu or (precision == "fp32" and not hardware.slow_blas):
         return 0
-    return (60 if hardware.threads > 1 else 45) * MIB
+    return (20 + 25 * most_lanes(hardware)) * MIB
 
 
 def piece_elements(hardware: Hardware) -> int:
@@ -195,18 +196,13 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
     weights = spec.parameters * (FROZEN_BYTES[recipe.frozen_dtype] if recipe.adapter else 16)
     allocated = weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
     saves_memory = execution.memory_limit or execution.recompute_layers or execution.in_backward
-    # How a wrapped family's temporaries fragment has not been measured.
-    plenty = (
-        0
-        if saves_memory or execution.offload != "none" or spec.foreign
-        else hardware.total_memory / 4 / execution.nproc
-    )
+    plenty = 0 if saves_memory or execution.offload != "none" else hardware.total_memory / 4 / execution.nproc
     return execution.memory_limit is None and allocated <= max(300 * MIB, plenty)
 
 
 def most_lanes(hardware: Hardware) -> int:
-    """A lane takes one core. More than four would queue for the interpreter."""
-    return hardware.threads if hardware.is_cpu and hardware.threads <= 4 else 1
+    """A lane takes one core."""
+    return hardware.threads if hardware.is_cpu and hardware.threads <= MOST_LANES else 1
 
 
 def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
