@@ -19,9 +19,7 @@ def ordinary_losses(loaded: LoadedModel) -> tuple[list[float], int]:
     examples = [
         Example(np.array([tokenizer.start_id, *tokenizer.encode(each)][:context])) for each in passages
     ]
-    halves = (
-        examples[: len(examples) // 2],
-        examples[len(examples) // 2 :],
-    )  # Each is the smallest usual pass.
+    middle = len(examples) // 2  # All in one pass would take more memory than is planned for.
+    halves = examples[:middle], examples[middle:]
     losses = [loss for half in halves for loss in each_loss(loaded, half, max(each.targets for each in half))]
     return losses, sum(example.targets for example in examples)

@@ -56,7 +56,7 @@ def load_stored(
         hold_frozen(network, frozen, dtype, offload, device, report)
     materialise(network, device)
     one_token = None
-    # Its layout suits one row at a time, and halves the speed of many on some processors.
+    # Its layout suits one row at a time, and has gaps that keep the products of many from oneDNN.
     if (
         use == "decoding"
         and hardware.is_cpu

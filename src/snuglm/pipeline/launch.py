@@ -16,6 +16,7 @@ from typing import Any
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.settings import given_values
 from snuglm.core import events
+from snuglm.core.cores import usable_cores
 from snuglm.core.errors import OutOfMemory, SnugError, Stopped, revived
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
@@ -92,7 +93,7 @@ def launch(
 def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
     environment = child_environment()
     if nproc > 1:
-        threads = int(os.environ.get("OMP_NUM_THREADS") or 0) or _cores()
+        threads = int(os.environ.get("OMP_NUM_THREADS") or 0) or usable_cores()
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(nproc)}
         environment |= {"SNUG_RENDEZVOUS": _file_url(scratch / "meeting"), "LOCAL_WORLD_SIZE": str(nproc)}
         environment["OMP_NUM_THREADS"] = str(max(1, threads // nproc))
@@ -115,10 +116,6 @@ def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
 def _file_url(path: Path) -> str:
     """PyTorch undoes a URL's escapes only on Windows."""
     return path.as_uri() if sys.platform == "win32" else f"file://{path}"
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _listen(worker: _Worker, messages: "queue.Queue[tuple[_Worker, dict[str, Any] | None]]") -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from snuglm.core.cores import usable_cores
 from snuglm.core.units import GIB, MIB
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -82,8 +83,7 @@ def cpp_compiler() -> str | None:
 def _likely_threads() -> int:
     """PyTorch's, before it is imported."""
     asked, physical = os.environ.get("OMP_NUM_THREADS", ""), psutil.cpu_count(logical=False) or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else physical
-    return max(1, int(asked)) if asked.isdecimal() else min(physical, allowed)
+    return max(1, int(asked)) if asked.isdecimal() else min(physical, usable_cores())
 
 
 def prepare_environment() -> None:
@@ -91,7 +91,7 @@ def prepare_environment() -> None:
     # Huge pages make fresh tensors several times cheaper to fault in.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # oneDNN keeps 1,024 bf16 kernels of about 1 MB each, and every new length of a pass makes three dozen.
-    # With too few for all lanes it would make them again in every block, at a third of the speed.
+    # With too few for all lanes it would make them again in every block.
     cores = _likely_threads()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(48 * (cores if cores <= MOST_LANES else 1)))
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")

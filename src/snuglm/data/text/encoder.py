@@ -1,7 +1,6 @@
 """Encodes text in bulk on all cores: with tiktoken where that gives the same ids, since it is faster."""
 
 import json
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import tiktoken
 
+from snuglm.core.cores import usable_cores
 from snuglm.data.read.splitting import Document
 from snuglm.data.tokenizer.bpe import SPLIT_PATTERN, pre_tokenizer
 from snuglm.data.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
@@ -41,7 +41,7 @@ class Encoder:
 
     def stream(self, documents: Iterable[Document]) -> Iterator[tuple[list[Document], np.ndarray]]:
         """Batches and their ids, in order, with only a few in memory. Both libraries release the GIL."""
-        workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = usable_cores()
         pending: deque[tuple[list[Document], Future[np.ndarray]]] = deque()
         with ThreadPoolExecutor(workers) as pool:
             for batch in _batches(documents):
