@@ -113,7 +113,7 @@ def peer_model(options: argparse.Namespace, library: str) -> object:
 
 
 def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
-    model = peer_model(options, library).to(options.device).train()
+    model = peer_model(options, library).to(options.device).train(library == "unsloth")  # Without dropout.
     import torch
     import torch.nn.functional as F
     from torch.nn.utils.rnn import pad_sequence

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from snuglm.infer.model import Model
     from snuglm.pipeline.auto import AutoResult
     from snuglm.pipeline.export import Exported
-    from snuglm.pipeline.tune import TuneResult
+    from snuglm.pipeline.tune_result import TuneResult
 
 Place = str | PathLike[str]
 Places = Place | Sequence[Place]

@@ -13,27 +13,28 @@ RIGHT = [0.01] * 100
 
 
 def followed(losses, held_out=lambda step: RIGHT, recipe=RECIPE):
-    position, best = Position(), math.inf
+    position = Position()
     for position.step, loss in enumerate(losses, start=1):
         early_end.after_step(recipe, position, loss)
         if early_end.wants_validation(recipe, position) or position.step % 20 == 0:
             nats = held_out(position.step)
-            best, position.best_step = min((best, position.best_step), (sum(nats), position.step))
-            early_end.after_validation(recipe, position, nats)
+            early_end.after_validation(recipe, position, nats, sum(nats))
+            if sum(nats) < (position.best_loss or math.inf):
+                position.best_loss, position.best_step = sum(nats), position.step
     return early_end.last_step(recipe, position)
 
 
 @pytest.mark.parametrize(
     ("losses", "last"),
     [
-        ([5.0] * 34 + [0.01] * 20, 50),
-        ([0.01] * 6, 14),
+        ([5.0] * 34 + [0.01] * 20, 46),
+        ([0.01] * 6, 12),
         ([0.01, 0.01, 0.01, 0.01, 2.0] * 30, 200),  # A fifth of the batches still has a mistake.
         ([5.0] * 180 + [0.01] * 10, 200),
         ([math.nan] * 50, 200),
     ],
 )
-def test_it_ends_a_quarter_after_the_rows_are_learned(losses, last):
+def test_it_ends_soon_after_the_rows_are_learned(losses, last):
     assert followed(losses) == last
 
 
@@ -45,7 +46,13 @@ def test_always_giving_the_common_answer_is_not_taken_for_learning():
 def test_a_level_stretch_is_sat_out_unless_the_rows_are_being_memorised():
     assert followed([3.0] * 150, lambda step: [3.0]) == 200
     assert followed([1.0] * 150, lambda step: [3.0]) == 75
-    assert followed([0.01] * 150, lambda step: [3.0 - step / 100]) == 200
+    assert followed([1.0] * 150, lambda step: [3.0 - step / 100]) == 200
+
+
+def test_once_the_rows_are_learned_it_waits_only_for_a_held_out_loss_that_falls_fast():
+    losses = [3.0] * 70 + [0.01] * 80
+    assert followed(losses, lambda step: [3.0 - step / 100]) == 92
+    assert followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))]) > 130
 
 
 def test_other_runs_take_every_step_and_store_nothing_new():

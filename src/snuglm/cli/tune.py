@@ -10,7 +10,7 @@ from snuglm.data.chat.preview import Preview
 from snuglm.methods.tune import TuneJob
 
 if TYPE_CHECKING:
-    from snuglm.pipeline.tune import TuneResult
+    from snuglm.pipeline.tune_result import TuneResult
 
 Settings = TuneJob
 

@@ -33,6 +33,7 @@ from snuglm.runtime.device import activate
 from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import tune_allocator
+from snuglm.runtime.lanes import in_lanes
 from snuglm.store.checkpoint import STATE, Checkpoint
 from snuglm.weights.stored import StoredModel
 
@@ -196,11 +197,19 @@ class Engine:
         ends = np.cumsum([example.targets for example in examples])
         starts = {id(example): end - example.targets for example, end in zip(examples, ends, strict=True)}
         whole = torch.zeros(int(ends[-1]))
-        for part in split_batch(examples, self._limits, self.group, self.device):
-            found = self.model(part.log_probs, temperature).cpu()
-            for example in filter(lambda each: each.targets, part.examples):
-                whole[starts[id(example)] :][: example.targets] = found[: example.targets]
-                found = found[example.targets :]
+
+        @torch.no_grad()
+        def score(parts: Sequence[MicroBatch]) -> None:
+            for part in parts:
+                found = self.model(part.log_probs, temperature).cpu()
+                for example in filter(lambda each: each.targets, part.examples):
+                    whole[starts[id(example)] :][: example.targets] = found[: example.targets]
+                    found = found[example.targets :]
+
+        if lanes := self._in_lanes(examples):
+            in_lanes(len(lanes), score, lanes)
+        else:
+            score(split_batch(examples, self._limits, self.group, self.device))
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]
         return np.split(self.group.sum(whole).numpy(), ends[:-1])

@@ -10,9 +10,14 @@ from snuglm.core.events import Progress, Reporter
 from snuglm.data.batches import Example
 from snuglm.data.chat.renderer import chat_tokenizer, stop_ids
 from snuglm.evals.questions import Question
-from snuglm.evals.text import batch_tokens_for, each_loss, summed_loss
+from snuglm.evals.text import batch_tokens_for, each_loss
 from snuglm.infer.completions import complete_all
 from snuglm.infer.loading import LoadedModel
+from snuglm.infer.request import Request
+from snuglm.infer.sampler import Sampler
+
+# Under so many nats a reply is well likelier than all others together. It is the greedy one, undecoded.
+SURE = 0.5
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,12 @@ def answer(
     if asked:
         batches = _batches(loaded, [] if pairs else examples)
     nats: list[float] = []
+    sure: set[int] = set()
     for batch in batches:
         report(Progress(f"{task}: loss", len(nats) / len(batches)))
-        nats.append(summed_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))
+        losses = each_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1)
+        sure.update(id(example) for example, loss in zip(batch, losses, strict=True) if loss < SURE)
+        nats.append(sum(losses))
     pair_nats = _pair_losses(loaded, pairs, f"{task}: loss", report)
     nats += [chosen for chosen, _ in pair_nats]
     report(Progress(f"{task}: loss", 1))
@@ -54,10 +62,27 @@ def answer(
         nats = [sum(nats)]
         ends = {*loaded.stored.stop_ids, *stop_ids(chat_tokenizer(loaded.stored.tokenizer))}
         greedy = Sampling(temperature=0, max_tokens=max_tokens, repetition_penalty=1.0)
+        for at, prompt in list(asked.items()):
+            if id(last := questions[at].examples[-1]) in sure:
+                request = _replayed(last, Request(prompt, Sampler(greedy), ends, loaded.stored.tokenizer))
+                if request.done:
+                    replies[at], stopped[at] = request.text, request.stopped
+                    del asked[at]
         completions = complete_all(loaded, list(asked.values()), greedy, ends, report, f"{task}: replies")
         for at, completion in zip(asked, completions, strict=True):
             replies[at], stopped[at] = completion.text, completion.stopped
     return Answers(nats, sum(example.targets for example in examples), replies, stopped, pair_nats)
+
+
+def _replayed(example: Example, request: Request) -> Request:
+    """With the example's reply as its own, as far as that follows the same prompt and counts in the loss."""
+    start = len(request.prompt)
+    if example.trained is not None and example.tokens[:start].tolist() == request.prompt:
+        for token, is_target in zip(example.tokens[start:].tolist(), example.trained[start:], strict=True):
+            if request.done or not is_target:
+                break
+            request.take(token, len(example.tokens))
+    return request
 
 
 def _pair_losses(

@@ -3,10 +3,13 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from snuglm.evals.answers import Answers
 from snuglm.evals.metrics import BUILT_IN, Metric, metrics_named, suitable_metric
 from snuglm.evals.questions import Question
+
+if TYPE_CHECKING:
+    from snuglm.evals.answers import Answers
 
 SHARES = (*BUILT_IN, "preferred", "likelier")
 
@@ -36,7 +39,7 @@ class Scores:
 class Scored:
     """The lists run over the questions that have a reply."""
 
-    answers: Answers
+    answers: "Answers"
     questions: list[Question]
     replies: list[str]
     stopped: list[bool]
@@ -58,7 +61,7 @@ def metrics_for(names: Sequence[str], questions: Sequence[Question]) -> list[Met
     return metrics_named(names) or [suitable_metric(expected)]
 
 
-def scored(questions: Sequence[Question], answers: Answers, metrics: Sequence[Metric]) -> Scored:
+def scored(questions: Sequence[Question], answers: "Answers", metrics: Sequence[Metric]) -> Scored:
     rows = zip(questions, answers.replies, answers.stopped, strict=True)
     answered = [(question, reply, stopped) for question, reply, stopped in rows if reply is not None]
     by_row = {

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from snuglm.config.model_jobs import Loading
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged, from_plain, read_versioned, sha256_of_json, write_versioned
@@ -13,7 +15,8 @@ from snuglm.evals.answers import Answers, answer
 from snuglm.evals.ordinary import ordinary_losses
 from snuglm.evals.questions import Question
 from snuglm.infer.loading import load_stored
-from snuglm.runtime.device import release_cache
+from snuglm.runtime.detect import detect
+from snuglm.runtime.device import activate, release_cache
 from snuglm.runtime.host import release_freed_memory
 from snuglm.weights.stored import StoredModel
 
@@ -48,16 +51,21 @@ def trial(
     if (kept := _kept(path, report)) and kept.key == key:
         return kept
     started = time.monotonic()
+    _release(activate(detect(loading.device)))
     loaded = load_stored(stored, loading, report, "both")
     answers, ordinary = answer(loaded, questions, max_tokens, task, report), ordinary_losses(loaded)
     device = loaded.device
     del loaded
-    gc.collect()  # A wrapped model refers to itself, and would stay beside the one that is trained.
-    release_cache(device)
-    release_freed_memory()
+    _release(device)
     found = Trial(key, answers, *ordinary, time.monotonic() - started)
     write_versioned(path, KIND, VERSION, found)
     return found
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()  # An engine or a wrapped model refers to itself, and would stay beside the next.
+    release_cache(device)
+    release_freed_memory()
 
 
 def _kept(path: Path, report: Reporter) -> Trial | None:

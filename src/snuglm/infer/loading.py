@@ -56,14 +56,9 @@ def load_stored(
         hold_frozen(network, frozen, dtype, offload, device, report)
     materialise(network, device)
     one_token = None
-    # Its layout suits one row at a time, and has gaps that keep the products of many from oneDNN.
-    if (
-        use == "decoding"
-        and hardware.is_cpu
-        and dtype == "fp32"
-        and type(network) is Transformer
-        and not held
-    ):
+    # Its layout has gaps that keep the products of many tokens from oneDNN.
+    decodes = use == "decoding" or (use == "both" and not hardware.slow_blas)
+    if decodes and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)
     resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware)
     for name, parameter in network.named_parameters():

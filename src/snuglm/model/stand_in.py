@@ -85,8 +85,9 @@ class StandIn(Tensor):
         """x @ self, or `flipped`, x @ self.T."""
         flat = x.reshape(-1, x.shape[-1]).to(self.product_dtype)
         out = _Product.apply(flat, self.frozen, self.transposed != flipped)
-        out = out.view(*x.shape[:-1], out.shape[-1])
-        return out if bias is None else out + bias.to(out.dtype)
+        if bias is not None:
+            out += bias.to(out.dtype)
+        return out.view(*x.shape[:-1], out.shape[-1])
 
 
 @functools.cache

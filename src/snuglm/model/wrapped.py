@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 import transformers
+import transformers.activations
 import transformers.integrations.hub_kernels
 import transformers.masking_utils
 from torch import Tensor, nn
@@ -27,6 +28,8 @@ from snuglm.model.wrapped_caches import State, WrappedCache, WrappedCaches
 
 # The names under which the families take and return what they remember. The first is the newest.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Eight operators each, for a function that PyTorch has in one.
+SPELLED_OUT_GELUS = (transformers.activations.NewGELUActivation, transformers.activations.FastGELUActivation)
 
 
 def parse_config(text: str) -> Any:
@@ -51,6 +54,9 @@ def transformers_model(config_text: str) -> Any:
             attn_implementation="sdpa" if kind._supports_sdpa else "eager",
             experts_implementation="eager",
         )
+    for name, module in list(model.named_modules()):
+        if isinstance(module, SPELLED_OUT_GELUS):
+            model.set_submodule(name, nn.GELU("tanh"))
     # The head goes last, so that a tied matrix is known by the embedding's name.
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     for name, child in list(model.named_children()):
@@ -309,8 +315,9 @@ class Wrapped(CausalLM):
 
 
 def _add_adapter(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    low = F.linear(inputs[0].to(output.dtype), module.lora_a.to(output.dtype))
-    return torch.add(output, F.linear(low, module.lora_b.to(output.dtype)), alpha=module.lora_scale)
+    down, up = module.lora_a.to(output.dtype), module.lora_b.to(output.dtype)
+    low = F.linear(inputs[0].reshape(-1, down.shape[1]).to(output.dtype), down)
+    return torch.addmm(output.reshape(-1, len(up)), low, up.T, alpha=module.lora_scale).view(output.shape)
 
 
 class _Experts(Tensor):

@@ -35,7 +35,10 @@ class Exported:
 def export(job: ExportJob, report: Reporter = silent) -> Exported:
     if job.kind == "gguf":
         _check_gguf(job)
-    stored = open_model(job.model, report)
+    return export_opened(open_model(job.model, report), job, report)
+
+
+def export_opened(stored: StoredModel, job: ExportJob, report: Reporter) -> Exported:
     dtype = job.dtype or stored.dtype
     if run := stored.run:
         position = RunFolder(stored.folder).position()

@@ -10,8 +10,10 @@ from snuglm.config.jobs import AutoJob, TrainingJob
 from snuglm.config.rules import check_together
 from snuglm.core.errors import OutOfMemory, UserError
 from snuglm.core.events import Notice, Reporter
+from snuglm.core.files import from_plain
 from snuglm.methods import METHODS, by_command
 from snuglm.pipeline.launch import launch, process_count, under_torchrun
+from snuglm.pipeline.tune_result import TuneResult
 from snuglm.store.record import RunRecord
 from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
@@ -52,6 +54,8 @@ def train(job: TrainingJob, resolved: ResolvedJob, report: Reporter) -> Any:
 
                 return run_training(type(method), job, resolved, report)
             result = launch(resolved.command, job, resolved.processes, report, resolved)
+            if "verdict" in result:
+                return from_plain(TuneResult, result)
             return replace(TrainResult(**result), path=resolved.out)
         except OutOfMemory:
             if not ((resolved.supervised or method.steps_down) and repeatable and method.run.exists):

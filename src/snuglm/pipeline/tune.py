@@ -2,14 +2,11 @@
 
 import contextlib
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from snuglm.config.model_jobs import ExportJob
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged
-from snuglm.data.chat.holdout import SPLIT, write_sides
 from snuglm.data.chat.pairs import are_pairs
 from snuglm.data.chat.passages import text_kind
 from snuglm.data.chat.preview import Preview
@@ -21,42 +18,17 @@ from snuglm.pipeline.launch import under_torchrun
 from snuglm.pipeline.remedies import with_remedies
 from snuglm.pipeline.report import write_report
 from snuglm.pipeline.train import train
+from snuglm.pipeline.tune_result import TuneResult
 from snuglm.store.hub import check_publish, publish
 from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
 from snuglm.training.mirror import Mirror
-from snuglm.training.result import TrainResult
-
-if TYPE_CHECKING:
-    from snuglm.evals.scores import Scores
-    from snuglm.pipeline.tune_advice import Advice
-    from snuglm.pipeline.tune_outcome import OrdinaryText
 
 BY_FLAG: dict[str, type[TuneSft]] = {"sft": TuneSft, "text": TuneText, "dpo": Dpo, "grpo": Grpo}
 WHY = {
     "text": "The data is plain text, so the model learns to continue it.",
     "dpo": "The rows are pairs, so the model learns to prefer the chosen replies. See --method.",
 }
-# A larger model is exported in the type of its base, where fp32 would double its files.
-MOST_PARAMETERS_IN_FP32 = 1e9
-
-
-@dataclass(frozen=True)
-class TuneResult(TrainResult):
-    """A paused run has no scores yet."""
-
-    method: str = "sft"
-    before: "Scores | None" = None
-    after: "Scores | None" = None
-    verdict: str | None = None
-    because: str | None = None
-    ordinary_text: "OrdinaryText | None" = None
-    advice: "list[Advice]" = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    rollouts: dict[str, int] | None = None
-    export: Path | None = None
-    report: Path | None = None
-    published: str | None = None
 
 
 def tune(job: TuneJob, resolved: ResolvedJob, report: Reporter) -> TuneResult | Preview:
@@ -77,11 +49,15 @@ def _tune(job: TuneJob, run: RunFolder, resolved: ResolvedJob, report: Reporter)
     if leads:
         _check_inputs(job, name, run, report)
     with run.locked(".tune-lock") if leads else contextlib.nullcontext():
-        result = TuneResult(**vars(train(job, resolved, report)), method=name)
+        result = replace(TuneResult(**vars(train(job, resolved, report))), method=name)
         if not leads or result.signal:
             return result
-        if result.status == "done":
-            result = _finish(method, result)
+        if result.status == "done" and not result.export:  # The worker has not done it.
+            from snuglm.pipeline.tune_outcome import finish
+
+            result = finish(method, result)
+        if result.export and job.publish:
+            result = replace(result, published=publish(result.export, job.publish, report))
         return replace(result, report=write_report([run.folder], run.folder / "report.html", report).path)
 
 
@@ -121,16 +97,3 @@ def _check_inputs(job: TuneJob, name: str, run: RunFolder, report: Reporter) -> 
         check_publish(job.publish, report)
     if name in WHY and not job.method and not run.exists:
         report(Notice(WHY[name]))
-
-
-def _finish(method: TuneSft, result: TuneResult) -> TuneResult:
-    from snuglm.pipeline.export import export
-    from snuglm.pipeline.tune_outcome import judge_run
-
-    run, report, record = method.run, method.report, method.run.record()
-    write_sides(run.folder / SPLIT, method.split(record).sides)
-    outcome = judge_run(method)
-    dtype: Any = method.stored_dtype if record.spec.parameters > MOST_PARAMETERS_IN_FP32 else None
-    folder = export(ExportJob(str(run.folder), run.folder / "export", dtype=dtype), report).path
-    published = publish(folder, method.job.publish, report) if method.job.publish else None
-    return replace(result, **vars(outcome), export=folder, published=published)

@@ -1,27 +1,26 @@
-"""Judging a finished tuning run: the scores before and after, the verdict, and the replies side by side."""
+"""The end of a tuning run: its scores before and after, the verdict, the replies shown, and the export."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from snuglm.config.model_jobs import ExportJob
+from snuglm.data.chat.holdout import SPLIT, write_sides
 from snuglm.evals.data import write_replies
 from snuglm.evals.ordinary import TOLERATED_RISE
 from snuglm.evals.scores import Scored, Scores, scored
 from snuglm.evals.verdict import Verdict, judge_loss
 from snuglm.methods.tune import TuneSft
+from snuglm.pipeline.export import export_opened
 from snuglm.pipeline.tune_advice import Advice, Findings, advise
+from snuglm.pipeline.tune_result import OrdinaryText, TuneResult
 from snuglm.store.record import WORSE
+from snuglm.training.result import TrainResult
 from snuglm.weights.locate import open_run_model
+from snuglm.weights.stored import StoredModel
 
 MOST_SHOWN, MOST_CHARACTERS = 200, 2000
-
-
-@dataclass(frozen=True)
-class OrdinaryText:
-    before: float  # The loss.
-    after: float
-    worse: bool
-
-    def __str__(self) -> str:
-        return f"{'worse' if self.worse else 'much as it was'}: loss {self.before:.2f}, then {self.after:.2f}"
+# A larger model is exported in the type of its base, where fp32 would double its files.
+MOST_PARAMETERS_IN_FP32 = 1e9
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,24 @@ class Outcome:
     worse: bool
 
 
-def judge_run(method: TuneSft) -> Outcome:
+def finish(method: TuneSft, result: TrainResult) -> TuneResult:
+    run, record = method.run, method.run.record()
+    write_sides(run.folder / SPLIT, method.split(record).sides)
+    tuned = open_run_model(run.folder, method.report)
+    outcome = _judged(method, tuned)
+    dtype: Any = method.stored_dtype if record.spec.parameters > MOST_PARAMETERS_IN_FP32 else None
+    folder = export_opened(
+        tuned, ExportJob(tuned.name, run.folder / "export", dtype=dtype), method.report
+    ).path
+    return replace(TuneResult(**vars(result)), **vars(outcome), export=folder)
+
+
+def _judged(method: TuneSft, tuned: StoredModel) -> Outcome:
     """Also writes RUN/scores/replies.jsonl, and what the report shows."""
     run, record, questions = method.run, method.run.record(), method.questions
     assert method.base is not None
     first = method.trial(record, method.base, "before")
-    last = method.trial(record, open_run_model(run.folder, method.report), "after")
+    last = method.trial(record, tuned, "after")
     metrics, split = method.metrics(), method.split(record)
     before, after = scored(questions, first.answers, metrics), scored(questions, last.answers, metrics)
     judged = method.judge(record, before, after, [split.judged[question.number] for question in questions])

@@ -1,40 +1,67 @@
 """A process started by `launch`: it reads its order from standard input and answers in JSON lines."""
 
+import contextlib
 import json
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.config.settings import build
-from snuglm.core.errors import SnugError, described, first_line
+from snuglm.core.errors import SnugError, Stopped, described, first_line
 from snuglm.core.events import Event, Reporter
 from snuglm.core.files import from_plain, to_plain
 from snuglm.runtime.host import prepare_environment
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.runtime.parent import follow_parent
 from snuglm.training.job import ResolvedJob
-from snuglm.training.stopping import leave_interrupts_to_parent
+from snuglm.training.result import TrainResult
+from snuglm.training.stopping import leave_interrupts_to_parent, stop_on_signals
 
 
-def _carry_out(order: dict[str, Any], report: Reporter) -> object:
+def _results(order: dict[str, Any], report: Reporter) -> Iterator[object]:
+    """Each replaces the one before."""
     if order["command"] == "bench":
         from snuglm.perf.bench.run import run_benchmark
 
-        return run_benchmark(build(BenchJob, order["job"]), report)
-    if order["command"] == "profile":
+        yield run_benchmark(build(BenchJob, order["job"]), report)
+    elif order["command"] == "profile":
         from snuglm.perf.profile.run import run_profile
 
-        return run_profile(build(ProfileJob, order["job"]), report)
+        yield run_profile(build(ProfileJob, order["job"]), report)
+    else:
+        yield from _trained(order, report)
+
+
+def _trained(order: dict[str, Any], report: Reporter) -> Iterator[TrainResult]:
+    """`tune` ends here too where it can, which spares the parent from loading PyTorch.
+
+    If that fails the parent does it, in fresh memory, and says what is wrong.
+    """
     from snuglm.methods import by_command
+    from snuglm.methods.tune import TuneSft
     from snuglm.training.run import run_training
 
-    method, resolved = by_command()[order["command"]], from_plain(ResolvedJob, order["resolved"])
-    return run_training(method, build(method.Settings, order["job"]), resolved, report)
+    kind, resolved = by_command()[order["command"]], from_plain(ResolvedJob, order["resolved"])
+    job: Any = build(kind.Settings, order["job"])
+    if not issubclass(kind, TuneSft) or resolved.processes > 1 or job.execution.memory_limit:
+        yield run_training(kind, job, resolved, report)
+        return
+    from snuglm.pipeline.tune_outcome import finish
+    from snuglm.pipeline.tune_result import TuneResult
+
+    method = kind(job, resolved, report)
+    method.check()  # It loads the rewards now, so the verdict is by those that training began with.
+    yield (result := run_training(kind, job, resolved, report))
+    if result.status == "done" and not result.signal:
+        with contextlib.suppress(Exception, Stopped):
+            stop_on_signals()
+            yield from_plain(TuneResult, to_plain(finish(method, result)))
 
 
 def main() -> None:
@@ -55,7 +82,8 @@ def main() -> None:
         say(event=type(event).__name__, **vars(event))
 
     try:
-        say(result=_carry_out(order, report))
+        for result in _results(order, report):
+            say(result=result)
         status = 0
     except Exception as error:
         traceback.print_exc()

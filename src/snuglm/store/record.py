@@ -90,8 +90,8 @@ class Position:
     # With rounded frozen weights: the last step's validation loss on them, and on the original ones.
     rounded_val_loss: float | None = since_version(2, None)
     merged_val_loss: float | None = since_version(2, None)
-    # Of a run that may end early: each recent step's loss for an example, the last validation's step,
-    # and the steps between which the rate falls to zero.
+    # Of a run that may end early: each recent step's loss for an example, the last validation with the rows
+    # learned, and the steps between which the rate falls to zero.
     recent_nats: list[float] | None = since_version(4, None)
     validated_at: int | None = since_version(4, None)
     cooling: list[int] | None = since_version(4, None)

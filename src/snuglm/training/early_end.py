@@ -13,10 +13,13 @@ LEARNED = 0.15
 SURE = math.log(2)
 # Once the rows are known so much better than held-out ones, it may go on for this share of the best step.
 MEMORISED, PATIENCE, LEAST_PATIENCE = 0.6, 0.5, 10
+# Once they are learned, only a fall of the held-out loss to this share of its best is worth waiting for.
+FALLING = 0.8
 # The recent steps hold about a tenth of the rows.
 WINDOWS_IN_AN_EPOCH = 10
-# The rate then falls to zero over this share of the steps taken.
-COOLING, SHORTEST_COOLING = 0.25, 8
+# The rate then falls to zero over this share of the steps taken, and at least so many.
+# Learned rows leave less noise to settle.
+COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
 
 
 def last_step(recipe: Recipe, position: Position) -> int | None:
@@ -40,22 +43,28 @@ def after_step(recipe: Recipe, position: Position, nats: float) -> None:
 
 def wants_validation(recipe: Recipe, position: Position) -> bool:
     """The training loss costs nothing, and says when the held-out rows are worth asking."""
-    is_due = position.step >= (position.validated_at or 0) + max(4, position.step // 6)
+    is_due = position.step >= (position.validated_at or 0) + max(4, position.step // 8)
     return is_due and _recent(recipe, position) < LEARNED
 
 
-def after_validation(recipe: Recipe, position: Position, nats: Sequence[float]) -> str | None:
-    """`nats` is the loss of each held-out example. Returns the reason if the end has begun."""
+def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], loss: float) -> str | None:
+    """Before the best is updated. `nats` is each held-out example's loss. Gives the reason for any end."""
     if not recipe.ends_early:
         return None
-    position.validated_at, recent, best = position.step, _recent(recipe, position), position.best_step or 0
-    # By the worst row, since a mean would pass a model that never gives a rare answer.
-    if recent < LEARNED and max(nats) < SURE and _cool(recipe, position):
-        return f"It gets all {len(nats):,} rows right that choose the checkpoint"
-    waited = position.step >= max(
-        WINDOWS_IN_AN_EPOCH * recipe.ends_early, best + max(LEAST_PATIENCE, PATIENCE * best)
+    step, recent, best_loss = position.step, _recent(recipe, position), position.best_loss or math.inf
+    best = step if loss < best_loss else position.best_step or 0
+    waited = step >= best + max(LEAST_PATIENCE, PATIENCE * best)
+    cooling = COOLING_IF_LEARNED if recent < LEARNED else COOLING
+    if recent < LEARNED:
+        waited |= position.validated_at is not None and loss > FALLING * best_loss
+        position.validated_at = step
+        # By the worst row, since a mean would pass a model that never gives a rare answer.
+        if max(nats) < SURE and _cool(recipe, position, *cooling):
+            return f"It gets all {len(nats):,} rows right that choose the checkpoint"
+    memorised = step >= WINDOWS_IN_AN_EPOCH * recipe.ends_early and recent < MEMORISED * statistics.fmean(
+        nats
     )
-    if waited and recent < MEMORISED * statistics.fmean(nats) and _cool(recipe, position):
+    if waited and memorised and _cool(recipe, position, *cooling):
         return "It knows the training rows, and no longer improves on held-out ones"
     return None
 
@@ -69,8 +78,8 @@ def _recent(recipe: Recipe, position: Position) -> float:
     )
 
 
-def _cool(recipe: Recipe, position: Position) -> bool:
-    last = position.step + max(SHORTEST_COOLING, round(COOLING * position.step))
+def _cool(recipe: Recipe, position: Position, share: float, fewest: int) -> bool:
+    last = position.step + max(fewest, round(share * position.step))
     if last < (recipe.steps or 0):
         position.cooling = [position.step, last]
     return bool(position.cooling)

@@ -20,7 +20,7 @@ class TrainResult:
     peak_memory_bytes: int
     predicted_tokens_per_second: float | None
     predicted_memory_bytes: int
-    execution: dict[str, object]
+    execution: dict[str, Any]
     signal: int | None = None  # The one that paused the run.
     worse: bool = field(default=False, kw_only=True)  # Whether it ended worse than it began.
     summary: dict[str, Any] | None = field(default=None, kw_only=True)  # What became of the data's rows.

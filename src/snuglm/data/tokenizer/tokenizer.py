@@ -159,7 +159,17 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character. Special tokens add nothing."""
-        return self._bytes[token] if 0 <= token < len(self._bytes) else b""
+        text = self.backend.id_to_token(token) if 0 <= token < 2**32 else None
+        if text is None or text in self.special_ids:
+            return b""
+        if token in self._added and not (self._byte_level and self.backend.model.token_to_id(text) == token):
+            return text.encode()
+        if self._byte_level:
+            known = all(char in _BYTE_OF_CHAR for char in text)
+            return bytes(map(_BYTE_OF_CHAR.__getitem__, text)) if known else text.encode()
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", text):  # SentencePiece's spelling of one byte.
+            return bytes.fromhex(text[3:5])
+        return text.replace("▁", " ").encode()
 
     @cached_property
     def vocab_size(self) -> int:
@@ -205,22 +215,9 @@ class Tokenizer:
         return {token.content for token in self._added.values() if token.special}
 
     @cached_property
-    def _bytes(self) -> list[bytes]:
-        byte_level = '"ByteLevel"' in json.dumps([self.spec["decoder"], self.spec["pre_tokenizer"]])
-        table = [b""] * self.vocab_size
-        for text, token in self.backend.get_vocab().items():
-            if text in self.special_ids:
-                continue
-            if token in self._added and not (byte_level and self.backend.model.token_to_id(text) == token):
-                table[token] = text.encode()
-            elif byte_level:
-                known = all(char in _BYTE_OF_CHAR for char in text)
-                table[token] = bytes(map(_BYTE_OF_CHAR.__getitem__, text)) if known else text.encode()
-            elif re.fullmatch(r"<0x[0-9A-F]{2}>", text):  # SentencePiece's spelling of one byte.
-                table[token] = bytes.fromhex(text[3:5])
-            else:
-                table[token] = text.replace("▁", " ").encode()
-        return table
+    def _byte_level(self) -> bool:
+        parts = (self.backend.decoder, self.backend.pre_tokenizer)
+        return any(b'"ByteLevel"' in part.__getstate__() for part in parts if part is not None)
 
 
 def _build(definition: str) -> tokenizers.Tokenizer:
