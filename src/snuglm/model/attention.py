@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -103,8 +103,10 @@ def attend_fused(
 ) -> Tensor:
     if not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
         keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
-    if _suits_bands(queries, keys) and not torch.compiler.is_compiling():
-        return _InBands.apply(queries, keys, values, mask if mask is None else additive(mask))
+    gains = queries.dtype != torch.float32 or queries.shape[2] >= 2 * NARROWEST_BAND
+    if gains and suits_parts(queries, keys.shape[2]):
+        mask = mask if mask is None else additive(mask)
+        return attend_in_parts(queries, keys, values, [Part(queries.shape[2], keys.shape[2], mask)])
     grouped = queries.shape[1] != keys.shape[1]
     mask = mask.to(queries.dtype) if mask is not None and mask.is_floating_point() else mask
     return F.scaled_dot_product_attention(
@@ -112,9 +114,10 @@ def attend_fused(
     )
 
 
-def _suits_bands(queries: Tensor, keys: Tensor) -> bool:
-    gains = queries.dtype in (torch.bfloat16, torch.float16) or queries.shape[2] >= 2 * NARROWEST_BAND
-    return queries.is_cpu and gains and queries.dtype != torch.float64 and keys.shape[2] <= MOST_WIDENED_KEYS
+def suits_parts(queries: Tensor, most_keys: int) -> bool:
+    """Whether `attend_in_parts` can be used."""
+    on_cpu = queries.is_cpu and not torch.compiler.is_compiling()
+    return on_cpu and queries.dtype != torch.float64 and most_keys <= MOST_WIDENED_KEYS
 
 
 def mask_dtype(queries: Tensor) -> torch.dtype:
@@ -134,34 +137,52 @@ def _causal() -> Tensor:
         return torch.full((MOST_WIDENED_KEYS, MOST_WIDENED_KEYS), -torch.inf, device="cpu").triu_(1)
 
 
-def _bands(count: int, seen: int, mask: Tensor | None) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Some queries, the keys that they can see, and their mask. The last come first, and see all."""
-    bands = min(MOST_BANDS, count // NARROWEST_BAND)
-    if bands < 2:
-        yield slice(None), slice(None), mask
-        return
-    size = -(-count // bands // 16) * 16
-    for start in reversed(range(0, count, size)):
-        rows = slice(start, min(count, start + size))
-        reach = slice(seen - count + rows.stop)
-        yield rows, reach, (_causal() if mask is None else mask)[..., rows, reach]
+class Part(NamedTuple):
+    """So many queries and keys, following those of the part before. Its queries are its last keys."""
+
+    queries: int
+    keys: int
+    mask: Tensor | None  # Added to the scores, and showing no later key. Without one it is causal.
+
+
+Band = tuple[slice, slice, Tensor | None]  # Some queries, the keys that they can see, and their mask.
+
+
+def _bands(parts: Sequence[Part]) -> Iterator[Band]:
+    """Of each part the last come first, and see all its keys."""
+    query = key = 0
+    for count, seen, mask in parts:
+        bands = max(1, min(MOST_BANDS, count // NARROWEST_BAND))
+        size = max(1, -(-count // bands // 16)) * 16
+        whole = _causal() if mask is None and bands > 1 else mask
+        for start in reversed(range(0, count, size)):
+            stop = min(count, start + size)
+            reach = seen - count + stop
+            own = None if whole is None else whole[..., start:stop, :reach]
+            yield slice(query + start, query + stop), slice(key, key + reach), own
+        query, key = query + count, key + seen
+
+
+def attend_in_parts(queries: Tensor, keys: Tensor, values: Tensor, parts: Sequence[Part]) -> Tensor:
+    """On a CPU. The parts' results are written side by side, so backward keeps them once."""
+    return _InBands.apply(queries, keys, values, list(_bands(parts)))
 
 
 class _InBands(Function):
-    """A CPU's fused kernel in fp32, keeping half precision for backward. No mask shows a later key."""
+    """A CPU's fused kernel in fp32, keeping half precision for backward."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, bands: list[Band]) -> Tensor:
         q, k, v = (part.float() for part in (queries, keys, values))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        mixed, log_sums = torch.empty_like(queries), []
-        for rows, reach, seen in _bands(q.shape[2], k.shape[2], mask):
+        mixed, log_sums, ctx.bands = torch.empty_like(queries), [], bands
+        for rows, reach, seen in bands:
             band, sums = kernel(
                 q[:, :, rows], k[:, :, reach], v[:, :, reach], 0.0, seen is None, attn_mask=seen
             )
             mixed[:, :, rows] = band
             log_sums.append(sums)
-        ctx.save_for_backward(queries, keys, values, mixed, mask, *log_sums)
+        ctx.save_for_backward(queries, keys, values, mixed, *log_sums)
         return mixed
 
     @staticmethod
@@ -169,15 +190,16 @@ class _InBands(Function):
         saved = ctx.saved_tensors
         wide, q, k, v, mixed = (part.float() for part in (grad, *saved[:4]))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        grad_q, totals = torch.empty_like(saved[0]), list[Tensor]()
-        for (rows, reach, seen), sums in zip(
-            _bands(q.shape[2], k.shape[2], saved[4]), saved[5:], strict=True
-        ):
+        grad_q, totals, reached = torch.empty_like(saved[0]), [torch.empty_like(k), torch.empty_like(v)], 0
+        for (rows, reach, seen), sums in zip(ctx.bands, saved[4:], strict=True):
             band = (wide[:, :, rows], q[:, :, rows], k[:, :, reach], v[:, :, reach], mixed[:, :, rows], sums)
             grad_q[:, :, rows], *more = kernel(*band, 0.0, seen is None, attn_mask=seen)
-            for total, each in zip(totals, more, strict=False):
-                total[:, :, reach].add_(each)
-            totals = totals or more
+            if more[0].shape == k.shape and not reached:
+                totals = more
+            else:
+                for total, each in zip(totals, more, strict=True):
+                    (Tensor.add_ if reach.stop <= reached else Tensor.copy_)(total[:, :, reach], each)
+            reached = max(reached, reach.stop)
         return grad_q, *(each.to(grad.dtype) for each in totals), None
 
 
@@ -220,6 +242,8 @@ def attend_packed(
         learns = q.requires_grad or k.requires_grad or v.requires_grad
         mixed = efficient(q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, learns)[0]
         return mixed.transpose(1, 2)
+    if not window and suits_parts(queries, longest):
+        return attend_in_parts(queries, keys, values, [Part(each, each, None) for each in packing.lengths])
     examples = zip(*(part.split(packing.lengths, dim=2) for part in (queries, keys, values)), strict=True)
     outputs = [attend(q, k, v, window, kernels).transpose(1, 2) for q, k, v in examples]
     return torch.cat(outputs, dim=1).transpose(1, 2)

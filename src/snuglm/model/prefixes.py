@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 from snuglm.config.execution import Kernels
-from snuglm.model.attention import Packing, additive, attend, attend_fused, attend_packed, mask_dtype
+from snuglm.model.attention import (
+    MOST_WIDENED_KEYS,
+    Packing,
+    Part,
+    additive,
+    attend,
+    attend_fused,
+    attend_in_parts,
+    attend_packed,
+    mask_dtype,
+    suits_parts,
+)
 
 # Short branches attend in one call, behind a mask, until they have so many queries.
 BAND_QUERIES = 128
@@ -67,6 +78,11 @@ class Prefixes:
         if window not in self._masks:
             self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
         reach = [len(band.keys) for band in self._bands]
+        if suits_parts(q, max(reach)):
+            masked = zip(self._bands, self._masks[window], strict=True)
+            return attend_in_parts(
+                q, k, v, [Part(band.queries, len(band.keys), mask) for band, mask in masked]
+            )
         queries = q.split([band.queries for band in self._bands], dim=2)
         outputs = [
             attend(q, k, v, window, kernels) if mask is None else attend_fused(q, k, v, mask, kernels)
@@ -78,7 +94,8 @@ class Prefixes:
 
     def _mask(self, band: _Band, window: int, dtype: torch.dtype) -> Tensor | None:
         """To be added to the scores, since every block would keep a copy of its own of a boolean one."""
-        if len(band.branches) == 1 and band.queries == len(band.keys):
+        alone = len(band.branches) == 1 and band.queries == len(band.keys)
+        if alone and not 0 < window < band.queries <= MOST_WIDENED_KEYS:
             return None
         on_path = np.stack([np.isin(band.keys, branch.path) for branch in band.branches])
         keys = self._positions[band.keys]

@@ -14,11 +14,13 @@ import transformers
 import transformers.activations
 import transformers.integrations.hub_kernels
 import transformers.masking_utils
+import transformers.pytorch_utils
 from torch import Tensor, nn
 
 from snuglm.config.adapter import Adapter
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
+from snuglm.model import lean
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.projection import Weights
@@ -28,6 +30,7 @@ from snuglm.model.wrapped_caches import State, WrappedCache, WrappedCaches
 
 # The names under which the families take and return what they remember. The first is the newest.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+PLAIN_LINEARS = (nn.Linear, transformers.pytorch_utils.Conv1D)
 # Eight operators each, for a function that PyTorch has in one.
 SPELLED_OUT_GELUS = (transformers.activations.NewGELUActivation, transformers.activations.FastGELUActivation)
 
@@ -162,7 +165,11 @@ class Wrapped(CausalLM):
     def add_adapter(self, adapter: Adapter) -> None:
         super().add_adapter(adapter)
         for name in adapter.adapted(self.spec.matrices()):
-            self.get_submodule(name).register_forward_hook(_add_adapter)
+            module = self.get_submodule(name)
+            if type(module) in PLAIN_LINEARS:
+                module.forward = functools.partial(_adapted_linear, module)
+            else:
+                module.register_forward_hook(_add_adapter)
 
     def make_buffers(self, device: torch.device) -> None:
         names = [name for name, _ in self.named_buffers(remove_duplicate=False)]
@@ -312,6 +319,13 @@ class Wrapped(CausalLM):
             if self.dtype != torch.float32 and device.type != "meta":
                 undo.enter_context(torch.autocast(device.type, self.dtype, cache_enabled=False))
             yield
+
+
+def _adapted_linear(module: Any, x: Tensor) -> Tensor:
+    weight = module.weight
+    weights = Weights(weight.frozen, module.bias, module.lora_a, module.lora_b, module.lora_scale)
+    out = lean.linear(x.reshape(-1, x.shape[-1]).to(weight.product_dtype), weights)
+    return out.view(*x.shape[:-1], out.shape[-1])
 
 
 def _add_adapter(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
