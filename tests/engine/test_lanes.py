@@ -55,6 +55,8 @@ def test_losses_and_weights_are_those_of_one_lane(settings, lanes):
     for name, wanted in state(one).items():
         assert (state(several)[name] - wanted).norm() <= 2e-3 * wanted.norm(), name
     assert several.loss(batches[0]) == pytest.approx(one.loss(batches[0]), rel=1e-4)
+    for ours, theirs in zip(several.log_probs(batches[1]), one.log_probs(batches[1]), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-2)
 
 
 def test_no_bit_depends_on_which_lane_is_ahead():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snuglm.config.execution import Kernels
-from snuglm.model.attention import attend
+from snuglm.model.attention import Packing, attend, attend_packed
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -26,3 +26,20 @@ def test_outputs_and_gradients_are_the_formulas(seed):
     ours, theirs = ([out, *torch.autograd.grad((out * weights).sum(), parts)] for out in (found, wanted))
     for own, right in zip(ours, theirs, strict=True):
         assert (own - right).norm() < tolerance * right.norm()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_packed_examples_attend_as_they_do_alone_and_their_result_is_kept_once(seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    lengths = [draw.choice((1, 9, 64, 130, 257)) for _ in range(4)]
+    parts = [torch.randn(1, sum(lengths), heads, 8).transpose(1, 2).requires_grad_() for heads in (4, 2, 2)]
+    alone = zip(*(part.double().split(lengths, dim=2) for part in parts), strict=True)
+    wanted = torch.cat(
+        [F.scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in alone], dim=2
+    )
+    found, weights = attend_packed(*parts, Packing(lengths, None), 0, Kernels()), torch.randn_like(wanted)
+    assert found.transpose(1, 2).is_contiguous()
+    assert found.data_ptr() in [each.data_ptr() for each in found.grad_fn.saved_tensors]
+    ours, theirs = ([out, *torch.autograd.grad((out * weights).sum(), parts)] for out in (found, wanted))
+    for own, right in zip(ours, theirs, strict=True):
+        assert (own - right).norm() < 1e-5 * right.norm()

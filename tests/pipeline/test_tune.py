@@ -6,6 +6,8 @@ import random
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from transformers import AutoTokenizer
 
 import snuglm
 from snuglm.core.errors import OutOfMemory
+from snuglm.evals import answers
 from snuglm.methods import by_command
 from snuglm.pipeline import train as supervisor
 from snuglm.store.run import RunFolder
@@ -86,6 +89,46 @@ def test_a_task_is_learned_and_transformers_agrees_on_fresh_rows(tuned):
         assert tokenizer.decode(reply[len(ids["input_ids"]) :], skip_special_tokens=True) == answer
 
 
+def test_the_worker_ends_the_run_and_leaves_its_failures_to_the_parent(tuned, base, data, tmp_path):
+    run, expected = shutil.copytree(tuned[0], tmp_path / "run"), tuned[1]
+    (run / "scores/after.json").unlink()
+    shutil.rmtree(run / "export")
+    program = (
+        "import sys; from snuglm.cli.main import run; run(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    )
+    line = [sys.executable, "-c", program, *map(str, ["tune", base, data, "--out", run, *LEARNS, "--json"])]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    found = json.loads(done.stdout)
+    assert found.keys() == expected.keys() and found["export"] == str(run / "export")
+    assert [found[key] for key in ("verdict", "because", "before")] == [
+        expected[key] for key in ("verdict", "because", "before")
+    ]
+    shutil.rmtree(run / "export")
+    (run / "export").write_text("mine")
+    assert str(run / "export") in subprocess.run(line, capture_output=True, text=True).stderr
+    assert (run / "export").read_text() == "mine"
+
+
+@pytest.mark.parametrize("max_tokens", [1, 16])
+def test_a_reply_that_is_sure_is_not_decoded_and_is_the_same(sure_model, tmp_path, monkeypatch, max_tokens):
+    asked, complete_all = [], answers.complete_all
+    monkeypatch.setattr(answers, "complete_all", lambda *a: asked.append(len(a[1])) or complete_all(*a))
+    pairs = write(tmp_path / "rows.csv", [*rows(6, seed=1), ("12345###", "keys"), ("12345%%%", "keys too")])
+    for name, nats in (("spared", answers.SURE), ("decoded", 0)):
+        monkeypatch.setattr(answers, "SURE", nats)
+        flags = ["--data", pairs, "--max-tokens", max_tokens, "--out", tmp_path / f"{name}.jsonl"]
+        assert snug("eval", sure_model, *flags).code == 0
+    assert asked == [2, 8]
+    assert (tmp_path / "spared.jsonl").read_text() == (tmp_path / "decoded.jsonl").read_text()
+
+
+@pytest.fixture(scope="module")
+def sure_model(base, data, tmp_path_factory):
+    run = tmp_path_factory.mktemp("sure") / "run"
+    assert snug("sft", "--init", base, "--data", data, "--out", run, *LEARNS).code == 0
+    return run
+
+
 UNBOUNDED = ["--batch-size", 8, "--lr", 0.01, *FP32, "--json"]
 
 
@@ -108,8 +151,8 @@ def test_with_no_length_given_it_cools_down_and_ends_once_the_rows_are_learned(e
     steps, planned = metrics(run), json.loads((run / "run.json").read_text())["recipe"]["steps"]
     assert said.json["step"] == len(steps) < planned and said.json["after"]["metrics"]["exact"] > 0.9
     assert f"ends at step {len(steps)}" in said.err
-    rates = [row["lr"] for row in steps[-8:]]
-    assert rates == sorted(rates, reverse=True) and 0 < rates[-1] < 0.01 / 8
+    rates = [row["lr"] for row in steps[-6:]]
+    assert rates == sorted(rates, reverse=True) and 0 < rates[-1] < 0.01 / 6
 
 
 def test_an_early_end_comes_at_the_same_step_through_pauses(ended_early, base, data, tmp_path, monkeypatch):

@@ -225,7 +225,7 @@ class TuneSft(Sft):
                 recipe = replace(recipe, lr=usual.lr)
             elif self.feedback_defaults:  # Feedback moves a model far faster than examples do.
                 recipe = replace(recipe, lr=float(f"{usual.lr / 30:.2g}"))
-        planner = replace(planner, recipe=recipe, measuring_seconds=1.0)
+        planner = replace(planner, recipe=recipe)
         plan = planner.tuning(
             traits, sizes.examples, sizes.longest, epochs, job.adapter, tokens, job.full, sizes.recipe
         )

@@ -76,7 +76,9 @@ def predict(
     lanes = policy.lanes(spec, recipe, execution, hardware)
     slack = policy.allocator_slack(hardware, keeps_freed, accumulates, bool(recipe.adapter), lanes)
     workspace += slack * (gradients + activations + workspace)
-    runtime = policy.process_bytes(spec, hardware, execution.precision, execution.compile, execution.nproc)
+    runtime = policy.process_bytes(
+        spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
+    )
     return Memory(
         weights=weights,
         gradients=int(gradients),

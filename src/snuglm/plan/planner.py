@@ -19,8 +19,9 @@ from snuglm.optim.schedule import pieces
 from snuglm.plan import batching, pretraining, sizing
 from snuglm.plan.advice import execution_reasons, shortfall, without_memory_flags
 from snuglm.plan.fitting import SAVERS, Fitter, Machine, Plan
+from snuglm.plan.measuring import measure
 from snuglm.plan.sizing import BaseTraits
-from snuglm.plan.speed import SpeedModel, measure
+from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 
 # Of a time budget, what validation, saving and the ending take.

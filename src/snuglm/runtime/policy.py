@@ -130,11 +130,16 @@ def fixed_memory(hardware: Hardware, compiled: bool, processes: int, foreign: bo
 
 
 def process_bytes(
-    spec: ModelSpec, hardware: Hardware, precision: str, compiled: bool = False, processes: int = 1
+    spec: ModelSpec,
+    hardware: Hardware,
+    precision: str,
+    compiled: bool = False,
+    processes: int = 1,
+    lanes: int = 1,
 ) -> int:
     """All that a process holds for this model besides tensors."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
-    return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernel_memory(hardware, precision)
+    return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernel_memory(hardware, precision, lanes)
 
 
 def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
@@ -142,10 +147,12 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
     return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
 
 
-def kernel_memory(hardware: Hardware, precision: str) -> int:
-    """The code that oneDNN generates for a CPU's products, of which more is kept for each lane."""
-    if not hardware.is_cpu or (precision == "fp32" and not hardware.slow_blas):
+def kernel_memory(hardware: Hardware, precision: str, lanes: int) -> int:
+    """What a CPU's products keep: BLAS its buffers for each lane, and oneDNN the code that it generates."""
+    if not hardware.is_cpu:
         return 0
+    if precision == "fp32" and not hardware.slow_blas:
+        return 16 * MIB * lanes if lanes > 1 else 0
     return (20 + 25 * most_lanes(hardware)) * MIB
 
 

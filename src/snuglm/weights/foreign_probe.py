@@ -1,8 +1,10 @@
-"""One pass through a model of transformers with no weights, to count its work and what a block keeps."""
+"""Passes through a model of transformers with no weights, to count and time what a block does and keeps."""
 
+import contextlib
 import dataclasses
 import math
 import statistics
+import time
 import weakref
 from collections import Counter
 from typing import Any
@@ -20,6 +22,8 @@ from snuglm.weights.foreign_trial import CPU, weightless
 # No model has such a size, so a tensor that is this long twice over holds attention's scores.
 # Families that work in chunks pad to 64 or 256 tokens.
 TOKENS, TOKENS_IF_CHUNKED = 62, 250
+# Hybrids repeat their kinds of block about every four.
+FEWEST_BLOCKS_TIMED, MOST_BLOCKS_TIMED = 4, 12
 
 
 class _Absent(FrozenWeight):
@@ -101,10 +105,7 @@ def _counted(spec: ModelSpec, precision: str) -> Foreign:
                 counter.peak - live["tokens"],
             )
         )
-        # Cut from the graph, so that the next block finds this one's activations gone.
-        return tree_map_only(
-            Tensor, lambda each: each.detach().requires_grad_(each.requires_grad).clone(), output
-        )
+        return _cut(output)
 
     for block in model.blocks:
         block.register_forward_pre_hook(enter)
@@ -120,3 +121,40 @@ def _counted(spec: ModelSpec, precision: str) -> Foreign:
         saved_per_pair=max(pairs) // tokens**2,
         temporary_per_token=max(temporary) // tokens,
     )
+
+
+def _cut(output: Any) -> Any:
+    """From the graph, so that the next block finds this one's activations gone."""
+    return tree_map_only(
+        Tensor, lambda each: each.detach().requires_grad_(each.requires_grad).clone(), output
+    )
+
+
+class _Enough(Exception):
+    pass
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def block_seconds(spec: ModelSpec, precision: str, tokens: int, seconds: float) -> float:
+    """Forward and backward through an average block on this CPU, without the weights' products."""
+    model = weightless(
+        spec, lambda shape, name: _Absent(shape, Counter()), Adapter(rank=1, alpha=1), precision
+    )
+    times: list[float] = []
+
+    def leave(block: object, inputs: object, output: Any) -> Any:
+        stream = tree_leaves(output)[0]
+        stream.backward(torch.ones_like(stream), retain_graph=True)  # Blocks may share a part of it.
+        times[-1] += time.perf_counter()
+        if len(times) > MOST_BLOCKS_TIMED or (len(times) > FEWEST_BLOCKS_TIMED and sum(times[1:]) > seconds):
+            raise _Enough
+        return _cut(output)
+
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda *_: times.append(-time.perf_counter()))
+        block.register_forward_hook(leave)
+    with contextlib.suppress(_Enough):
+        while True:
+            model.run(torch.zeros(1, tokens, dtype=torch.long))
+    return statistics.fmean(times[1:])

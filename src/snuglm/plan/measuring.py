@@ -1,0 +1,188 @@
+"""Correcting the counted speed by timing a small model of like shape."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import round_up
+from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import SyntheticBatches
+from snuglm.engine.engine import Engine
+from snuglm.plan.memory import predict
+from snuglm.plan.speed import SpeedModel
+from snuglm.runtime.ceiling import matmul_rates
+from snuglm.runtime.device import DTYPES, release_cache, synchronise
+from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import release_freed_memory
+from snuglm.runtime.policy import keeps_freed_memory
+from snuglm.runtime.rates import nominal_rates
+
+# A GPU's stand-in grows until its step takes this many times as long as launching it does.
+WORK_PER_LAUNCH = 4
+# The side of the products that a CPU's rate is timed on, and the most of any phase that products can be.
+TIMED_SIDE, EMULATED_SIDE, MOST_IN_PRODUCTS = 768, 128, 0.9
+SECONDS_BETWEEN_PRODUCTS = 0.2
+
+
+def measure(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
+) -> SpeedModel:
+    """Run real steps of a small stand-in for about so many seconds."""
+    memory = min(hardware.memory, execution.memory_limit or hardware.memory)
+    widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
+    longest, context = recipe.context, min(recipe.context, most_tokens // 2)
+    rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
+    small = _stand_in(spec, widest, context)
+    # Any limit makes the stand-in return freed memory, as the model itself will.
+    limit = None if keeps_freed_memory(spec, recipe, execution, hardware) else hardware.total_memory
+    recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
+    if recipe.adapter:  # Plain weights, and every matrix adapted.
+        held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
+        plain = {"lora_targets": (), "lora_token_ids": (), "base_dtype": None, "weights_dtype": held}
+        recipe = dataclasses.replace(recipe, **plain)  # type: ignore[arg-type]
+    recomputed = round(small.layers * execution.recompute_layers / spec.layers)
+    execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
+    execution = dataclasses.replace(execution, memory_limit=limit)
+    if not hardware.is_cpu:
+        return _measure_gpu(small, recipe, execution, hardware, seconds, memory)
+    rates: list[float] = []
+    side = TIMED_SIDE if execution.precision in hardware.native else EMULATED_SIDE
+
+    def time_products() -> None:
+        rates.extend(matmul_rates(torch.device("cpu"), DTYPES[execution.precision], side, 0))
+
+    # Between the steps, since a CPU's speed changes from one second to the next.
+    timed = _timed_steps(small, recipe, execution, hardware, seconds, time_products)
+    release_freed_memory()
+    expected = nominal_rates(hardware).products(execution.precision, side, side)
+    found = _calibrated(small, recipe, execution, hardware, timed, expected / statistics.median(rates))
+    if not spec.foreign:
+        return found
+    own_work = _own_work(spec, recipe, execution, found, seconds)
+    scores = longest / context if spec.foreign.saved_per_pair else 1  # Unfused, they grow with the context.
+    return dataclasses.replace(found, own_work=own_work * scores)
+
+
+def _own_work(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, model: SpeedModel, seconds: float
+) -> float:
+    """A stand-in lacks a family's recurrences, routing and unfused attention, so its blocks are timed."""
+    from snuglm.weights.foreign_probe import block_seconds
+
+    if spec.foreign and not spec.foreign.attention_only:  # Recurrences are slow to time.
+        recipe = dataclasses.replace(recipe, context=min(recipe.context, 256))
+    timed = block_seconds(spec, execution.precision, recipe.context, seconds)
+    release_freed_memory()
+    counted = dataclasses.replace(model, products=0.0, targets=0.0).passes_seconds(
+        spec,
+        dataclasses.replace(recipe, batch_size=1),
+        dataclasses.replace(execution, micro_batch=1, recompute_layers=0),
+    )
+    return max(0.0, timed - counted / spec.layers) / recipe.context
+
+
+def _calibrated(
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    timed: Sequence[float],
+    products: float,
+) -> SpeedModel:
+    """The ratios that give the `timed` passes and update, where products take the ratio given."""
+
+    def counted(of_products: float, of_rest: float) -> np.ndarray:
+        model = SpeedModel(hardware, of_rest, of_rest, products=of_products)
+        return np.array(
+            [each(spec, recipe, execution) for each in (model.passes_seconds, model.update_seconds)]
+        )
+
+    products = min(products, MOST_IN_PRODUCTS / float(max(counted(1, 0) / timed)))
+    passes, update = ((timed - counted(products, 0)) / counted(0, 1)).tolist()
+    return SpeedModel(hardware, passes, update, products=products)
+
+
+def _measure_gpu(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float, memory: int
+) -> SpeedModel:
+    """A small step is all launches, which say nothing of the device, so the batch is made to grow."""
+
+    def sized(rows: int, context: int = recipe.context) -> tuple[ModelSpec, Recipe, Execution]:
+        batch = dataclasses.replace(recipe, batch_size=rows, context=context)
+        return spec, batch, dataclasses.replace(execution, micro_batch=rows)
+
+    rows = recipe.batch_size
+    launching = _timed_steps(*sized(1, min(16, recipe.context)), hardware, seconds / 5)[0]
+    while True:
+        passes = _timed_steps(*sized(rows), hardware, seconds / 5)[0]
+        if passes >= WORK_PER_LAUNCH * launching or predict(*sized(2 * rows), hardware).peak > memory / 2:
+            break
+        rows *= 2
+    if passes < 2 * launching:
+        return SpeedModel(hardware)
+    ratio = math.sqrt(passes**2 - launching**2) / SpeedModel(hardware).work_seconds(*sized(rows))
+    # The stand-in's update stays all launches at any batch, so it takes the passes' ratio.
+    return SpeedModel(hardware, ratio, ratio)
+
+
+def _stand_in(spec: ModelSpec, widest: int, context: int) -> ModelSpec:
+    """Fewer and narrower layers, with the head shrunk to keep its share of the work."""
+    scale = min(1.0, widest / spec.width)
+    layers = min(spec.layers, 3 if spec.width <= widest / 2 else 1 if widest <= 512 else 2)
+    kv_heads = max(1, round(spec.kv_heads * scale))
+    return dataclasses.replace(
+        spec,
+        layers=layers,
+        width=min(spec.width, widest),
+        heads=kv_heads * (spec.heads // spec.kv_heads),
+        kv_heads=kv_heads,
+        mlp=round_up(spec.mlp * scale, 8),
+        vocab_size=min(16384, round_up(spec.vocab_size * scale * layers / spec.layers, 64)),
+        context=context,
+        head_dim=min(spec.head_dim, 256),
+        foreign=None,
+    )
+
+
+def _timed_steps(
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    seconds: float,
+    between: Callable[[], None] | None = None,
+) -> tuple[float, float]:
+    engine = Engine(spec, recipe, execution, hardware)
+    batch = engine.load(SyntheticBatches(spec.vocab_size, recipe.batch_size, recipe.context).batch(1), 1)
+    steps: list[Counter[str]] = []
+
+    @contextmanager
+    def timed(phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        synchronise(device)
+        steps[-1][phase] += time.perf_counter() - started  # type: ignore[assignment]
+
+    device, engine.phase = engine.device, timed
+    due = 0.0
+    while (spent := sum(step.total() for step in steps[1:])) < seconds or len(steps) < 2:
+        if between and steps and spent >= due:
+            between()
+            due = spent + SECONDS_BETWEEN_PRODUCTS
+        steps.append(Counter())
+        engine.step(batch, len(steps), 0.01)
+    del engine, batch
+    release_cache(device)
+    return (
+        statistics.median(step["forward"] + step["backward"] for step in steps[1:]),
+        statistics.median(step["optimizer"] for step in steps[1:]),
+    )
