@@ -1,4 +1,5 @@
 """Is a LoRA step 1.5 times as fast as peft's, and 3 times under a long system message?
+A family that transformers runs must be no slower.
 
     python benchmarks/sft_vs_transformers.py CONVERSATIONS [--precision bf16] [--their-micro-batches 1 4]
     python benchmarks/sft_vs_transformers.py --shared
@@ -143,6 +144,8 @@ def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
 
 
 def compare(options: argparse.Namespace) -> None:
+    from snuglm.weights.locate import open_model
+
     tokens = write_batches(options)
     pythons = {"snuglm": sys.executable} | {
         f"peft {rows}": sys.executable for rows in options.their_micro_batches
@@ -165,7 +168,8 @@ def compare(options: argparse.Namespace) -> None:
     for name in sides:
         size, loss = peaks[name] / GIB, turns[0][name][1]
         print(f"{name:12}{speeds[name]:6.0f} tokens/s, {size:.2f} GiB, first loss {loss:.4f}")
-    for library, aim in (("peft", 3 if options.shared else 1.5), ("unsloth", 1)):
+    lead = 1 if open_model(options.model).spec.foreign else 3 if options.shared else 1.5
+    for library, aim in (("peft", lead), ("unsloth", 1)):
         if names := [name for name in sides if name.startswith(library)]:
             speed = speeds["snuglm"] / max(speeds[name] for name in names)
             memory = peaks["snuglm"] / min(peaks[name] for name in names)

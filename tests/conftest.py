@@ -1,3 +1,4 @@
+import gc
 import subprocess
 from types import SimpleNamespace
 
@@ -19,6 +20,13 @@ def converts_here(monkeypatch):
 
     monkeypatch.setattr(conversion, "subprocess", SimpleNamespace(run=run, DEVNULL=None))
     return calls
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cheap_collections():
+    """Otherwise each collection that a command asks for walks all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

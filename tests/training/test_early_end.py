@@ -12,15 +12,15 @@ RECIPE = Recipe(4, 32, steps=200, ends_early=6)
 RIGHT = [0.01] * 100
 
 
-def followed(losses, held_out=lambda step: RIGHT, recipe=RECIPE):
+def followed(losses, held_out=lambda step: RIGHT, recipe=RECIPE, every=20):
     position = Position()
     for position.step, loss in enumerate(losses, start=1):
         early_end.after_step(recipe, position, loss)
-        if early_end.wants_validation(recipe, position) or position.step % 20 == 0:
+        if early_end.wants_validation(recipe, position) or position.step % every == 0:
             nats = held_out(position.step)
-            early_end.after_validation(recipe, position, nats, sum(nats))
             if sum(nats) < (position.best_loss or math.inf):
                 position.best_loss, position.best_step = sum(nats), position.step
+            early_end.after_validation(recipe, position, nats, sum(nats))
     return early_end.last_step(recipe, position)
 
 
@@ -51,8 +51,9 @@ def test_a_level_stretch_is_sat_out_unless_the_rows_are_being_memorised():
 
 def test_once_the_rows_are_learned_it_waits_only_for_a_held_out_loss_that_falls_fast():
     losses = [3.0] * 70 + [0.01] * 80
-    assert followed(losses, lambda step: [3.0 - step / 100]) == 92
-    assert followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))]) > 130
+    assert followed(losses, lambda step: [3.0 - step / 100]) == 99
+    for every in (1, 20):
+        assert 130 < followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))], every=every) < 200
 
 
 def test_other_runs_take_every_step_and_store_nothing_new():

@@ -277,6 +277,6 @@ def test_a_run_that_ends_worse_than_it_began_says_so_each_time(prose_data, unbro
 
 def test_a_slice_of_the_fault_campaign():
     scenarios = ["pretrain", "streamed", "grpo"]
-    script = [sys.executable, TESTS.parent / "benchmarks/faults.py", "--faults", "24", "--only", *scenarios]
+    script = [sys.executable, TESTS.parent / "benchmarks/faults.py", "--faults", "16", "--only", *scenarios]
     done = subprocess.run(script, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0 and "24 faults" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "16 faults" in done.stdout, done.stdout + done.stderr

@@ -32,5 +32,5 @@ def remembered_sha256(path: Path) -> str:
 
 @functools.cache
 def _once(path: Path, *stamp: int) -> str:
-    """In this process."""
+    """A command opens its model several times."""
     return sha256_of(path)

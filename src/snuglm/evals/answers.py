@@ -16,7 +16,8 @@ from snuglm.infer.loading import LoadedModel
 from snuglm.infer.request import Request
 from snuglm.infer.sampler import Sampler
 
-# Under so many nats a reply is well likelier than all others together. It is the greedy one, undecoded.
+# Under so many nats a reply is likelier than all others together, with room for rounding.
+# It is then the greedy one, and need not be decoded.
 SURE = 0.5
 
 

@@ -56,7 +56,7 @@ def load_stored(
         hold_frozen(network, frozen, dtype, offload, device, report)
     materialise(network, device)
     one_token = None
-    # Its layout has gaps that keep the products of many tokens from oneDNN.
+    # `OneToken` lays the weights out with gaps that keep the products of many tokens from oneDNN.
     decodes = use == "decoding" or (use == "both" and not hardware.slow_blas)
     if decodes and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from snuglm.core.errors import Stopped
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged
 from snuglm.data.chat.pairs import are_pairs
@@ -50,6 +51,8 @@ def _tune(job: TuneJob, run: RunFolder, resolved: ResolvedJob, report: Reporter)
         _check_inputs(job, name, run, report)
     with run.locked(".tune-lock") if leads else contextlib.nullcontext():
         result = replace(TuneResult(**vars(train(job, resolved, report))), method=name)
+        if leads and result.signal and result.status == "done":  # While it was scored or exported.
+            raise Stopped(result.signal)
         if not leads or result.signal:
             return result
         if result.status == "done" and not result.export:  # The worker has not done it.

@@ -1,6 +1,5 @@
 """A process started by `launch`: it reads its order from standard input and answers in JSON lines."""
 
-import contextlib
 import json
 import os
 import sys
@@ -13,8 +12,8 @@ from typing import Any
 
 from snuglm.config.perf_jobs import BenchJob, ProfileJob
 from snuglm.config.settings import build
-from snuglm.core.errors import SnugError, Stopped, described, first_line
-from snuglm.core.events import Event, Reporter
+from snuglm.core.errors import SnugError, Stopped, UserError, described, first_line
+from snuglm.core.events import Event, Notice, Reporter
 from snuglm.core.files import from_plain, to_plain
 from snuglm.runtime.host import prepare_environment
 from snuglm.runtime.oom import is_out_of_memory
@@ -25,7 +24,7 @@ from snuglm.training.stopping import leave_interrupts_to_parent, stop_on_signals
 
 
 def _results(order: dict[str, Any], report: Reporter) -> Iterator[object]:
-    """Each replaces the one before."""
+    """The parent takes the last one that arrives."""
     if order["command"] == "bench":
         from snuglm.perf.bench.run import run_benchmark
 
@@ -41,7 +40,8 @@ def _results(order: dict[str, Any], report: Reporter) -> Iterator[object]:
 def _trained(order: dict[str, Any], report: Reporter) -> Iterator[TrainResult]:
     """`tune` ends here too where it can, which spares the parent from loading PyTorch.
 
-    If that fails the parent does it, in fresh memory, and says what is wrong.
+    The parent does it if that fails, and where training's leftovers could matter: under a memory limit,
+    and with several processes.
     """
     from snuglm.methods import by_command
     from snuglm.methods.tune import TuneSft
@@ -56,12 +56,16 @@ def _trained(order: dict[str, Any], report: Reporter) -> Iterator[TrainResult]:
     from snuglm.pipeline.tune_result import TuneResult
 
     method = kind(job, resolved, report)
-    method.check()  # It loads the rewards now, so the verdict is by those that training began with.
-    yield (result := run_training(kind, job, resolved, report))
-    if result.status == "done" and not result.signal:
-        with contextlib.suppress(Exception, Stopped):
-            stop_on_signals()
-            yield from_plain(TuneResult, to_plain(finish(method, result)))
+    yield (result := run_training(lambda *_: method, job, resolved, report))
+    if result.status != "done" or result.signal:
+        return
+    try:
+        stop_on_signals()
+        yield from_plain(TuneResult, to_plain(finish(method, result)))
+    except (Stopped, UserError):
+        return
+    except Exception as error:
+        report(Notice(f"Scoring and exporting failed ({first_line(error)}), and are tried again.", True))
 
 
 def main() -> None:

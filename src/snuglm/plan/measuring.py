@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -28,9 +28,10 @@ from snuglm.runtime.rates import nominal_rates
 
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
 WORK_PER_LAUNCH = 4
-# The side of the products that a CPU's rate is timed on, and the most of any phase that products can be.
-TIMED_SIDE, EMULATED_SIDE, MOST_IN_PRODUCTS = 768, 128, 0.9
+# Of the square products that a CPU is timed on, in a native precision and in an emulated one.
+TIMED_SIDE, EMULATED_SIDE = 768, 128
 SECONDS_BETWEEN_PRODUCTS = 0.2
+MOST_IN_PRODUCTS = 0.9  # Of a phase. A timing that says more is noise.
 
 
 def measure(
@@ -39,7 +40,7 @@ def measure(
     """Run real steps of a small stand-in for about so many seconds."""
     memory = min(hardware.memory, execution.memory_limit or hardware.memory)
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
-    longest, context = recipe.context, min(recipe.context, most_tokens // 2)
+    whole, context = recipe, min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
     # Any limit makes the stand-in return freed memory, as the model itself will.
@@ -65,11 +66,12 @@ def measure(
     release_freed_memory()
     expected = nominal_rates(hardware).products(execution.precision, side, side)
     found = _calibrated(small, recipe, execution, hardware, timed, expected / statistics.median(rates))
-    if not spec.foreign:
-        return found
-    own_work = _own_work(spec, recipe, execution, found, seconds)
-    scores = longest / context if spec.foreign.saved_per_pair else 1  # Unfused, they grow with the context.
-    return dataclasses.replace(found, own_work=own_work * scores)
+    if spec.foreign:
+        # A failure that would also stop training says so there.
+        with suppress(RuntimeError):
+            found = dataclasses.replace(found, own_work=_own_work(spec, whole, execution, found, seconds))
+        release_freed_memory()
+    return found
 
 
 def _own_work(
@@ -78,16 +80,21 @@ def _own_work(
     """A stand-in lacks a family's recurrences, routing and unfused attention, so its blocks are timed."""
     from snuglm.weights.foreign_probe import block_seconds
 
-    if spec.foreign and not spec.foreign.attention_only:  # Recurrences are slow to time.
-        recipe = dataclasses.replace(recipe, context=min(recipe.context, 256))
-    timed = block_seconds(spec, execution.precision, recipe.context, seconds)
-    release_freed_memory()
-    counted = dataclasses.replace(model, products=0.0, targets=0.0).passes_seconds(
-        spec,
-        dataclasses.replace(recipe, batch_size=1),
-        dataclasses.replace(execution, micro_batch=1, recompute_layers=0),
-    )
-    return max(0.0, timed - counted / spec.layers) / recipe.context
+    def timed(tokens: int) -> float:
+        return block_seconds(spec, execution.precision, tokens, seconds / 2) / tokens
+
+    def counted(rows: int) -> float:
+        one_pass = dataclasses.replace(execution, micro_batch=rows, recompute_layers=0)
+        return rest.passes_seconds(spec, dataclasses.replace(recipe, batch_size=rows), one_pass)
+
+    assert spec.foreign is not None
+    rest = dataclasses.replace(model, products=0.0, targets=0.0)
+    tokens = min(recipe.context, 512 if spec.foreign.attention_only else 256)  # Recurrences are slow to time.
+    each = timed(tokens)
+    if spec.foreign.saved_per_pair and recipe.context > tokens:  # Unfused scores grow with the context.
+        each += max(0.0, each - timed(tokens // 2)) * 2 * (recipe.context / tokens - 1)
+    # By what one more row adds, since no weights were read.
+    return max(0.0, each - (counted(2) - counted(1)) / recipe.context / spec.layers)
 
 
 def _calibrated(

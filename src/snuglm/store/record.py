@@ -91,9 +91,10 @@ class Position:
     rounded_val_loss: float | None = since_version(2, None)
     merged_val_loss: float | None = since_version(2, None)
     # Of a run that may end early: each recent step's loss for an example, the last validation with the rows
-    # learned, and the steps between which the rate falls to zero.
+    # learned, the held-out loss that the next must beat, and the steps between which the rate falls to zero.
     recent_nats: list[float] | None = since_version(4, None)
     validated_at: int | None = since_version(4, None)
+    loss_to_beat: float | None = since_version(4, None)
     cooling: list[int] | None = since_version(4, None)
     owes_validation: bool | None = since_version(4, None)  # This step's was interrupted.
 
@@ -101,5 +102,5 @@ class Position:
         values = dict(vars(self))
         if self.merged_val_loss is None:  # Earlier versions would not know the keys.
             del values["merged_val_loss"], values["rounded_val_loss"]
-        later = ("recent_nats", "validated_at", "cooling", "owes_validation")
+        later = ("recent_nats", "validated_at", "loss_to_beat", "cooling", "owes_validation")
         return {name: value for name, value in values.items() if value is not None or name not in later}

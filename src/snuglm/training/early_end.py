@@ -41,31 +41,37 @@ def after_step(recipe: Recipe, position: Position, nats: float) -> None:
         position.recent_nats = [*(position.recent_nats or ()), nats][-recipe.ends_early :]
 
 
+def _is_due(position: Position) -> bool:
+    return position.step >= (position.validated_at or 0) + max(4, position.step // 8)
+
+
 def wants_validation(recipe: Recipe, position: Position) -> bool:
     """The training loss costs nothing, and says when the held-out rows are worth asking."""
-    is_due = position.step >= (position.validated_at or 0) + max(4, position.step // 8)
-    return is_due and _recent(recipe, position) < LEARNED
+    return _is_due(position) and _recent(recipe, position) < LEARNED
 
 
 def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], loss: float) -> str | None:
-    """Before the best is updated. `nats` is each held-out example's loss. Gives the reason for any end."""
+    """`nats` is the loss of each held-out example. Returns the reason if the end has begun."""
     if not recipe.ends_early:
         return None
-    step, recent, best_loss = position.step, _recent(recipe, position), position.best_loss or math.inf
-    best = step if loss < best_loss else position.best_step or 0
-    waited = step >= best + max(LEAST_PATIENCE, PATIENCE * best)
-    cooling = COOLING_IF_LEARNED if recent < LEARNED else COOLING
+    step, recent, best = position.step, _recent(recipe, position), position.best_step or 0
+    waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING
     if recent < LEARNED:
-        waited |= position.validated_at is not None and loss > FALLING * best_loss
-        position.validated_at = step
+        cooling = COOLING_IF_LEARNED
         # By the worst row, since a mean would pass a model that never gives a rare answer.
         if max(nats) < SURE and _cool(recipe, position, *cooling):
             return f"It gets all {len(nats):,} rows right that choose the checkpoint"
-    memorised = step >= WINDOWS_IN_AN_EPOCH * recipe.ends_early and recent < MEMORISED * statistics.fmean(
-        nats
-    )
-    if waited and memorised and _cool(recipe, position, *cooling):
-        return "It knows the training rows, and no longer improves on held-out ones"
+        if _is_due(position):
+            waited |= position.loss_to_beat is not None and loss >= position.loss_to_beat
+            position.validated_at, position.loss_to_beat = step, FALLING * (position.best_loss or 0.0)
+    passed = step >= WINDOWS_IN_AN_EPOCH * recipe.ends_early
+    if (
+        waited
+        and passed
+        and recent < MEMORISED * statistics.fmean(nats)
+        and _cool(recipe, position, *cooling)
+    ):
+        return "It knows the training rows, and gains little more on held-out ones"
     return None
 
 

@@ -213,11 +213,11 @@ class Loop:
         if final and (merged := self.validator.score_on_original(self._interrupted)):
             position.rounded_val_loss, position.merged_val_loss = score.loss, merged.loss
         if compared and self.record.keep_best:
-            self._tell_end(early_end.after_validation(self.record.recipe, position, score.each, score.loss))
             if score.loss < (math.inf if position.best_loss is None else position.best_loss):
                 position.best_step, position.best_loss = position.step, score.loss
             elif final and position.best_loss is not None:
                 self._prefer_best(position.best_loss, score.loss)
+            self._tell_end(early_end.after_validation(self.record.recipe, position, score.each, score.loss))
         return {"val_loss": score.loss, "val_bpb": score.bpb}
 
     def _prefer_best(self, best: float, last: float) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,10 @@ from snuglm.weights.stored import StoredModel
 
 
 def run_training(
-    kind: type[Method], job: TrainingJob, resolved: ResolvedJob, report: Reporter
+    kind: Callable[[Any, ResolvedJob, Reporter], Method],
+    job: TrainingJob,
+    resolved: ResolvedJob,
+    report: Reporter,
 ) -> TrainResult:
     hardware = detect(job.execution.device)
     activate(hardware)

@@ -124,7 +124,7 @@ def _counted(spec: ModelSpec, precision: str) -> Foreign:
 
 
 def _cut(output: Any) -> Any:
-    """From the graph, so that the next block finds this one's activations gone."""
+    """A copy outside the graph, so that the next block finds this one's activations gone."""
     return tree_map_only(
         Tensor, lambda each: each.detach().requires_grad_(each.requires_grad).clone(), output
     )
@@ -145,7 +145,7 @@ def block_seconds(spec: ModelSpec, precision: str, tokens: int, seconds: float) 
 
     def leave(block: object, inputs: object, output: Any) -> Any:
         stream = tree_leaves(output)[0]
-        stream.backward(torch.ones_like(stream), retain_graph=True)  # Blocks may share a part of it.
+        stream.backward(torch.ones_like(stream), retain_graph=True)  # Blocks may share keys.
         times[-1] += time.perf_counter()
         if len(times) > MOST_BLOCKS_TIMED or (len(times) > FEWEST_BLOCKS_TIMED and sum(times[1:]) > seconds):
             raise _Enough
