@@ -50,10 +50,17 @@ def test_a_level_stretch_is_sat_out_unless_the_rows_are_being_memorised():
 
 
 def test_once_the_rows_are_learned_it_waits_only_for_a_held_out_loss_that_falls_fast():
-    losses = [3.0] * 70 + [0.01] * 80
-    assert followed(losses, lambda step: [3.0 - step / 100]) == 99
+    losses, recipe = [3.0] * 40 + [0.01] * 110, Recipe(4, 32, steps=200, ends_early=2)
+    assert followed(losses, lambda step: [3.0 - step / 100], recipe) == 60 + 9  # Three passes, and cooling.
     for every in (1, 20):
-        assert 130 < followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))], every=every) < 200
+        assert 130 < followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))], recipe, every) < 200
+
+
+def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
+    cooled = Position(best_loss=0.2, cooling=[50, 58])
+    assert early_end.keeps_last(cooled, [0.1] * 9 + [4.1], 0.5)
+    assert not early_end.keeps_last(cooled, [0.5] * 10, 0.5)
+    assert not early_end.keeps_last(Position(best_loss=0.2), [0.1] * 9 + [4.1], 0.5)
 
 
 def test_other_runs_take_every_step_and_store_nothing_new():

@@ -13,8 +13,8 @@ LEARNED = 0.15
 SURE = math.log(2)
 # Once the rows are known so much better than held-out ones, it may go on for this share of the best step.
 MEMORISED, PATIENCE, LEAST_PATIENCE = 0.6, 0.5, 10
-# Once they are learned, only a fall of the held-out loss to this share of its best is worth waiting for.
-FALLING = 0.8
+# Once they are learned and each has had so many turns, the held-out loss must keep falling to this share.
+TURNS, FALLING = 3, 0.8
 # The recent steps hold about a tenth of the rows.
 WINDOWS_IN_AN_EPOCH = 10
 # The rate then falls to zero over this share of the steps taken, and at least so many.
@@ -56,23 +56,30 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
         return None
     step, recent, best = position.step, _recent(recipe, position), position.best_step or 0
     waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING
+    passes = step / (WINDOWS_IN_AN_EPOCH * recipe.ends_early)
     if recent < LEARNED:
         cooling = COOLING_IF_LEARNED
         # By the worst row, since a mean would pass a model that never gives a rare answer.
         if max(nats) < SURE and _cool(recipe, position, *cooling):
             return f"It gets all {len(nats):,} rows right that choose the checkpoint"
         if _is_due(position):
-            waited |= position.loss_to_beat is not None and loss >= position.loss_to_beat
+            waited |= passes >= TURNS and position.loss_to_beat is not None and loss >= position.loss_to_beat
             position.validated_at, position.loss_to_beat = step, FALLING * (position.best_loss or 0.0)
-    passed = step >= WINDOWS_IN_AN_EPOCH * recipe.ends_early
     if (
         waited
-        and passed
+        and passes >= 1
         and recent < MEMORISED * statistics.fmean(nats)
         and _cool(recipe, position, *cooling)
     ):
         return "It knows the training rows, and gains little more on held-out ones"
     return None
+
+
+def keeps_last(position: Position, nats: Sequence[float], loss: float) -> bool:
+    """Whether the cooled weights stand, since an earlier checkpoint leads by no more than one row."""
+    if not (position.cooling and sum(nats) and position.best_loss is not None):
+        return False
+    return loss * (1 - max(nats) / sum(nats)) <= position.best_loss
 
 
 def _recent(recipe: Recipe, position: Position) -> float:
