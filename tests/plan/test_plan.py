@@ -172,3 +172,17 @@ def test_regularisation_grows_with_repeats_and_with_room_to_memorise():
 
     assert restraint(large, 0.5) == restraint(large, 2) == 0
     assert 0 < restraint(small, 4) < restraint(small, 8) < restraint(large, 8) < restraint(large, 1000) <= 0.3
+
+
+def test_a_sampled_softmax_leaves_holes_only_where_freed_memory_is_kept():
+    spec, cpu = Shape(layers=2, width=128, context=256).resolve(4096), detect("cpu")
+
+    def added(**flags):
+        full, sampled = (
+            predict(spec, Recipe(8, 256, negatives=count), Execution(8, **flags), cpu).peak
+            for count in (0, 512)
+        )
+        return sampled - full
+
+    assert 20e6 < added() < 80e6
+    assert added(memory_limit=GIB) == 0

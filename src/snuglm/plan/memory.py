@@ -75,6 +75,7 @@ def predict(
     accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
     lanes = policy.lanes(spec, recipe, execution, hardware)
     slack = policy.allocator_slack(hardware, keeps_freed, accumulates, bool(recipe.adapter), lanes)
+    slack += policy.SHORTLIST_SLACK if hardware.is_cpu and keeps_freed and recipe.negatives else 0.0
     workspace += slack * (gradients + activations + workspace)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes

@@ -12,6 +12,8 @@ from snuglm.runtime.host import MOST_LANES
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
+# Added to `allocator_slack` on a CPU: a sampled softmax's lists vary in length, so freed blocks fit badly.
+SHORTLIST_SLACK = 0.6
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
