@@ -60,6 +60,7 @@ def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
     cooled = Position(best_loss=0.2, cooling=[50, 58])
     assert early_end.keeps_last(cooled, [0.1] * 9 + [4.1], 0.5)
     assert not early_end.keeps_last(cooled, [0.5] * 10, 0.5)
+    assert not early_end.keeps_last(Position(best_loss=0.809, cooling=[50, 58]), [0.8] * 9 + [9.0], 1.62)
     assert not early_end.keeps_last(Position(best_loss=0.2), [0.1] * 9 + [4.1], 0.5)
 
 

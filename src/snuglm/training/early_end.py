@@ -79,7 +79,9 @@ def keeps_last(position: Position, nats: Sequence[float], loss: float) -> bool:
     """Whether the cooled weights stand, since an earlier checkpoint leads by no more than one row."""
     if not (position.cooling and sum(nats) and position.best_loss is not None):
         return False
-    return loss * (1 - max(nats) / sum(nats)) <= position.best_loss
+    # The others must be right, or a row that every checkpoint gets wrong would hide a loss on them all.
+    *others, _ = sorted(nats)
+    return max(others, default=0.0) < SURE and loss * sum(others) / sum(nats) <= position.best_loss
 
 
 def _recent(recipe: Recipe, position: Position) -> float:
