@@ -74,8 +74,7 @@ def predict(
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
     accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
     lanes = policy.lanes(spec, recipe, execution, hardware)
-    slack = policy.allocator_slack(hardware, keeps_freed, accumulates, bool(recipe.adapter), lanes)
-    slack += policy.SHORTLIST_SLACK if hardware.is_cpu and keeps_freed and recipe.negatives else 0.0
+    slack = policy.allocator_slack(hardware, keeps_freed, accumulates, recipe, lanes)
     workspace += slack * (gradients + activations + workspace)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes

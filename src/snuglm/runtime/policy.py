@@ -12,8 +12,6 @@ from snuglm.runtime.host import MOST_LANES
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
-# Added to `allocator_slack` on a CPU: a sampled softmax's lists vary in length, so freed blocks fit badly.
-SHORTLIST_SLACK = 0.6
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -228,15 +226,19 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
 
 
 def allocator_slack(
-    hardware: Hardware, keeps_freed: bool, accumulates: bool, frozen: bool = False, lanes: int = 1
+    hardware: Hardware, keeps_freed: bool, accumulates: bool, recipe: Recipe, lanes: int
 ) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
     if not hardware.is_cpu:
         return 0.12
+    if not keeps_freed:
+        return 0.05
+    # A sampled softmax's lists vary in length, so freed blocks fit badly.
+    sampled = 0.6 if recipe.negatives else 0.0
     if lanes > 1:  # They take and free in no fixed order.
-        return 0.2 if frozen else 0.5
+        return sampled + (0.2 if recipe.adapter else 0.5)
     # Accumulated gradients outlive the activations around them, and leave more holes.
-    return (0.75 if accumulates else 0.15 if frozen else 0.35) if keeps_freed else 0.05
+    return sampled + (0.75 if accumulates else 0.15 if recipe.adapter else 0.35)
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> float:
