@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from snuglm.config.shape import Shape
 from snuglm.config.spec import HEAD
+from snuglm.model.counts import sparse_svd
 from snuglm.model.priors import Priors
 from snuglm.plan.pretraining import PRIORS_ROPE_THETA
 from snuglm.runtime import policy
@@ -50,7 +51,19 @@ def test_an_untrained_model_knows_what_follows_what():
         text.append(followers[text[-1], choice])
     text = np.array(text)
     shares = np.unique(text, return_counts=True)[1] / len(text)
-    assert losses(untrained(text[:-200]), text[-200:]).mean() < -0.5 * shares @ np.log(shares)
+    model = untrained(text[:-200])
+    model.blocks[-1].self_attn.o_proj.weight.data.zero_()  # The counts alone, without the vote for copying.
+    assert losses(model, text[-200:]).mean() < -0.5 * shares @ np.log(shares)
+
+
+def test_the_sparse_factors_are_those_of_the_dense_matrix():
+    draw = torch.Generator().manual_seed(0)
+    left, right = (torch.randn(60, 5, generator=draw).sub(0.5).relu() for _ in range(2))
+    matrix = left @ right.T
+    rows, columns = matrix.nonzero().T
+    left, values, right = sparse_svd(rows, columns, matrix[rows, columns], 60, 8, seed=0)
+    torch.testing.assert_close(values, torch.linalg.svdvals(matrix)[:8], atol=1e-4, rtol=0)
+    torch.testing.assert_close(left * values @ right.T, matrix, atol=1e-4, rtol=0)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

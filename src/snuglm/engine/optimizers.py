@@ -55,6 +55,7 @@ def build_optimizers(
             stack_elements=policy.muon_stack_elements(hardware, trained, execution.in_backward),
             bucket_elements=bucket,
             processes=execution.nproc,
+            lanes=policy.lanes(spec, recipe, execution, hardware),
             sharded=execution.shard,
         )
         optimizers.append(muon)

@@ -1,10 +1,11 @@
 """What counting tells of a text: how common each token is, and which tokens follow it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # A token seen n times is taken to be followed, this many times the root of n more, by any token at all.
@@ -29,17 +30,29 @@ def fit_bigrams(stretches: Iterable[np.ndarray], vocab_size: int, rank: int, see
     weights = frequencies**WEIGHTING
     # Zero for a pair that never occurs, which keeps the matrix sparse.
     lifts = torch.log1p(counts / (SMOOTHING * seen[firsts].sqrt() * frequencies[seconds]))
-    with torch.random.fork_rng(devices=[]), torch.sparse.check_sparse_tensor_invariants(enable=False):
-        torch.default_generator.manual_seed(seed)
-        matrix = torch.sparse_coo_tensor(
-            torch.stack((firsts, seconds)),
-            lifts * weights[firsts] * weights[seconds],
-            (vocab_size, vocab_size),
-            is_coalesced=True,
-        )
-        left, values, right = torch.svd_lowrank(matrix, min(vocab_size, rank + 8))
+    entries = lifts * weights[firsts] * weights[seconds]
+    left, values, right = sparse_svd(firsts, seconds, entries, vocab_size, rank + 8, seed)
     before, after = ((side * values.sqrt())[:, :rank] / weights[:, None] for side in (left, right))
     return Bigrams(frequencies, before - frequencies @ before, after - frequencies @ after)
+
+
+def sparse_svd(
+    rows: Tensor, columns: Tensor, entries: Tensor, size: int, rank: int, seed: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Halko et al. 2011. `torch.svd_lowrank` does the same, but its sparse products take a second."""
+    times, turned_times = _product(rows, columns, entries, size), _product(columns, rows, entries, size)
+    draw = torch.Generator().manual_seed(seed)
+    basis = torch.linalg.qr(times(torch.randn(size, min(size, rank), generator=draw))).Q
+    for _ in range(2):
+        basis = torch.linalg.qr(times(turned_times(basis))).Q
+    right, values, turn = torch.linalg.svd(turned_times(basis), full_matrices=False)
+    return basis @ turn.T, values, right
+
+
+def _product(rows: Tensor, columns: Tensor, entries: Tensor, size: int) -> Callable[[Tensor], Tensor]:
+    rows, order = rows.sort(stable=True)
+    columns, entries, starts = columns[order], entries[order], torch.searchsorted(rows, torch.arange(size))
+    return lambda x: F.embedding_bag(columns, x.contiguous(), starts, mode="sum", per_sample_weights=entries)
 
 
 def _pairs(stretches: Iterable[np.ndarray], vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snuglm.config.spec import EMBEDDING, HEAD, ModelSpec
 from snuglm.core.seeds import derive
-from snuglm.model.copying import Channels, wire_attention, wire_tables
+from snuglm.model.copying import Channels, fit_coder, wire_attention, wire_tables
 from snuglm.model.counts import fit_bigrams
 from snuglm.model.init import LAST_TWO, first_weight
 
@@ -22,7 +22,7 @@ NOISE = 0.1
 
 
 class Priors:
-    """Gives each parameter's starting value once, by name. Only the two tables read the text."""
+    """Gives each parameter's starting value once, by name."""
 
     def __init__(
         self,
@@ -34,21 +34,25 @@ class Priors:
         self.spec, self.seed, self.text, self.markers = spec, seed, text, list(markers)
         self._shapes = spec.shapes()
         self._tables: dict[str, Tensor] = {}
+        self._coder: Tensor | None = None
 
     def __call__(self, name: str) -> Tensor:
         if name in (EMBEDDING, HEAD):
-            self._tables = self._tables or self._counted_tables()
+            if name not in self._tables:
+                self._count()
             return self._tables.pop(name)
         weight = self._random(name)
         if ".self_attn." in name:
             _, _, layer, _, part, _ = name.split(".")
-            wire_attention(self.spec, int(layer), part, weight)
+            coder = self._count() if self._coder is None else self._coder
+            wire_attention(self.spec, coder, int(layer), part, weight)
         return weight
 
     def _random(self, name: str) -> Tensor:
         return first_weight(name, self._shapes[name], self.spec, self.seed, True, self.markers)
 
-    def _counted_tables(self) -> dict[str, Tensor]:
+    def _count(self) -> Tensor:
+        """Makes the two tables. Returns what reads a token's code from its embedding."""
         spec, channels = self.spec, Channels.of(self.spec)
         embedding, head = self._random(EMBEDDING), self._random(HEAD)
         markers = head[self.markers]
@@ -60,10 +64,12 @@ class Priors:
         usual = max(1e-6, float(bigrams.frequencies @ sizes))
         inputs.mul_(NOISE)[:, :rank] += bigrams.before / sizes.clamp(min=0.2 * usual)
         outputs[:, :rank] = bigrams.after * usual
-        wire_tables(spec, embedding, head)
+        self._coder = fit_coder(spec, embedding)
+        wire_tables(spec, self._coder, embedding, head)
         head[self.markers] = markers
 
         constant, logits = CONSTANT_SHARE * math.sqrt(spec.width), bigrams.frequencies.log()
         embedding[:, channels.constant] = constant
         head[:, channels.constant] = (logits - logits.mean()) / constant
-        return {EMBEDDING: embedding, HEAD: head}
+        self._tables = {EMBEDDING: embedding, HEAD: head}
+        return self._coder

@@ -26,6 +26,7 @@ class Muon(Optimizer):
     """The momentum is stored in the weights' type.
 
     A stack holds at most `stack_elements` numbers, or one matrix. Updating single parameters needs 0.
+    Each of the `processes`, and each of their `lanes`, gets a stack of every shape.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Muon(Optimizer):
         stack_elements: int = 2**21,
         bucket_elements: int = 0,
         processes: int = 1,
+        lanes: int = 1,
         sharded: bool = False,
     ) -> None:
         super().__init__(trainables, seed, bucket_elements)
@@ -49,7 +51,7 @@ class Muon(Optimizer):
             by_shape[trainable.parameter.shape].append(name)
         self.stacks: dict[str, Stack] = {}
         for shape, names in by_shape.items():
-            count = max(1, min(stack_elements // shape.numel(), -(-len(names) // processes)))
+            count = max(1, min(stack_elements // shape.numel(), -(-len(names) // (processes * lanes))))
             for start in range(0, len(names), count):
                 chosen, like = names[start : start + count], trainables[names[0]].weight
                 stack = Stack(chosen, tuple(shape), like.new_zeros(len(chosen), *like.shape))

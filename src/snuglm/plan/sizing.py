@@ -12,6 +12,8 @@ from snuglm.config.shape import Shape, default_context, round_up
 from snuglm.config.spec import ModelSpec
 
 WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
+# Two large heads copy better than more small ones, and attend faster.
+WIDTHS_OF_TWO_HEADS = (96, 128)
 # nanochat's published run at 12 layers and width 768.
 REFERENCE_PARAMETERS, TOKENS_PER_PARAMETER, REFERENCE_BATCH = 110e6, 12, 2**19
 REFERENCE_TOKENS = REFERENCE_PARAMETERS * TOKENS_PER_PARAMETER
@@ -36,16 +38,19 @@ def candidates(shape: Shape, vocab_size: int, data_tokens: int | None) -> Iterat
     for width in sorted({max(1, round(width / whole)) * whole for width in WIDTHS}):
         layers = max(2, width // 64)
         # A narrow model gains more from its tables and its attention than from its MLP.
-        mlp = shape.mlp or round_up(width * min(8 / 3, max(1.5, width / 192)), 64)
+        mlp = shape.mlp or round_up(width * min(8 / 3, max(min(1.5, width / 128), width / 192)), 64)
         context = shape.context or max(2, min(default_context(width), (data_tokens or 2**30) // 8))
-        yield replace(shape, layers=layers, width=width, mlp=mlp, context=context).resolve(vocab_size)
+        sized = replace(shape, layers=layers, width=width, mlp=mlp, context=context)
+        if width in WIDTHS_OF_TWO_HEADS and not (shape.heads or shape.head_dim or shape.kv_heads):
+            sized = replace(sized, heads=2)
+        yield sized.resolve(vocab_size)
 
 
 def tokens_wanted(spec: ModelSpec) -> float:
     """With fewer tokens than this, a smaller model would end up better."""
     size = spec.matmul_parameters
     # Sizes are about twice apart in cost, so the middle of each one's range is some 1.4 times this.
-    return size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.26
+    return size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.31
 
 
 def suits(spec: ModelSpec, tokens: float, data_tokens: int | None) -> bool:

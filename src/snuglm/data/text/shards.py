@@ -53,7 +53,7 @@ class Split:
             done += len(part)
         return ids.astype(np.int64)
 
-    def stretches(self, tokens: int = 2**21, count: int = 16) -> Iterator[np.ndarray]:
+    def stretches(self, tokens: int = 2**23, count: int = 16) -> Iterator[np.ndarray]:
         """At most so many tokens, taken from evenly spaced places."""
         bounds = [self.tokens * part // count for part in range(count + 1)]
         for start, stop in itertools.pairwise(bounds):
