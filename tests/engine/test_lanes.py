@@ -92,9 +92,19 @@ def test_lanes_are_even_and_are_passed_over_where_they_would_repeat_work():
         return sorted(sum(part.tokens.numel() for part in lane) for lane in lanes)
 
     assert sizes([[at] * (count + 1) for at, count in enumerate((300, 250, 100, 120))]) == [370, 400]
+    assert sizes([[at] * (count + 1) for at, count in enumerate((90, 90, 60, 60, 60))]) == [180, 180]
     assert sizes([[*[at // 2] * 100, *[at + 9] * 21] for at in range(4)]) == [140, 140]
     assert sizes([[*range(300), *[at] * 20] for at in range(8)]) == []
     assert sizes([[0] * 300, [1] * 20]) == []
+
+
+def test_lanes_count_the_head_for_targets_alone():
+    batch = [
+        Example(np.full(101, at), np.arange(101) > 100 - count) for at, count in enumerate((90, 80, 20, 10))
+    ]
+    for order in (batch, batch[::2] + batch[1::2]):
+        lanes = split_among_lanes(order, PassLimits(4, 400, target_cost=0.25), 2)
+        assert [sum(len(part.targets) for part in lane) for lane in lanes] == [100, 100]
 
 
 def test_lanes_need_few_cores_ready_weights_and_room():

@@ -1,9 +1,11 @@
 """Sharing work out evenly."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+TRADES, MOST_TRADED = 4, 32
 
 
 def dealt(items: Iterable[T], size: Callable[[T], float], count: int) -> list[list[T]]:
@@ -15,3 +17,18 @@ def dealt(items: Iterable[T], size: Callable[[T], float], count: int) -> list[li
         heaps[least].append(at)
         totals[least] += sizes[at]
     return [[listed[at] for at in sorted(heap)] for heap in heaps]
+
+
+def evened(sizes: Sequence[float], count: int) -> list[list[int]]:
+    """The places of `sizes` in heaps. A few are dealt unevenly, so the largest and the smallest trade."""
+    heaps = dealt(range(len(sizes)), sizes.__getitem__, count)
+    for _ in range(TRADES * (len(sizes) <= MOST_TRADED)):
+        totals = [sum(sizes[at] for at in heap) for heap in heaps]
+        large, small = heaps[totals.index(max(totals))], heaps[totals.index(min(totals))]
+        gap = max(totals) - min(totals)
+        left = {(a, b): abs(gap - 2 * (sizes[a] - sizes[b])) for a, b in itertools.product(large, small)}
+        if min(left.values(), default=gap) >= gap:
+            break
+        a, b = min(left, key=left.__getitem__)
+        large[large.index(a)], small[small.index(b)] = b, a
+    return [sorted(heap) for heap in heaps]

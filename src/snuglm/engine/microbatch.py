@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snuglm.core.dealing import dealt
+from snuglm.core.dealing import evened
 from snuglm.data.batches import Example
 from snuglm.engine.sampled_softmax import Shortlist
 from snuglm.model.causal_lm import CausalLM
@@ -82,13 +82,16 @@ class PassLimits:
     together: int = 1  # So many consecutive examples are never parted.
     # What a token takes of a pass where an earlier example has it too. None computes it again.
     shared_cost: float | None = None
+    target_cost: float = 0.0  # The head's work for a target, beside the blocks' for a token.
 
     @classmethod
     def of(
         cls, model: CausalLM, rows: int, context: int, one_pass: bool = False, together: int = 1
     ) -> "PassLimits":
         shared_cost = model.kernels.shared_cost if model.shares_prefixes else None
-        return cls(rows, context, model.kernels.few_shapes, model.packs, one_pass, together, shared_cost)
+        head = model.spec.vocab_size * model.spec.width
+        costs = shared_cost, head / (model.spec.matmul_parameters - head)
+        return cls(rows, context, model.kernels.few_shapes, model.packs, one_pass, together, *costs)
 
     @property
     def pads(self) -> bool:
@@ -137,13 +140,14 @@ def split_among_lanes(
     """
     narrow = replace(limits, rows=1, context=limits.rows * limits.context // count)
     batch = _Batch(examples, narrow, noise_seed, shortlist, torch.device("cpu"))
-    units, own = batch.units, batch.own_tokens(batch.units)
-    even = dealt(range(len(units)), own.__getitem__, count)
+    units, own = batch.units, batch.work(batch.units)
+    # Every lane computes the common beginning, so it is not the first unit's own.
+    even = evened([batch.work(units[1::-1])[-1], *own[1:]], count)
     middles = (np.cumsum(own) - np.divide(own, 2)) * count // max(1, sum(own))
     neighbours = [np.flatnonzero(middles.clip(max=count - 1) == lane) for lane in range(count)]
 
-    def longest(shares: list[list[range]]) -> int:
-        return max(sum(batch.own_tokens(share)) for share in shares)
+    def longest(shares: list[list[range]]) -> float:
+        return max(sum(batch.work(share)) for share in shares)
 
     best = min(([[units[at] for at in each] for each in way] for way in (neighbours, even)), key=longest)
     if longest(best) * count**SCALING > sum(own):
@@ -193,6 +197,12 @@ class _Batch:
         if self.limits.shared_cost is not None and len(order) > 1:
             own[1:] -= [_shared(self.examples[a], self.examples[b]) for a, b in itertools.pairwise(order)]
         return own.reshape(-1, self.limits.together).sum(1).tolist()
+
+    def work(self, units: Sequence[range]) -> list[float]:
+        """`own_tokens`, with the head's share."""
+        targets = (sum(self.examples[at].targets for at in unit) for unit in units)
+        pairs = zip(self.own_tokens(units), targets, strict=True)
+        return [tokens + self.limits.target_cost * count for tokens, count in pairs]
 
     def passes(self, units: Sequence[range]) -> list[list[int]]:
         if self.limits.shared_cost is not None:

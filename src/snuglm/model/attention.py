@@ -19,7 +19,7 @@ CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
 # Up to so many keys a CPU attends faster in fp32. In bf16 it builds kernels for every new length.
 MOST_WIDENED_KEYS = 768
 # A CPU's kernel skips future keys only 512 at a time, so the queries go in bands that end with their keys.
-MOST_BANDS, NARROWEST_BAND = 4, 64
+MOST_BANDS, NARROWEST_BAND = 8, 48
 
 
 class KVCache:

@@ -109,13 +109,19 @@ class _GatedLinear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up, low, *flat = _saved(ctx)
-        opened = F.silu(gate)
+        # An exponential costs a CPU five passes over memory, so one serves the value and the slope.
+        sigmoid = gate.sigmoid() if gate.is_cpu and gate.dtype == torch.float32 else None
+        opened = F.silu(gate) if sigmoid is None else gate * sigmoid
+        product = opened * up
+        slope = None if sigmoid is None else torch.lerp(product, up, sigmoid, out=sigmoid)
         grad_product, weight_grads = project_backward(
-            [grad], opened * up, low, _grouped(flat), ctx.needs_input_grad[2:]
+            [grad], product, low, _grouped(flat), ctx.needs_input_grad[2:]
         )
+        del product
         grad_up = opened.mul_(grad_product)
-        grad_gate = torch.ops.aten.silu_backward.default(grad_product.mul_(up), gate)
-        return grad_gate, grad_up, *weight_grads
+        if slope is not None:
+            return slope.mul_(grad_product), grad_up, *weight_grads
+        return torch.ops.aten.silu_backward.default(grad_product.mul_(up), gate), grad_up, *weight_grads
 
 
 class _NormAndRotate(Function):
