@@ -17,6 +17,8 @@ WIDTHS_OF_TWO_HEADS = (96, 128)
 # nanochat's published run at 12 layers and width 768.
 REFERENCE_PARAMETERS, TOKENS_PER_PARAMETER, REFERENCE_BATCH = 110e6, 12, 2**19
 REFERENCE_TOKENS = REFERENCE_PARAMETERS * TOKENS_PER_PARAMETER
+# The tokens that the priors spare a model, as far as its size goes.
+HEAD_START = 650_000
 STEPS_OF_A_MIDDLING_RUN = 2400
 CONTEXT_WARMUP, SMALL_BATCH = 0.85, 32
 # Up to here, repeated text is as good as new.
@@ -50,7 +52,8 @@ def tokens_wanted(spec: ModelSpec) -> float:
     """With fewer tokens than this, a smaller model would end up better."""
     size = spec.matmul_parameters
     # Sizes are about twice apart in cost, so the middle of each one's range is some 1.4 times this.
-    return size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.31
+    wanted = size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.26
+    return max(wanted / 2, wanted - HEAD_START)
 
 
 def suits(spec: ModelSpec, tokens: float, data_tokens: int | None) -> bool:
