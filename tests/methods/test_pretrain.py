@@ -1,5 +1,6 @@
 """Priors and the sampled softmax, through whole runs."""
 
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -19,7 +20,9 @@ from snuglm.config.shape import Shape
 from snuglm.data.text.batches import TextBatches
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.engine import Engine
+from snuglm.model.grow import check_growth
 from snuglm.optim.schedule import pieces_in_step
+from snuglm.plan import sizing
 from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
@@ -122,3 +125,15 @@ def test_only_real_chat_markers_start_with_long_rows(prose_folder, tmp_path):
     assert snug(*command(tmp_path / "data", tmp_path / "run", "--lr", 0, "--no-priors", steps=1)).code == 0
     long = (tensors(tmp_path / "run")["lm_head.weight"].norm(dim=1) > 1).nonzero().flatten().tolist()
     assert [backend.id_to_token(token) for token in long] == ["<|im_start|>", "<|im_end|>"]
+
+
+def test_every_small_automatic_shape_can_grow_to_larger_ones():
+    larger = [Shape(width=256), Shape(width=320), Shape(preset="15m"), Shape(preset="30m")]
+    for old in itertools.islice(sizing.candidates(Shape(), 4096, None), 7):
+        for shape in [*larger, Shape(width=old.width + 32)]:
+            check_growth(old, shape.grown_from(old))
+
+
+def test_only_priors_let_a_shorter_run_have_a_larger_model():
+    spec = Shape(layers=2, width=128, mlp=128).resolve(4096)
+    assert [sizing.suits(spec, 1.4e6, None, priors) for priors in (True, False)] == [True, False]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from snuglm.config.shape import Shape
 from snuglm.config.spec import HEAD
-from snuglm.model.counts import sparse_svd
+from snuglm.model.counts import fit_bigrams, sparse_svd
 from snuglm.model.priors import Priors
 from snuglm.plan.pretraining import PRIORS_ROPE_THETA
 from snuglm.runtime import policy
@@ -51,9 +51,26 @@ def test_an_untrained_model_knows_what_follows_what():
         text.append(followers[text[-1], choice])
     text = np.array(text)
     shares = np.unique(text, return_counts=True)[1] / len(text)
-    model = untrained(text[:-200])
-    model.blocks[-1].self_attn.o_proj.weight.data.zero_()  # The counts alone, without the vote for copying.
-    assert losses(model, text[-200:]).mean() < -0.5 * shares @ np.log(shares)
+    assert losses(untrained(text[:-200]), text[-200:]).mean() < -0.5 * shares @ np.log(shares)
+
+
+def test_tokens_that_the_text_lacks_do_not_spoil_the_start():
+    draw = np.random.default_rng(0)
+    followers, text = draw.integers(400, size=(400, 8)), [0]
+    for choice in draw.integers(8, size=100_000):
+        text.append(followers[text[-1], choice])
+    text = np.array(text)
+    snug, roomy = (losses(untrained(text[:-200], size), text[-200:]).mean() for size in (402, 16_000))
+    assert roomy < snug + 0.5  # They are given some chance. Weighing as much as the others, they add 2.4.
+
+
+def test_counts_do_not_depend_on_how_the_text_is_cut():
+    text = np.random.default_rng(0).zipf(1.5, size=5001) % 50
+    whole, cut = (
+        fit_bigrams([text[start : start + size + 1] for start in range(0, 5000, size)], 50, 8, 0)
+        for size in (5000, 250)
+    )
+    assert torch.equal(whole.frequencies, cut.frequencies) and torch.equal(whole.before, cut.before)
 
 
 def test_the_sparse_factors_are_those_of_the_dense_matrix():

@@ -92,6 +92,14 @@ class Shape:
         short = tuple(layer for layer in range(layers - 1) if pattern[layer % len(pattern)] == "S")
         return dataclasses.replace(sizes, window=max(1, context // 4) if short else 0, short_layers=short)
 
+    def grown_from(self, base: ModelSpec) -> ModelSpec:
+        """Heads grow only to a multiple of their size. Qwen3's need not fill the width, so they can stay."""
+        spec = self.resolve(base.vocab_size, base)
+        if not (spec.head_dim % base.head_dim and base.qk_norm) or self.heads or self.head_dim:
+            return spec
+        heads = max(base.heads, spec.width // base.head_dim)
+        return dataclasses.replace(self, heads=heads, head_dim=base.head_dim).resolve(base.vocab_size, base)
+
     def _width(self, layers: int, base: ModelSpec | None) -> int:
         if self.width:
             return self.width

@@ -85,7 +85,7 @@ class Engine:
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.lanes = policy.lanes(spec, recipe, self.execution, hardware)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.optimizers = build_optimizers(self.parameters, spec, recipe, execution, hardware)
+        self.optimizers = build_optimizers(self.parameters, spec, recipe, execution, hardware, self.lanes)
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
         # What a method adds to the checkpoints: on the CPU, and the same in every process.
         self.method_state: dict[str, Tensor] = {}

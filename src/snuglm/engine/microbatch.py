@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snuglm.config.spec import ModelSpec
 from snuglm.core.dealing import evened
 from snuglm.data.batches import Example
 from snuglm.engine.sampled_softmax import Shortlist
@@ -89,8 +90,7 @@ class PassLimits:
         cls, model: CausalLM, rows: int, context: int, one_pass: bool = False, together: int = 1
     ) -> "PassLimits":
         shared_cost = model.kernels.shared_cost if model.shares_prefixes else None
-        head = model.spec.vocab_size * model.spec.width
-        costs = shared_cost, head / (model.spec.matmul_parameters - head)
+        costs = shared_cost, target_cost(model.spec)
         return cls(rows, context, model.kernels.few_shapes, model.packs, one_pass, together, *costs)
 
     @property
@@ -101,6 +101,11 @@ class PassLimits:
         if not self.few_shapes:
             return length
         return min(size_above(length), self.context) if length <= self.context else size_above(length)
+
+
+def target_cost(spec: ModelSpec) -> float:
+    head = spec.vocab_size * spec.width
+    return head / (spec.matmul_parameters - head)
 
 
 def split_batch(
@@ -141,7 +146,7 @@ def split_among_lanes(
     narrow = replace(limits, rows=1, context=limits.rows * limits.context // count)
     batch = _Batch(examples, narrow, noise_seed, shortlist, torch.device("cpu"))
     units, own = batch.units, batch.work(batch.units)
-    # Every lane computes the common beginning, so it is not the first unit's own.
+    # Each lane is likely to compute what the first unit shares with the next, so that is not its own.
     even = evened([batch.work(units[1::-1])[-1], *own[1:]], count)
     middles = (np.cumsum(own) - np.divide(own, 2)) * count // max(1, sum(own))
     neighbours = [np.flatnonzero(middles.clip(max=count - 1) == lane) for lane in range(count)]

@@ -24,6 +24,7 @@ def build_optimizers(
     recipe: Recipe,
     execution: Execution,
     hardware: Hardware,
+    lanes: int,
 ) -> list[Optimizer]:
     hidden, rest, roles = {}, {}, spec.roles()
     for name, parameter in parameters.items():
@@ -55,7 +56,7 @@ def build_optimizers(
             stack_elements=policy.muon_stack_elements(hardware, trained, execution.in_backward),
             bucket_elements=bucket,
             processes=execution.nproc,
-            lanes=policy.lanes(spec, recipe, execution, hardware),
+            lanes=lanes,
             sharded=execution.shard,
         )
         optimizers.append(muon)

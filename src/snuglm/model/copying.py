@@ -21,6 +21,8 @@ LOOKING_BACK_GAIN, MATCHING_GAIN = 2.0, 1.5
 VOTE = 0.14
 # The vote shares its channels, and is written so much louder than what they hold.
 LOUDNESS = 2.0
+# Tokens that the text lacks are all alike. Weighing more, they would make the others' codes too loud.
+ABSENT_SHARE = 0.1
 LEAST_VARIANCE = 0.01  # For a vocabulary with fewer tokens than the code has directions.
 # What is left of the two heads' random weights, so that all of them get a gradient.
 REMAINDER = 0.1
@@ -51,10 +53,12 @@ def matched_size(spec: ModelSpec) -> int:
     return 2 * (code_size(spec) // 4)
 
 
-def fit_coder(spec: ModelSpec, embedding: Tensor) -> Tensor:
+def fit_coder(spec: ModelSpec, embedding: Tensor, occurs: Tensor) -> Tensor:
     """What turns the bigram channels into a code of unit variance, in which like tokens are near."""
     rows = embedding[:, Channels.of(spec).bigram]
-    variances, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
+    absent = min(1.0, ABSENT_SHARE * int(occurs.sum()) / max(1, int((~occurs).sum())))
+    weights = torch.where(occurs, 1.0, absent)
+    variances, directions = torch.linalg.eigh(rows.T * weights @ rows / weights.sum())
     return (directions * variances.clamp(min=LEAST_VARIANCE).rsqrt()).T.flip(0)[: code_size(spec)]
 
 

@@ -21,6 +21,7 @@ class Bigrams:
     frequencies: Tensor
     before: Tensor
     after: Tensor
+    occurs: Tensor  # Whether each token is in the text.
 
 
 def fit_bigrams(stretches: Iterable[np.ndarray], vocab_size: int, rank: int, seed: int) -> Bigrams:
@@ -33,7 +34,7 @@ def fit_bigrams(stretches: Iterable[np.ndarray], vocab_size: int, rank: int, see
     entries = lifts * weights[firsts] * weights[seconds]
     left, values, right = sparse_svd(firsts, seconds, entries, vocab_size, rank + 8, seed)
     before, after = ((side * values.sqrt())[:, :rank] / weights[:, None] for side in (left, right))
-    return Bigrams(frequencies, before - frequencies @ before, after - frequencies @ after)
+    return Bigrams(frequencies, before - frequencies @ before, after - frequencies @ after, seen > 1)
 
 
 def sparse_svd(
@@ -56,9 +57,14 @@ def _product(rows: Tensor, columns: Tensor, entries: Tensor, size: int) -> Calla
 
 
 def _pairs(stretches: Iterable[np.ndarray], vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each distinct pair in order, and its count. Counting a stretch at a time bounds the memory."""
-    found = [np.unique(ids[:-1] * vocab_size + ids[1:], return_counts=True) for ids in stretches]
-    keys, counts = map(np.concatenate, zip(*found, strict=True))
-    keys, places = np.unique(keys, return_inverse=True)
+    """Each distinct pair in order, and its count. Of the earlier stretches only those are held."""
+    keys, counts = np.zeros(0, np.int64), np.zeros(0, np.float32)
+    for ids in stretches:
+        found, times = np.unique(ids[:-1] * vocab_size + ids[1:], return_counts=True)
+        places = np.searchsorted(keys, found)
+        known = np.append(keys, -1)[places] == found
+        counts[places[known]] += times[known]
+        keys = np.insert(keys, places[~known], found[~known])
+        counts = np.insert(counts, places[~known], times[~known])
     firsts, seconds = map(torch.from_numpy, np.divmod(keys, vocab_size))
-    return firsts, seconds, torch.from_numpy(np.bincount(places, counts)).float()
+    return firsts, seconds, torch.from_numpy(counts)

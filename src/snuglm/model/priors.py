@@ -64,7 +64,7 @@ class Priors:
         usual = max(1e-6, float(bigrams.frequencies @ sizes))
         inputs.mul_(NOISE)[:, :rank] += bigrams.before / sizes.clamp(min=0.2 * usual)
         outputs[:, :rank] = bigrams.after * usual
-        self._coder = fit_coder(spec, embedding)
+        self._coder = fit_coder(spec, embedding, bigrams.occurs)
         wire_tables(spec, self._coder, embedding, head)
         head[self.markers] = markers
 

@@ -26,7 +26,7 @@ class Muon(Optimizer):
     """The momentum is stored in the weights' type.
 
     A stack holds at most `stack_elements` numbers, or one matrix. Updating single parameters needs 0.
-    Each of the `processes`, and each of their `lanes`, gets a stack of every shape.
+    The matrices of a shape are split so that the `processes` and their `lanes` can share them.
     """
 
     def __init__(

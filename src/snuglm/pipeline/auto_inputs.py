@@ -124,7 +124,7 @@ def _grown(job: AutoJob, run: RunFolder, report: Reporter) -> str | None:
     from snuglm.pipeline.grow import grow_to
 
     stored = open_model(job.init or "", report)
-    spec = job.shape.resolve(stored.spec.vocab_size, stored.spec)
+    spec = job.shape.grown_from(stored.spec)
     if replace(spec, context=stored.spec.context) == stored.spec:
         return job.init
     return str(grow_to(stored, spec, run.folder / "grown", report).path)

@@ -48,18 +48,18 @@ def candidates(shape: Shape, vocab_size: int, data_tokens: int | None) -> Iterat
         yield sized.resolve(vocab_size)
 
 
-def tokens_wanted(spec: ModelSpec) -> float:
+def tokens_wanted(spec: ModelSpec, priors: bool = False) -> float:
     """With fewer tokens than this, a smaller model would end up better."""
     size = spec.matmul_parameters
     # Sizes are about twice apart in cost, so the middle of each one's range is some 1.4 times this.
     wanted = size * TOKENS_PER_PARAMETER / 1.4 * min(1.0, size / REFERENCE_PARAMETERS) ** 0.26
-    return max(wanted / 2, wanted - HEAD_START)
+    return max(wanted / 2, wanted - HEAD_START) if priors else wanted
 
 
-def suits(spec: ModelSpec, tokens: float, data_tokens: int | None) -> bool:
+def suits(spec: ModelSpec, tokens: float, data_tokens: int | None, priors: bool) -> bool:
     """Whether the run is long enough for the model, and the text too large for it to learn by heart."""
     memorises = data_tokens is not None and spec.layers * spec.block_parameters > 4 * data_tokens
-    return tokens >= tokens_wanted(spec) and not memorises
+    return tokens >= tokens_wanted(spec, priors) and not memorises
 
 
 def batch_tokens(total_tokens: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from snuglm.data.batches import Example
-from snuglm.engine.microbatch import PassLimits, computed_tokens, split_among_lanes
+from snuglm.engine.microbatch import PassLimits, computed_tokens, split_among_lanes, target_cost
 from snuglm.plan.fitting import Plan
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
@@ -24,7 +24,9 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: H
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     shared_cost = None if spec.foreign or recipe.dropout else kernels.shared_cost
-    limits = PassLimits(execution.micro_batch, recipe.context, shared_cost=shared_cost)
+    limits = PassLimits(
+        execution.micro_batch, recipe.context, shared_cost=shared_cost, target_cost=target_cost(spec)
+    )
     examples = [example for batch in batches for example in batch]
     lanes = policy.lanes(spec, recipe, execution, hardware)
     computed = sum(_work(batch, limits, lanes) for batch in batches)
