@@ -57,6 +57,21 @@ def test_the_adapters_gradients_equal_those_of_peft(tmp_path, family, base_dtype
     config = peft.LoraConfig(
         r=4, lora_alpha=6, target_modules=list(targets) or "all-linear", fan_in_fan_out=family == "gpt2"
     )
+    assert_gradients_equal(engine, reference, config)
+
+
+@pytest.mark.parametrize(
+    ("family", "offload", "recomputed"), [("llama", "none", 0), ("llama", "disk", 2), ("gpt2", "none", 2)]
+)
+def test_adapters_on_the_last_blocks_have_the_gradients_of_pefts(tmp_path, family, offload, recomputed):
+    reference = write_model(tmp_path, family)
+    engine = tuner(tmp_path, offload=offload, lora_layers=1, recompute_layers=recomputed)
+    names = {name.rpartition(".")[2] for name in engine.model.spec.matrices()}
+    options = {"layers_to_transform": [engine.model.spec.layers - 1], "fan_in_fan_out": family == "gpt2"}
+    assert_gradients_equal(engine, reference, peft.LoraConfig(r=4, target_modules=list(names), **options))
+
+
+def assert_gradients_equal(engine, reference, config):
     peft.inject_adapter_in_model(config, reference)
     theirs = {
         name.removesuffix(".default.weight").lower(): parameter

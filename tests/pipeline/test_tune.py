@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 from chat_support import tokenizer_with
@@ -22,6 +23,7 @@ from snuglm.core.errors import OutOfMemory
 from snuglm.evals import answers
 from snuglm.methods import by_command
 from snuglm.pipeline import train as supervisor
+from snuglm.pipeline import tune_advice
 from snuglm.store.run import RunFolder
 from snuglm.training import early_end
 from snuglm.training.validation import Validator
@@ -183,6 +185,43 @@ def test_a_validation_that_a_signal_cut_short_is_made_up_for(base, data, tmp_pat
 def test_a_length_that_is_given_is_kept(base, data, tmp_path, monkeypatch):
     loosened(monkeypatch, 1e9)
     assert snug("tune", base, data, "--out", tmp_path, *UNBOUNDED, "--steps", 20).json["step"] == 20
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deep")
+    reference_model(folder, tokenizer=tokenizer_with("plain"), num_hidden_layers=16)
+    return folder
+
+
+def test_labels_get_adapters_on_the_upper_half_and_other_replies_on_all(deep, data, tmp_path):
+    def recipe(name, source, *flags):
+        assert (
+            snug("tune", deep, source, "--out", tmp_path / name, "--until-step", 1, *FP32, *flags).code == 0
+        )
+        return RunFolder(tmp_path / name).record().recipe
+
+    digits = write(tmp_path / "digits.csv", [(prompt, prompt[:3]) for prompt, _ in rows(150)])
+    labels, other = recipe("labels", data), recipe("other", digits)
+    assert (labels.lora_layers, other.lora_layers) == (8, None)
+    assert labels.lr == pytest.approx(2 * other.lr)
+    assert recipe("asked", data, "--lora-targets", "q_proj").lora_layers is None
+
+
+def test_the_upper_half_exports_to_peft_and_a_poor_score_is_offered_every_block(
+    deep, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tune_advice, "SHORT_RUN", 0)
+    monkeypatch.setattr(tune_advice, "FEW_ENDED", 0)
+    run = tmp_path / "run"
+    result = snug("tune", deep, data, "--out", run, "--steps", 2, *FP32, "--json").json
+    assert "--lora-layers 16" in result["advice"][0]["command"]
+    assert snug("export", run, "--format", "peft", "--out", tmp_path / "adapter").code == 0
+    theirs = peft.PeftModel.from_pretrained(in_transformers(deep), tmp_path / "adapter")
+    assert len([name for name, _ in theirs.named_parameters() if "lora_A" in name]) == 8 * 7
+    tokens = torch.arange(20)[None]
+    merged = in_transformers(run / "export")(tokens).logits
+    torch.testing.assert_close(theirs(tokens).logits, merged, atol=1e-3, rtol=1e-3)
 
 
 def test_the_report_shows_failures_first_and_rows_as_text(base, tmp_path, opened):

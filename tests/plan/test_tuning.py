@@ -41,6 +41,15 @@ def test_a_config_is_enough_for_memory_disk_and_download(plan):
     assert 3.5 * GIB < quantized["disk_bytes"] - result["disk_bytes"] < 4 * GIB
 
 
+def test_adapters_on_the_upper_half_save_activations_and_time(plan):
+    flags = ("--gpu", "H100", "--lora-rank", 16, "--micro-batch", 8, "--json")
+    whole, half = (plan(*flags, *more).json for more in ((), ("--lora-layers", 16)))
+    assert half["memory"]["activations"] == pytest.approx(whole["memory"]["activations"] / 2, rel=0.05)
+    assert 1.25 < half["tokens_per_second"] / whole["tokens_per_second"] < 1.5
+    refused = plan(*flags, "--lora-layers", 33)
+    assert refused.code == 2 and "has 32 blocks" in refused.out + refused.err
+
+
 def test_streaming_is_preferred_to_rounding_and_the_reason_is_given(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 16}))
     result = plan("--gpu", "RTX4060", "--json").json

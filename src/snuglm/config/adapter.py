@@ -1,6 +1,7 @@
 """LoRA (Hu et al. 2021): a frozen matrix W computes as W + scale * B A, and only A and B are trained."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -26,6 +27,9 @@ class AdapterFlags:
     )
     lora_targets: tuple[str, ...] = setting(
         (), "The matrices to adapt, such as q_proj v_proj. Default: all in the blocks.", metavar="NAME..."
+    )
+    lora_layers: int | None = setting(
+        None, "Adapt only the last N blocks, where the backward pass then stops.", metavar="N", minimum=1
     )
     lora_tokens: tuple[str, ...] = setting(
         (),
@@ -55,6 +59,7 @@ class Adapter:
     alpha: float
     targets: tuple[str, ...] = ()  # The last parts of matrices' names, such as q_proj. Empty for all.
     tokens: tuple[int, ...] = ()  # Their rows of the embedding and the head are learned too.
+    layers: int | None = None  # Only so many of the last blocks.
 
     @property
     def scale(self) -> float:
@@ -62,6 +67,14 @@ class Adapter:
 
     def adapted(self, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
         """Those of a model's matrices that it applies to. Refuses a target that names none."""
+        if self.layers:
+            blocks = sorted(set(map(_block_of, matrices)) - {-1})
+            if self.layers > len(blocks):
+                raise UserError(
+                    f"--lora-layers {self.layers} is too many: this model has {len(blocks)} blocks."
+                )
+            last = blocks[-self.layers :]
+            matrices = {name: shape for name, shape in matrices.items() if _block_of(name) in last}
         if self.targets in ((), ("all-linear",)):
             return dict(matrices)
         found: dict[str, Matrix] = {}
@@ -76,6 +89,10 @@ class Adapter:
             found |= named
         return found
 
+    def blocks_skipped(self, matrices: Mapping[str, Matrix]) -> int:
+        """How many of the first blocks the backward pass never reaches."""
+        return 0 if self.tokens else max(0, min(map(_block_of, self.adapted(matrices)), default=0))
+
     def shapes(self, outputs: int, inputs: int) -> tuple[Matrix, Matrix]:
         """Of A and B."""
         return (self.rank, inputs), (outputs, self.rank)
@@ -85,7 +102,7 @@ class Adapter:
         return sum(math.prod(a) + math.prod(b) for a, b in pairs)
 
     def describe(self) -> str:
-        return f"LoRA rank {self.rank}"
+        return f"LoRA rank {self.rank}" + (f" on the last {self.layers} blocks" if self.layers else "")
 
     def peft_config(self) -> dict[str, Any]:
         alpha = int(self.alpha) if self.alpha == int(self.alpha) else self.alpha
@@ -101,13 +118,20 @@ class AdapterRecipe:
     lora_targets: tuple[str, ...] = since_version(2, ())
     lora_token_ids: tuple[int, ...] = since_version(2, ())
     base_dtype: str | None = since_version(2, None)  # None: as `weights_dtype`.
+    lora_layers: int | None = since_version(5, None)
 
     @property
     def adapter(self) -> Adapter | None:
         if not self.lora_rank:
             return None
         alpha = self.lora_alpha or 2 * self.lora_rank
-        return Adapter(self.lora_rank, alpha, self.lora_targets, self.lora_token_ids)
+        return Adapter(self.lora_rank, alpha, self.lora_targets, self.lora_token_ids, self.lora_layers)
+
+
+def _block_of(module: str) -> int:
+    """The first number among the parts of its name, as in peft. Without one it is taken to come first."""
+    number = re.search(r"\.(\d+)\.", module)
+    return int(number[1]) if number else -1
 
 
 def is_adapter(weight_name: str) -> bool:

@@ -220,16 +220,30 @@ class TuneSft(Sft):
             reasons["batch_size"] = f"{usual.batch_size}, {suit}"
         if not (epochs or given.steps or given.minutes):
             epochs, reasons["epochs"] = usual.epochs, f"{usual.epochs:.2g}, {suit}"
+        adapter = job.adapter
+        if not tokens and (layers := self._layers_for_labels(traits.spec)):
+            adapter = replace(adapter, lora_layers=layers)
+            reasons["lora_layers"] = f"{layers}: the replies are labels, which the upper half learns sooner"
         if given.lr is None and given.muon_lr is None and given.optimizer in (None, "adamw"):
             if not job.full:
-                recipe = replace(recipe, lr=usual.lr)
+                recipe = replace(
+                    recipe, lr=tune_defaults.rate_for_layers(usual.lr, adapter.lora_layers, traits.spec)
+                )
             elif self.feedback_defaults:  # Feedback moves a model far faster than examples do.
                 recipe = replace(recipe, lr=float(f"{usual.lr / 30:.2g}"))
         planner = replace(planner, recipe=recipe)
         plan = planner.tuning(
-            traits, sizes.examples, sizes.longest, epochs, job.adapter, tokens, job.full, sizes.recipe
+            traits, sizes.examples, sizes.longest, epochs, adapter, tokens, job.full, sizes.recipe
         )
         return replace(plan, reasons=reasons | plan.reasons)
+
+    def _layers_for_labels(self, spec: ModelSpec) -> int | None:
+        job = self.job
+        chosen = job.full or job.adapter.lora_layers or job.adapter.lora_targets
+        if chosen or not (self.chats and self.trains_on_its_rows):
+            return None
+        assert self.base is not None
+        return tune_defaults.layers_for(self.data(self._context(self.base.spec)).train, spec)
 
     def own_differences(self, record: RunRecord) -> list[str]:
         if self.job.full and record.recipe.adapter:

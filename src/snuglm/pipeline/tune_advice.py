@@ -95,6 +95,9 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if verdict.ignores_prompts:
         why = "Check that each reply belongs to its prompt, and that the prompt holds what it takes to answer"
         return Advice(why, method.command_line({"preview": True}))
+    if recipe.lora_layers and not method.job.adapter.lora_layers:
+        why = "Only the upper blocks were tuned, and a task that takes reasoning may need them all"
+        return Advice(why, _again(method, lora_layers=record.spec.layers, extend=None))
     if position.cooling and position.best_step == position.step and recipe.steps:
         why = "It ended early, and more steps may still help"
         return Advice(why, _again(method, steps=recipe.steps, **_NO_LENGTH))

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,8 +49,9 @@ def measure(
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
-        plain = {"lora_targets": (), "lora_token_ids": (), "base_dtype": None, "weights_dtype": held}
-        recipe = dataclasses.replace(recipe, **plain)  # type: ignore[arg-type]
+        plain: dict[str, Any] = {"lora_targets": (), "lora_token_ids": (), "lora_layers": None}
+        plain |= {"base_dtype": None, "weights_dtype": held}
+        recipe = dataclasses.replace(recipe, **plain)
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
     execution = dataclasses.replace(execution, memory_limit=limit)

@@ -42,6 +42,16 @@ def _adapter_per_block(spec: ModelSpec, adapter: Adapter) -> int:
     return adapter.parameters(spec.matrices()) // spec.layers
 
 
+def blocks_skipped(spec: ModelSpec, recipe: Recipe) -> int:
+    """The first blocks, which keep nothing, since no gradient passes them."""
+    return _blocks_skipped(spec, recipe.adapter) if recipe.adapter else 0
+
+
+@functools.lru_cache(maxsize=64)
+def _blocks_skipped(spec: ModelSpec, adapter: Adapter) -> int:
+    return adapter.blocks_skipped(spec.matrices())
+
+
 def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
     """The trained weights and the optimizer's state: together, one checkpoint."""
     hidden = spec.layers * trained_per_block(spec, recipe)
@@ -154,6 +164,8 @@ def _moments(
         whole += spec.block_parameters * product
     boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
     saved = [boundary if layer < execution.recompute_layers else whole for layer in range(spec.layers)]
+    skipped = blocks_skipped(spec, recipe)
+    saved[:skipped] = [0] * skipped
 
     rows = min(tokens, lanes * policy.loss_rows(hardware, spec.vocab_size))
     logits = rows * spec.vocab_size * (4 if product == 4 else 8)

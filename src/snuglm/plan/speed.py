@@ -7,7 +7,7 @@ from snuglm.config.execution import BYTES, FROZEN_BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.optim import orthogonal
-from snuglm.plan.memory import stored_bytes
+from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.policy import keeps_freed_memory, lanes, rollouts_at_once
@@ -47,7 +47,7 @@ class SpeedModel:
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         abreast = lanes(spec, recipe, execution, self.hardware)
         count = execution.accumulation(recipe.batch_size) * abreast
-        operators = count * (spec.layers + execution.recompute_layers / 3) * OPERATORS_PER_BLOCK
+        operators = count * _blocks(spec, recipe, execution) * OPERATORS_PER_BLOCK
         launches = (
             operators * nominal_rates(self.hardware).operator_seconds * (0.3 if execution.compile else 1)
         )
@@ -61,7 +61,7 @@ class SpeedModel:
             products = self._product_seconds(spec, recipe, execution)
             seconds = self._corrected(products, work - products + launches + exchange, share * self.passes)
             tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
-            seconds += self.own_work * tokens * (spec.layers + execution.recompute_layers / 3)
+            seconds += self.own_work * tokens * _blocks(spec, recipe, execution)
             return math.hypot(seconds + copying, waiting)
         # A GPU works while the host launches and fetches.
         return math.hypot(work * self.passes, launches, max(copying, waiting)) + exchange
@@ -75,7 +75,7 @@ class SpeedModel:
         if execution.offload == "none" or (execution.offload == "host" and hardware.unified):
             return 0.0, 0.0
         size = spec.parameters * FROZEN_BYTES[recipe.frozen_dtype]
-        fetched = size * execution.accumulation(recipe.batch_size) * _uses(spec, execution)
+        fetched = size * execution.accumulation(recipe.batch_size) * _uses(spec, recipe, execution)
         if execution.offload == "host":
             return fetched / BUS_BANDWIDTH, 0.0
         cached = size <= (hardware.memory if hardware.unified else hardware.host_memory)
@@ -86,10 +86,14 @@ class SpeedModel:
         rates = nominal_rates(self.hardware)
         count = execution.accumulation(recipe.batch_size) * lanes(spec, recipe, execution, self.hardware)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
-        share, again = 2 / 3 if recipe.adapter else 1, execution.recompute_layers / spec.layers / 3
-        blocks = (share + again) * (spec.matmul_parameters - spec.vocab_size * spec.width)
+        share, reached = 2 / 3 if recipe.adapter else 1, 1 - blocks_skipped(spec, recipe) / spec.layers
+        again = _recomputed(spec, recipe, execution) / spec.layers
+        blocks = ((1 + again) / 3 + (share - 1 / 3) * reached) * (
+            spec.matmul_parameters - spec.vocab_size * spec.width
+        )
         head = share * scored_tokens(spec, recipe) * self.targets * spec.width
-        attention = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) * (1 + again)
+        attention: float = spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters
+        attention *= _blocks(spec, recipe, execution) / spec.layers
         if self.hardware.is_cpu and execution.precision != "fp32":
             attention *= NARROW_ATTENTION
         flops = rates.products(execution.precision, spec.width, tokens // count)
@@ -100,7 +104,7 @@ class SpeedModel:
         rates, product = nominal_rates(self.hardware), BYTES[execution.precision]
         count = execution.accumulation(recipe.batch_size) * lanes(spec, recipe, execution, self.hardware)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
-        blocks = spec.layers + execution.recompute_layers / 3
+        blocks = _blocks(spec, recipe, execution)
         scored = scored_tokens(spec, recipe) * self.targets
         seconds = self._product_seconds(spec, recipe, execution)
 
@@ -112,7 +116,7 @@ class SpeedModel:
         read = max(spec.matmul_parameters, spec.layers * spec.block_parameters + spec.vocab_size * spec.width)
         weights = read * 4.0 * (count * (3 + casts) + 2 * (count - 1))
         if recipe.frozen_dtype not in BYTES:
-            weights += read * DECODING_TRAFFIC * count * _uses(spec, execution)
+            weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
             seconds += tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp) / PAGE_FAULT_RATE
@@ -160,6 +164,15 @@ class SpeedModel:
         return token * recipe.max_tokens * math.ceil(recipe.batch_size / execution.nproc / rows)
 
 
-def _uses(spec: ModelSpec, execution: Execution) -> float:
+def _recomputed(spec: ModelSpec, recipe: Recipe, execution: Execution) -> int:
+    return max(0, execution.recompute_layers - blocks_skipped(spec, recipe))
+
+
+def _blocks(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+    """A pass's work in blocks. Of each, forward is a third."""
+    return spec.layers + (_recomputed(spec, recipe, execution) - 2 * blocks_skipped(spec, recipe)) / 3
+
+
+def _uses(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
     """How often a pass needs each frozen weight."""
-    return 2 + execution.recompute_layers / spec.layers
+    return 2 + (_recomputed(spec, recipe, execution) - blocks_skipped(spec, recipe)) / spec.layers

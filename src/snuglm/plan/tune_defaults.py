@@ -1,9 +1,11 @@
 """What `tune` chooses from the data and the model. docs/tune.md and docs/feedback.md have the experiments."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from snuglm.config.spec import ModelSpec
+from snuglm.data.batches import Example
 
 # A task is learned in about so many steps, however few its rows. Short rows teach less, and get more.
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
@@ -15,6 +17,10 @@ PROMPTS_PER_STEP = 4
 # For an adapter under AdamW, on conversations.
 QUICK_ADAPTER = {"beta1": 0.3, "lora_spread": 3.0}
 QUICK_WARMUP = 3
+# Replies are labels if each has so many rows on average. More rows than this may repay every block.
+ROWS_OF_A_LABEL, MOST_LABELS, MOST_LABELLED_ROWS = 8, 32, 2000
+# Two labels are often a judgement, such as which of two is greater, which all blocks learn sooner.
+FEWEST_LABELS, FEWEST_BLOCKS_TO_HALVE = 3, 16
 
 
 class Defaults(NamedTuple):
@@ -31,6 +37,23 @@ def for_conversations(
     steps = min(MOST_STEPS, max(FEWEST_STEPS, TOKENS_TO_LEARN / (batch * mean_length)))
     epochs = min(MOST_EPOCHS, max(1.0, round(steps * batch / examples, 1), 2.0 * (examples < 5000)))
     return Defaults(batch, epochs, _rate(8e-4, spec))
+
+
+def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
+    """How many of the last blocks get adapters, if not all.
+
+    The lower half already tells what a prompt is about, and that is what a label needs.
+    """
+    if spec.foreign or spec.layers < FEWEST_BLOCKS_TO_HALVE or len(examples) > MOST_LABELLED_ROWS:
+        return None
+    replies = {each.tokens[each.trained].tobytes() for each in examples}
+    are_labels = FEWEST_LABELS <= len(replies) <= min(MOST_LABELS, len(examples) / ROWS_OF_A_LABEL)
+    return spec.layers // 2 if are_labels else None
+
+
+def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:
+    """Fewer adapters must each move further."""
+    return float(f"{lr * min(2, max(1, spec.layers / layers)):.2g}") if layers else lr
 
 
 def steps_of_evidence(examples: int, batch_size: int) -> int:
