@@ -206,6 +206,10 @@ def test_labels_get_adapters_on_the_upper_half_and_other_replies_on_all(deep, da
     assert (labels.lora_layers, other.lora_layers) == (8, None)
     assert labels.lr == pytest.approx(2 * other.lr)
     assert recipe("asked", data, "--lora-targets", "q_proj").lora_layers is None
+    assert recipe("rate", data, "--lr", 0.001).lora_layers is None
+    long = write(tmp_path / "long.csv", [(prompt, f"{label} " * 13) for prompt, label in rows(150)])
+    assert recipe("long", long).lora_layers is None
+    assert recipe("other", digits, "--lora-layers", 16) == other
 
 
 def test_the_upper_half_exports_to_peft_and_a_poor_score_is_offered_every_block(

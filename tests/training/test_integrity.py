@@ -50,6 +50,13 @@ def half(prose_data, tmp_path):
     return train
 
 
+def test_a_hubs_run_from_a_newer_release_asks_for_an_upgrade(half, tmp_path, monkeypatch):
+    shutil.rmtree(tmp_path / "run")
+    monkeypatch.setattr("snuglm.training.mirror.VERSION", 0)
+    refused = snug(*half, "--hub", tmp_path / "hub")
+    assert refused.code == 2 and "Upgrade snuglm" in refused.err
+
+
 def edit_record(run, part, **changes):
     record = json.loads((run / "run.json").read_text())
     record[part] |= changes

@@ -20,7 +20,8 @@ def show(result: "PlanResult") -> None:
     total = format_size(result.total_memory_bytes) + (" assumed" if result.estimate else "")
     weights = f"{recipe['weights_dtype']} weights"
     if recipe["lora_rank"]:
-        weights = f"LoRA rank {recipe['lora_rank']} on {result.execution['base_dtype']} weights"
+        blocks = f" in {recipe['lora_layers']} of the blocks," if recipe.get("lora_layers") else ""
+        weights = f"LoRA rank {recipe['lora_rank']}{blocks} on {result.execution['base_dtype']} weights"
     rows = [
         ("Model", result.model),
         ("Device", result.device + (" (not here: all figures are estimates)" if result.estimate else "")),

@@ -102,7 +102,7 @@ class Adapter:
         return sum(math.prod(a) + math.prod(b) for a, b in pairs)
 
     def describe(self) -> str:
-        return f"LoRA rank {self.rank}" + (f" on the last {self.layers} blocks" if self.layers else "")
+        return f"LoRA rank {self.rank}" + (f" in {self.layers} of the blocks" if self.layers else "")
 
     def peft_config(self) -> dict[str, Any]:
         alpha = int(self.alpha) if self.alpha == int(self.alpha) else self.alpha

@@ -17,7 +17,8 @@ from snuglm.runtime.oom import is_out_of_memory
 def compiles(model: CausalLM, recipe: Recipe, rows: int, device: torch.device, report: Reporter) -> bool:
     """Compile on a throwaway block, so that a failure cannot leave a step or a collective half done."""
     spec = dataclasses.replace(model.spec, layers=1, vocab_size=8)
-    trial = empty_model(spec, model.kernels, DTYPES[recipe.weights_dtype], recipe.adapter)
+    adapter = dataclasses.replace(recipe, lora_layers=None).adapter
+    trial = empty_model(spec, model.kernels, DTYPES[recipe.weights_dtype], adapter)
     materialise(trial, device)
     for parameter in trial.parameters():
         parameter.detach().zero_()

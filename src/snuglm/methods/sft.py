@@ -242,6 +242,7 @@ class Sft(Method):
         base, adapter = self.base_if_present, record.recipe.adapter
         if adapter:  # A value that was left to its default may be spelled out.
             was |= {"lora_alpha": adapter.alpha, "base_dtype": record.recipe.frozen_dtype}
+            was["lora_layers"] = adapter.layers or record.spec.layers
         if base and self.job.adapter.lora_tokens:
             was["lora_tokens"] = record.recipe.lora_token_ids
             asked["lora_tokens"] = named_tokens(base, self.job.adapter.lora_tokens)

@@ -221,14 +221,15 @@ class TuneSft(Sft):
         if not (epochs or given.steps or given.minutes):
             epochs, reasons["epochs"] = usual.epochs, f"{usual.epochs:.2g}, {suit}"
         adapter = job.adapter
-        if not tokens and (layers := self._layers_for_labels(traits.spec)):
-            adapter = replace(adapter, lora_layers=layers)
-            reasons["lora_layers"] = f"{layers}: the replies are labels, which the upper half learns sooner"
         if given.lr is None and given.muon_lr is None and given.optimizer in (None, "adamw"):
-            if not job.full:
-                recipe = replace(
-                    recipe, lr=tune_defaults.rate_for_layers(usual.lr, adapter.lora_layers, traits.spec)
-                )
+            if not job.full and self.chats and self.trains_on_its_rows:
+                layers = adapter.lora_layers
+                if not (layers or tokens or adapter.lora_targets) and (layers := self._layers(traits.spec)):
+                    adapter = replace(adapter, lora_layers=layers)
+                    reasons["lora_layers"] = f"{layers}: the upper half, since the replies are labels"
+                recipe = replace(recipe, lr=tune_defaults.rate_for_layers(usual.lr, layers, traits.spec))
+            elif not job.full:
+                recipe = replace(recipe, lr=usual.lr)
             elif self.feedback_defaults:  # Feedback moves a model far faster than examples do.
                 recipe = replace(recipe, lr=float(f"{usual.lr / 30:.2g}"))
         planner = replace(planner, recipe=recipe)
@@ -237,11 +238,7 @@ class TuneSft(Sft):
         )
         return replace(plan, reasons=reasons | plan.reasons)
 
-    def _layers_for_labels(self, spec: ModelSpec) -> int | None:
-        job = self.job
-        chosen = job.full or job.adapter.lora_layers or job.adapter.lora_targets
-        if chosen or not (self.chats and self.trains_on_its_rows):
-            return None
+    def _layers(self, spec: ModelSpec) -> int | None:
         assert self.base is not None
         return tune_defaults.layers_for(self.data(self._context(self.base.spec)).train, spec)
 

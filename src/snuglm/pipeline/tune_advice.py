@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snuglm.config.command_line import quoted
+from snuglm.config.recipe import Recipe
 from snuglm.evals.verdict import ENOUGH_ROWS, Verdict
 from snuglm.methods.tune import TuneSft
 from snuglm.store.metrics import read_metrics
@@ -50,7 +51,7 @@ def advise(
         advice.append(_improvement(method, record, found))
     if found.forgot and found.verdict.word == "better":
         why = "If it must do other work too, a lower rate spoils less"
-        advice.append(Advice(why, _again(method, lr=_scaled(record.recipe.lr, 1 / 3))))
+        advice.append(Advice(why, _again(method, **_gentler(record.recipe))))
     run = quoted(method.run.folder)
     advice.append(Advice("Try it", f"snug {'chat' if method.chats else 'generate'} {run}"))
     if method.chats and method.job.fields.system:
@@ -79,7 +80,7 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if (found.score or 0) >= GOOD_ENOUGH:
         return None
     if found.loss_after > (1 + UNMOVED) * found.loss_before:
-        return Advice("The loss rose, so try a lower rate", _again(method, lr=_scaled(recipe.lr, 1 / 3)))
+        return Advice("The loss rose, so try a lower rate", _again(method, **_gentler(recipe)))
     if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
@@ -107,9 +108,8 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
         return Advice(
             f"It knows the training rows far better than new ones. {more_rows} {like}", _again(method)
         )
-    return Advice(
-        "More steps would not help, but a larger model may", _again(method, init=larger, lr=None, extend=None)
-    )
+    afresh = dict.fromkeys(("lr", "extend", "lora_layers"))
+    return Advice("More steps would not help, but a larger model may", _again(method, init=larger, **afresh))
 
 
 _NO_LENGTH = {"epochs": None, "minutes": None}
@@ -120,8 +120,9 @@ def _fell(losses: list[float]) -> bool:
     return len(losses) >= 3 and losses[-1] < (1 - STILL_FALLING) * losses[-1 - math.ceil(len(losses) / 3)]
 
 
-def _scaled(rate: float, factor: float) -> float:
-    return float(f"{rate * factor:.2g}")
+def _gentler(recipe: Recipe) -> dict[str, Any]:
+    """A rate that is given would bring back every block, unless they are given too."""
+    return {"lr": float(f"{recipe.lr / 3:.2g}"), "lora_layers": recipe.lora_layers}
 
 
 def _again(method: TuneSft, **changes: Any) -> str:

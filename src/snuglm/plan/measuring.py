@@ -41,7 +41,7 @@ def measure(
     """Run real steps of a small stand-in for about so many seconds."""
     memory = min(hardware.memory, execution.memory_limit or hardware.memory)
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
-    whole, context = recipe, min(recipe.context, most_tokens // 2)
+    whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
     # Any limit makes the stand-in return freed memory, as the model itself will.

@@ -262,7 +262,8 @@ class Planner:
             fitter, draft = self._drafted(spec, speed, data_tokens)
             plan = self._fitted(fitter, draft, self._entailed())
             tokens = self.steps_of(plan) * plan.recipe.batch_tokens
-            priors = self.recipe.priors is not False and pretraining.priors(spec, plan.recipe, None, False)
+            asked = self.recipe.priors
+            priors = pretraining.priors(spec, plan.recipe, None, False) if asked is None else asked
             if chosen and not (plan.fits and sizing.suits(spec, tokens, data_tokens, priors)):
                 break
             chosen = fitter, draft

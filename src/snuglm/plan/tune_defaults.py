@@ -20,7 +20,9 @@ QUICK_WARMUP = 3
 # Replies are labels if each has so many rows on average. More rows than this may repay every block.
 ROWS_OF_A_LABEL, MOST_LABELS, MOST_LABELLED_ROWS = 8, 32, 2000
 # Two labels are often a judgement, such as which of two is greater, which all blocks learn sooner.
-FEWEST_LABELS, FEWEST_BLOCKS_TO_HALVE = 3, 16
+FEWEST_LABELS = 3
+LONGEST_LABEL = 12  # In tokens, with the end of the turn.
+FEWEST_BLOCKS_TO_HALVE = 16
 
 
 class Defaults(NamedTuple):
@@ -45,6 +47,8 @@ def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
     The lower half already tells what a prompt is about, and that is what a label needs.
     """
     if spec.foreign or spec.layers < FEWEST_BLOCKS_TO_HALVE or len(examples) > MOST_LABELLED_ROWS:
+        return None
+    if any(each.targets > LONGEST_LABEL for each in examples):
         return None
     replies = {each.tokens[each.trained].tobytes() for each in examples}
     are_labels = FEWEST_LABELS <= len(replies) <= min(MOST_LABELS, len(examples) / ROWS_OF_A_LABEL)

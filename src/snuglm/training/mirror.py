@@ -8,13 +8,13 @@ from pathlib import Path
 
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Notice, Reporter
-from snuglm.core.files import Damaged, to_plain, written_aside
+from snuglm.core.files import Damaged, to_plain, version_needed, written_aside
 from snuglm.data.text.shards import Dataset, damage_in, is_unused
 from snuglm.store.checkpoint import MANIFEST, Checkpoint
 from snuglm.store.hub import Hub
 from snuglm.store.hub.manifest import Snapshot
 from snuglm.store.record import Position, RunRecord
-from snuglm.store.run import RECORD, RunFolder
+from snuglm.store.run import RECORD, VERSION, RunFolder
 from snuglm.weights.kept_base import files_in
 
 
@@ -62,6 +62,11 @@ class Mirror:
         if snapshot is None:
             return None
         try:
+            if (version := snapshot.meta.get("record_version", 1)) > VERSION:
+                raise UserError(
+                    f"{self.hub.location} has run format version {version}, from a newer snuglm; "
+                    f"this one reads up to version {VERSION}. Upgrade snuglm."
+                )
             return snapshot, RunRecord.decode(snapshot.meta["record"]), Position(**snapshot.meta["position"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise Damaged(f"{self.hub.location} does not describe a run. Give another --hub.") from error
@@ -174,7 +179,9 @@ class Mirror:
         except Damaged as fault:
             self.report(Notice(f"{fault} It is not uploaded.", warning=True))
             return
-        meta = to_plain({"record": record.encode(), "position": position})
+        meta = to_plain(
+            {"record": record.encode(), "position": position, "record_version": version_needed(record)}
+        )
         self.hub.push(self.part, run.folder, [*files, *expected], meta, position.step, expected)
         self._pushed_at, self._held = time.monotonic(), (position.step, position.done)
 
