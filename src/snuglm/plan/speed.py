@@ -16,7 +16,7 @@ from snuglm.runtime.rates import nominal_rates
 OPERATORS_PER_BLOCK, OPERATORS_PER_BUCKETED_UPDATE = 200, 1000
 # Bytes per second between cards with no link of their own.
 BUS_BANDWIDTH = 8e9
-# Bytes of activations per second, where freed memory goes back to the system and is faulted in again.
+# Bytes per second, where freed memory goes back to the system and is faulted in again.
 PAGE_FAULT_RATE = 1e9
 # Bytes per second from a file: out of the page cache, and off an ordinary SSD.
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
@@ -119,7 +119,9 @@ class SpeedModel:
             weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
-            seconds += tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp) / PAGE_FAULT_RATE
+            gradients = 0 if execution.in_backward else stored_bytes(spec, recipe)[0]
+            activations = tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp)
+            seconds += (gradients + activations) / PAGE_FAULT_RATE
         return seconds
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
