@@ -137,7 +137,7 @@ def test_attention_that_is_wrong_only_in_backward_is_caught(monkeypatch):
     def faulty(queries, keys, values, **options):
         return fused(queries, 0.99 * keys + 0.01 * keys.detach(), values, **options)
 
-    monkeypatch.setattr(proofs, "ATTENTIONS", ((4, 2, 96, 32, 0),))  # Too short for bands, as on a GPU.
+    monkeypatch.setattr(proofs, "ATTENTIONS", ((4, 2, 64, 32, 0),))  # Too short for bands, as on a GPU.
     assert proofs.attention("cpu", "fp32")[0]
     monkeypatch.setattr(F, "scaled_dot_product_attention", faulty)
     assert not proofs.attention("cpu", "fp32")[0]
