@@ -44,22 +44,23 @@ def test_an_untrained_model_expects_a_passage_to_repeat(shape):
     assert found[100:].mean() < found[:99].mean() - 0.8
 
 
-def test_an_untrained_model_knows_what_follows_what():
+def chain(tokens, branches, length):
+    """A text in which each token is followed by one of a few others."""
     draw = np.random.default_rng(0)
-    followers, text = draw.integers(40, size=(40, 2)), [0]
-    for choice in draw.integers(2, size=50_000):
+    followers, text = draw.integers(tokens, size=(tokens, branches)), [0]
+    for choice in draw.integers(branches, size=length):
         text.append(followers[text[-1], choice])
-    text = np.array(text)
+    return np.array(text)
+
+
+def test_an_untrained_model_knows_what_follows_what():
+    text = chain(40, 2, 50_000)
     shares = np.unique(text, return_counts=True)[1] / len(text)
     assert losses(untrained(text[:-200]), text[-200:]).mean() < -0.5 * shares @ np.log(shares)
 
 
 def test_tokens_that_the_text_lacks_do_not_spoil_the_start():
-    draw = np.random.default_rng(0)
-    followers, text = draw.integers(400, size=(400, 8)), [0]
-    for choice in draw.integers(8, size=100_000):
-        text.append(followers[text[-1], choice])
-    text = np.array(text)
+    text = chain(400, 8, 100_000)
     snug, roomy = (losses(untrained(text[:-200], size), text[-200:]).mean() for size in (402, 16_000))
     assert roomy < snug + 0.5  # They are given some chance. Weighing as much as the others, they add 2.4.
 

@@ -40,6 +40,10 @@ class AdapterFlags:
         None, "How the frozen weights are held; nf4 is 4 bits. Default: the fastest way that loses nothing."
     )
 
+    @property
+    def names_tokens(self) -> bool:
+        return self.lora_tokens not in ((), ("none",))
+
     def recipe_values(self) -> dict[str, Any]:
         """What was given, as fields of a `Recipe`. The tokens' ids need the tokenizer."""
         return {name: value for name, value in given_values(self).items() if name != "lora_tokens"}
@@ -49,7 +53,7 @@ class AdapterFlags:
         if self.lora_rank:
             return [self.recipe_values()]
         ranked = [self.recipe_values() | {"lora_rank": rank} for rank in USUAL_RANKS]
-        asked = self.recipe_values() or self.lora_tokens not in ((), ("none",))
+        asked = self.recipe_values() or self.names_tokens
         return ranked if wanted or asked else [{}, *ranked]
 
 

@@ -202,6 +202,14 @@ def write_versioned(path: Path, kind: str, version: int, content: Any, sealed: b
     write_text(path, json.dumps(record, indent=1) + "\n")
 
 
+def refuse_newer(place: object, kind: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(
+            f"{place} has {kind} format version {version}, from a newer snuglm; "
+            f"this one reads up to version {newest}. Upgrade snuglm."
+        )
+
+
 def parse_versioned(raw: bytes, place: object, kind: str, newest: int) -> dict[str, Any]:
     """The content of a versioned file, without its heading. A newer version is refused."""
     try:
@@ -211,11 +219,7 @@ def parse_versioned(raw: bytes, place: object, kind: str, newest: int) -> dict[s
         raise Damaged(f"{place} is damaged or is not a snuglm {kind} file.") from error
     if found != f"snuglm-{kind}":
         raise Damaged(f"{place} is not a snuglm {kind} file.")
-    if version > newest:
-        raise UserError(
-            f"{place} has {kind} format version {version}, from a newer snuglm; "
-            f"this one reads up to version {newest}. Upgrade snuglm."
-        )
+    refuse_newer(place, kind, version, newest)
     if SEAL in record and record.pop(SEAL) != sha256_of_json(record):
         raise Damaged(f"{place} is damaged or was edited: it does not match its checksum.")
     return record

@@ -105,7 +105,7 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
     planner = dataclasses.replace(planner, recipe=dataclasses.replace(workload.recipe, batch_size=batch_size))
     epochs, full = 1 if job.method in ("dpo", "grpo") else None, False if job.method else None
     # Their ids would need the tokenizer. Any one takes the backward pass through every block.
-    tokens = () if job.adapter.lora_tokens in ((), ("none",)) else (0,)
+    tokens = (0,) if job.adapter.names_tokens else ()
     found = planner.tuning(traits, examples, longest, epochs, job.adapter, tokens, full, fixed)
     reasons = {name: why for name, why in found.reasons.items() if name != "epochs"}
     reasons["data"] = f"taken to be {data}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Notice, Reporter
-from snuglm.core.files import Damaged, to_plain, version_needed, written_aside
+from snuglm.core.files import Damaged, refuse_newer, to_plain, version_needed, written_aside
 from snuglm.data.text.shards import Dataset, damage_in, is_unused
 from snuglm.store.checkpoint import MANIFEST, Checkpoint
 from snuglm.store.hub import Hub
@@ -62,11 +62,7 @@ class Mirror:
         if snapshot is None:
             return None
         try:
-            if (version := snapshot.meta.get("record_version", 1)) > VERSION:
-                raise UserError(
-                    f"{self.hub.location} has run format version {version}, from a newer snuglm; "
-                    f"this one reads up to version {VERSION}. Upgrade snuglm."
-                )
+            refuse_newer(self.hub.location, "run", snapshot.meta.get("record_version", 1), VERSION)
             return snapshot, RunRecord.decode(snapshot.meta["record"]), Position(**snapshot.meta["position"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise Damaged(f"{self.hub.location} does not describe a run. Give another --hub.") from error
