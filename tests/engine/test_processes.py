@@ -46,15 +46,20 @@ def test_a_run_relayed_through_two_three_and_one_equals_an_unbroken_one(prose_da
     assert_close(relayed, unbroken)
 
 
-def test_adapters_train_sharded(prose_data, tmp_path):
-    assert snug(*command(prose_data, tmp_path / "base", steps=2)).code == 0
+def test_adapters_train_sharded_and_in_some_blocks(prose_data, tmp_path):
+    assert snug(*command(prose_data, tmp_path / "base", "--layers", 2, steps=2)).code == 0
     rows = [{"prompt": "The miller " * (n % 3 + 1), "response": f"paints {n}"} for n in range(9)]
     (tmp_path / "chat.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tune = ["sft", "--init", tmp_path / "base", "--data", tmp_path / "chat.jsonl", "--lora-rank", 3]
     tune += ["--steps", 3, "--batch-size", 3, "--context", 64, "--weights-dtype", "bf16", "--micro-batch", 1]
-    assert snug(*tune, "--out", tmp_path / "one").code == 0
-    in_processes(2, tmp_path, run_commands, [*tune, "--out", tmp_path / "two", "--shard"])
-    assert_close(tmp_path / "two", tmp_path / "one", 0.02)
+    blocks = {"all": tune, "last": [*tune, "--lora-layers", 1]}
+    ways = [("all", "--shard"), ("last", "--shard"), ("last", "--no-shard")]
+    for name, line in blocks.items():
+        assert snug(*line, "--out", tmp_path / name).code == 0
+    lines = ([*blocks[name], "--out", tmp_path / (name + mode), mode] for name, mode in ways)
+    in_processes(2, tmp_path, run_commands, *lines)
+    for name, mode in ways:
+        assert_close(tmp_path / (name + mode), tmp_path / name, 0.02)
 
 
 def test_an_overflow_on_one_process_makes_all_skip(tmp_path):

@@ -28,6 +28,23 @@ def test_outputs_and_gradients_are_the_formulas(seed):
         assert (own - right).norm() < tolerance * right.norm()
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_plain_products_in_bf16_give_the_formulas_too(seed):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    rows, count, size = draw.randint(1, 3), 128 * draw.choice((1, 2, 3, 8)), draw.choice((8, 16))
+    shapes = draw.choice(((1, 1, 1), (2, 2, 2), (3, 1, 1), (4, 2, 2)))
+    parts = [torch.randn(rows, count, heads, size).bfloat16().transpose(1, 2) for heads in shapes]
+    before, parts = [part.clone() for part in parts], [part.requires_grad_() for part in parts]
+    wide = (part.double() for part in parts)
+    wanted = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True)
+    found, weights = attend(*parts, 0, Kernels(product_attention=True)), torch.randn_like(wanted)
+    assert "ByProducts" in found.grad_fn.name() and found.transpose(1, 2).is_contiguous()
+    ours, theirs = ([out, *torch.autograd.grad((out * weights).sum(), parts)] for out in (found, wanted))
+    for own, right in zip(ours, theirs, strict=True):
+        assert (own - right).norm() < 1e-2 * right.norm()
+    assert all(map(torch.equal, before, parts))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_packed_examples_attend_as_they_do_alone_and_their_result_is_kept_once(seed):
     draw, _ = random.Random(seed), torch.manual_seed(seed)

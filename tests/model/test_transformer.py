@@ -49,6 +49,19 @@ def test_chunked_loss_equals_the_plain_one(count, vocabulary, rows):
     )
 
 
+@pytest.mark.parametrize("widened", [1, 150, 10**6])
+def test_half_precision_logits_may_be_widened_a_band_at_a_time(widened, monkeypatch):
+    monkeypatch.setattr("snuglm.model.loss.WIDENED_LOGITS", widened)
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape).bfloat16().float().requires_grad_() for shape in ((37, 8), (50, 8), (50,))]
+    targets, counted = torch.randint(50, (37,)), torch.rand(37)
+    ours = summed_loss(inputs[0], Head(*inputs[1:], cap=5.0), targets, torch.bfloat16, 20, counted)
+    plain = F.cross_entropy(5 * torch.tanh(F.linear(*inputs) / 5), targets, reduction="none") @ counted
+    assert ours.item() == pytest.approx(plain.item(), rel=2e-3)
+    for own, right in zip(*(torch.autograd.grad(each, inputs) for each in (ours, plain)), strict=True):
+        assert (own - right).norm() < 1e-2 * right.norm()
+
+
 def test_the_full_logits_never_exist():
     model = model_of(Shape(layers=1, width=16, context=128).resolve(65536), Kernels(loss_rows=256))
     tokens = torch.zeros(16, 128, dtype=torch.long)

@@ -16,6 +16,7 @@ BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 # For each weight, in every way that frozen ones can be held.
 FROZEN_BYTES: dict[str, float] = {**BYTES, "nf4": 36 / 64}
 # A frozen matrix that must be converted is used in pieces of this many weights: on a CPU, and on a GPU.
+ATTENTION_BAND = 128  # The queries that `attend_by_products` takes at once.
 CPU_PIECE, GPU_PIECE = 2**22, 2**25
 TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -133,6 +134,7 @@ class Kernels:
     packed_attention: str | None = None  # "flash" or "efficient"; without one, a call for each example.
     # A Mac keeps a graph and its buffers for every shape that it meets, so sizes are rounded to a few.
     few_shapes: bool = False
+    product_attention: bool = False  # Whether rows of whole bands are trained by `attend_by_products`.
 
     @property
     def shared_cost(self) -> float | None:

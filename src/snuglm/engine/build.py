@@ -1,6 +1,7 @@
 """The one order in which a model is built: meta device, compile, recomputation, FSDP2, memory, weights."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ def build_model(
     """
     use_onednn(hardware.slow_blas)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
+    kernels = replace(kernels, product_attention=policy.product_attention(spec, recipe, execution, hardware))
     model = empty_model(spec, kernels, parameter_dtype(recipe.frozen_dtype), recipe.adapter)
     held = recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload)
     if held:

@@ -11,6 +11,9 @@ from torch.autograd import Function
 from snuglm.model.frozen import FrozenWeight, dense, scratch
 from snuglm.model.products import mm
 
+# For each core. So many logits in fp32 stay in its cache.
+WIDENED_LOGITS = 2**18
+
 
 class Head(NamedTuple):
     """The logits are `hidden @ weight.T + bias`, and with a cap, `cap * tanh(logits / cap)`."""
@@ -52,26 +55,40 @@ def _by_tokens(
     picked = hidden.new_empty(len(hidden), 1)
     minus_one = hidden.new_full((1, 1), -1.0)
     buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
-    for start in range(0, len(inputs), rows):
-        chunk, places = inputs[start : start + rows], targets[start : start + rows, None]
-        scores = mm(chunk, weight.T, buffer[: len(chunk)]).float()
+
+    def to_errors(logits: Tensor, start: int) -> None:
+        """Note the targets' scores, and if there is a gradient to take, leave that in the logits' place."""
+        span, scores = slice(start, start + len(logits)), logits.float()
+        places = targets[span, None]
         if head.bias is not None:
             scores.add_(head.bias)
         slope = _cap(scores, head.cap)
         (torch.softmax if learn else torch.log_softmax)(scores, dim=-1, out=scores)
         # Assigned, since on macOS 14 `out=` writes nothing to a view that starts inside its tensor.
-        picked[start : start + rows] = scores.gather(1, places)
-        if grad_hidden is None:
-            continue
+        picked[span] = scores.gather(1, places)
+        if not learn:
+            return
         scores.scatter_add_(1, places, minus_one.expand_as(places))
         if slope is not None:
             scores.mul_(slope)
         if shares is not None:
-            scores.mul_(shares[start : start + rows, None])
+            scores.mul_(shares[span, None])
         if grad_bias is not None:
-            grad_bias += scores.sum(0)
-        # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
-        error = scores.to(dtype)
+            grad_bias.add_(scores.sum(0))
+        if scores is not logits:
+            # Unscaled, these lie in [-1, 1], which suits fp16 whatever the loss scale is.
+            logits.copy_(scores)
+
+    band = rows
+    if hidden.is_cpu and dtype != torch.float32:
+        band = max(1, WIDENED_LOGITS // len(weight)) * torch.get_num_threads()
+    for start in range(0, len(inputs), rows):
+        chunk = inputs[start : start + rows]
+        error = mm(chunk, weight.T, buffer[: len(chunk)])
+        for first in range(0, len(chunk), band):
+            to_errors(error[first : first + band], start + first)
+        if grad_hidden is None:
+            continue
         grad_hidden[start : start + rows] = mm(error, weight)
         if grad_head is not None and dtype == torch.float32:
             grad_head.addmm_(error.T, chunk)

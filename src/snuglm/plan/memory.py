@@ -5,12 +5,13 @@ import math
 from dataclasses import astuple, dataclass
 
 from snuglm.config.adapter import Adapter
-from snuglm.config.execution import BYTES, Execution
+from snuglm.config.execution import ATTENTION_BAND, BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes, compute_dtype
+from snuglm.model.loss import WIDENED_LOGITS
 from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
@@ -170,6 +171,8 @@ def _moments(
     rows = min(tokens, lanes * policy.loss_rows(hardware, spec.vocab_size))
     logits = rows * spec.vocab_size * (4 if product == 4 else 8)
     loss = logits + 12 * spec.width * tokens
+    if hardware.is_cpu and product < 4:  # Only a band of them is widened.
+        loss -= max(0, logits * 3 // 4 - 4 * WIDENED_LOGITS * hardware.threads)
     if recipe.adapter and table > piece:
         loss = (
             min(logits // 4, (4 if product == 4 else 8) * tokens * piece // spec.width)
@@ -235,6 +238,8 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
     saved = products * BYTES[execution.precision] + 4 * (2 * spec.width + 2 * spec.heads + spec.kv_heads)
     if policy.quadratic_attention(hardware, execution.precision):
         saved += 4 * spec.heads * recipe.context + 12 * queries
+    if policy.product_attention(spec, recipe, execution, hardware):
+        saved += spec.heads * (recipe.context + ATTENTION_BAND)
     return saved + (8 * spec.width if recipe.dropout else 0)
 
 

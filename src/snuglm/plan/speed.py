@@ -10,7 +10,7 @@ from snuglm.optim import orthogonal
 from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.hardware import Hardware
-from snuglm.runtime.policy import keeps_freed_memory, lanes, rollouts_at_once
+from snuglm.runtime.policy import keeps_freed_memory, lanes, product_attention, rollouts_at_once
 from snuglm.runtime.rates import nominal_rates
 
 OPERATORS_PER_BLOCK, OPERATORS_PER_BUCKETED_UPDATE = 200, 1000
@@ -24,7 +24,7 @@ CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 DECODING_TRAFFIC = 12
 # Of the time that the same passes take in turn, when every operator is divided among the cores.
 TIME_IN_LANES = 0.8
-# A CPU's attention gains little from half precision, so it costs so much more beside the products.
+# A CPU's fused attention gains little from half precision, so it costs so much more beside the products.
 NARROW_ATTENTION = 1.8
 
 
@@ -94,7 +94,8 @@ class SpeedModel:
         head = share * scored_tokens(spec, recipe) * self.targets * spec.width
         attention: float = spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters
         attention *= _blocks(spec, recipe, execution) / spec.layers
-        if self.hardware.is_cpu and execution.precision != "fp32":
+        fused = not product_attention(spec, recipe, execution, self.hardware)
+        if self.hardware.is_cpu and execution.precision != "fp32" and fused:
             attention *= NARROW_ATTENTION
         flops = rates.products(execution.precision, spec.width, tokens // count)
         return tokens * (6 * (blocks + head) + attention * rates.attention_cost) / flops

@@ -2,7 +2,15 @@
 
 import math
 
-from snuglm.config.execution import BYTES, CPU_PIECE, FROZEN_BYTES, GPU_PIECE, Execution, Kernels
+from snuglm.config.execution import (
+    ATTENTION_BAND,
+    BYTES,
+    CPU_PIECE,
+    FROZEN_BYTES,
+    GPU_PIECE,
+    Execution,
+    Kernels,
+)
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
 from snuglm.core.errors import UserError
@@ -12,6 +20,8 @@ from snuglm.runtime.host import MOST_LANES
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
+# Its memory for each token grows with the context, and each band has kernels that oneDNN must keep.
+LONGEST_PRODUCT_ATTENTION = 1024
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -59,6 +69,14 @@ def packed_attention(hardware: Hardware, precision: str) -> str | None:
     if hardware.kind == "cuda" and not quadratic_attention(hardware, precision):
         return "efficient"
     return None
+
+
+def product_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> bool:
+    """Only a norm keeps the scores small enough for bf16. An adapter's gradients stay equal to peft's."""
+    native = hardware.is_cpu and execution.precision == "bf16" and "bf16" in hardware.native
+    in_bands = recipe.context % ATTENTION_BAND == 0 and recipe.context <= LONGEST_PRODUCT_ATTENTION
+    suits = spec.qk_norm and not (spec.foreign or spec.window or recipe.adapter or execution.compile)
+    return native and in_bands and suits and keeps_freed_memory(spec, recipe, execution, hardware)
 
 
 def fused_adamw(hardware: Hardware) -> bool:
