@@ -23,6 +23,7 @@ STEPS_OF_A_MIDDLING_RUN = 2400
 CONTEXT_WARMUP, SMALL_BATCH = 0.85, 32
 # Up to here, repeated text is as good as new.
 FRESH_EPOCHS = 2
+DECAY_FOR_DROPOUT = 2  # Under Muon.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def batch_tokens(total_tokens: float) -> float:
 
 
 def regularisation(spec: ModelSpec, tokens: float, epochs: float) -> float:
-    """Dropout and weight decay: more for each repeat, and for a model with room to memorise the text."""
+    """The dropout: more for each repeat, and for a model with room to memorise the text."""
     room = spec.layers * spec.block_parameters * epochs / tokens
     return min(0.3, max(0.0, epochs - FRESH_EPOCHS) / 70 * max(1.0, room) ** 0.5)
 
@@ -101,7 +102,7 @@ def _fresh_rates(spec: ModelSpec, recipe: Recipe, steps: int, epochs: float) -> 
         if recipe.priors:  # The tables start out knowing something, which a high rate would wipe out.
             lr, embedding_lr = lr / 2, embedding_lr / 5
         rates |= {"lr": lr, "embedding_lr": embedding_lr if recipe.unit_embedding(spec) else lr}
-        return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": restraint}
+        return rates | {"warmup_steps": min(10, steps // 20), "weight_decay": DECAY_FOR_DROPOUT * restraint}
     lr = min(3e-3, 1e-3 * narrow**0.75) / (5 if recipe.optimizer == "lion" else 1)
     decay = 0.5 if recipe.optimizer == "lion" else 0.1
     warmup = min(1000, steps // 20)
