@@ -330,10 +330,9 @@ class TuneSft(Sft):
         with contextlib.suppress(OutOfMemory):  # The trial says so.
             dtype, offload = place(model.spec, model.dtype, loading, hardware, "both", silent)
             prompts = [len(each.prompt) for each in self.questions if each.prompt]
-            length = max(prompts) + self.max_tokens(record) if prompts else record.recipe.context
-            peak = predict_scoring(
-                model.spec, hardware, dtype, model.dtype, len(prompts) or 1, length, offload
-            )
+            lengths = prompts or [len(example.tokens) for each in self.questions for example in each.examples]
+            reply = self.max_tokens(record) if prompts else 0
+            peak = predict_scoring(model.spec, hardware, dtype, model.dtype, lengths, reply, offload)
             return min(peak, loading.memory_limit or peak)
         return 0
 

@@ -95,6 +95,10 @@ def _own_work(
     each = timed(tokens)
     if spec.foreign.saved_per_pair and recipe.context > tokens:  # Unfused scores grow with the context.
         each += max(0.0, each - timed(tokens // 2)) * 2 * (recipe.context / tokens - 1)
+        tokens = recipe.context
+    # Attention was timed, and is also counted with the products.
+    attention = model.attention_seconds(spec, dataclasses.replace(recipe, context=tokens), execution)
+    each -= attention * (model.products or 0.0)
     # By what one more row adds, since no weights were read.
     return max(0.0, each - (counted(2) - counted(1)) / recipe.context / spec.layers)
 

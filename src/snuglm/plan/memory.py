@@ -2,6 +2,8 @@
 
 import functools
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 from snuglm.config.adapter import Adapter
@@ -85,8 +87,11 @@ def predict(
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
     accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
     lanes = policy.lanes(spec, recipe, execution, hardware)
-    slack = policy.allocator_slack(hardware, keeps_freed, accumulates, recipe, lanes)
-    workspace += slack * (gradients + activations + workspace)
+    slack = policy.allocator_slack(spec, recipe, hardware, keeps_freed, accumulates, lanes)
+    # Attention's weights have the same few sizes in every block, so they fill each other's holes.
+    even: float = _kept_attention(spec, recipe, execution, hardware)
+    even /= max(1, _saved_per_token(spec, recipe, execution, hardware))
+    workspace += slack * (gradients + (1 - even) * activations + workspace)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
     )
@@ -101,19 +106,29 @@ def predict(
 
 
 def predict_scoring(
-    spec: ModelSpec, hardware: Hardware, dtype: str, stored_dtype: str, rows: int, length: int, offload: str
+    spec: ModelSpec,
+    hardware: Hardware,
+    dtype: str,
+    stored_dtype: str,
+    lengths: Sequence[int],
+    reply_tokens: int,
+    offload: str,
 ) -> int:
-    """The peak of loading a model in `dtype`, scoring some rows, and replying to them."""
+    """The peak of loading a model in `dtype`, scoring rows of these lengths, and then replying to them."""
     precision = compute_dtype(spec, hardware, dtype, stored_dtype)
-    size, at_once = BYTES[precision], min(rows, 64 if hardware.kind in ("cpu", "mps") else 256)
-    scored = min(rows * length, policy.micro_batch_tokens(hardware))
-    scoring = (
-        scored * activation_bytes(spec, size)
-        + 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
-    )
-    replying = at_once * (length * cached_bytes(spec, size) + 8 * spec.vocab_size)
+    size, at_once = BYTES[precision], min(len(lengths), 64 if hardware.kind in ("cpu", "mps") else 256)
+    scored = min(sum(lengths), max(policy.micro_batch_tokens(hardware), *lengths))
+    logits = 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
+    if spec.vocab_size * spec.width > policy.piece_elements(hardware) and hardware.is_cpu:
+        logits //= 4
+    scoring, replying = scored * activation_bytes(spec, size) + logits, 0.0
+    if reply_tokens:
+        # A CPU pays only for the pages of the cache that are used.
+        length = (statistics.fmean(lengths) if hardware.is_cpu else max(lengths)) + reply_tokens
+        replying = at_once * (length * cached_bytes(spec, size) + 8 * spec.vocab_size)
     held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
-    return held + policy.process_bytes(spec, hardware, precision) + scoring + replying
+    reading = min(scored, PREFILL_TOKENS) * activation_bytes(spec, size)
+    return held + policy.process_bytes(spec, hardware, precision) + int(max(scoring, replying + reading))
 
 
 def _frozen_are_parameters(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
@@ -238,9 +253,14 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
     saved = products * BYTES[execution.precision] + 4 * (2 * spec.width + 2 * spec.heads + spec.kv_heads)
     if policy.quadratic_attention(hardware, execution.precision):
         saved += 4 * spec.heads * recipe.context + 12 * queries
-    if policy.product_attention(spec, recipe, execution, hardware):
-        saved += spec.heads * (recipe.context + ATTENTION_BAND)
+    saved += _kept_attention(spec, recipe, execution, hardware)
     return saved + (8 * spec.width if recipe.dropout else 0)
+
+
+def _kept_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """The bytes of a token's weights in bf16, over the keys that an average band reaches."""
+    kept = policy.product_attention(spec, recipe, execution, hardware)
+    return spec.heads * (recipe.context + ATTENTION_BAND) if kept else 0
 
 
 def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:

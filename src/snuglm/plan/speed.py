@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from snuglm.config.execution import BYTES, FROZEN_BYTES, Execution
 from snuglm.config.recipe import Recipe
-from snuglm.config.spec import ModelSpec
+from snuglm.config.spec import BLOCK_ROLES, ModelSpec
 from snuglm.optim import orthogonal
 from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
@@ -26,6 +26,8 @@ DECODING_TRAFFIC = 12
 TIME_IN_LANES = 0.8
 # A CPU's fused attention gains little from half precision, so it costs so much more beside the products.
 NARROW_ATTENTION = 1.8
+# For each product of an expert: choosing its rows, and in half precision building a kernel for their number.
+EXPERT_SECONDS, NEW_KERNEL_SECONDS = 3e-4, 5e-4
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class SpeedModel:
             seconds = self._corrected(products, work - products + launches + exchange, share * self.passes)
             tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
             seconds += self.own_work * tokens * _blocks(spec, recipe, execution)
+            seconds += count * _expert_seconds(spec, recipe, execution)
             return math.hypot(seconds + copying, waiting)
         # A GPU works while the host launches and fetches.
         return math.hypot(work * self.passes, launches, max(copying, waiting)) + exchange
@@ -75,7 +78,9 @@ class SpeedModel:
         if execution.offload == "none" or (execution.offload == "host" and hardware.unified):
             return 0.0, 0.0
         size = spec.parameters * FROZEN_BYTES[recipe.frozen_dtype]
-        fetched = size * execution.accumulation(recipe.batch_size) * _uses(spec, recipe, execution)
+        # Of the embedding only some rows are read, and the loss takes its gradient as the head passes.
+        read = spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution) + spec.vocab_size * spec.width
+        fetched = read * FROZEN_BYTES[recipe.frozen_dtype] * execution.accumulation(recipe.batch_size)
         if execution.offload == "host":
             return fetched / BUS_BANDWIDTH, 0.0
         cached = size <= (hardware.memory if hardware.unified else hardware.host_memory)
@@ -92,13 +97,20 @@ class SpeedModel:
             spec.matmul_parameters - spec.vocab_size * spec.width
         )
         head = share * scored_tokens(spec, recipe) * self.targets * spec.width
-        attention: float = spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters
-        attention *= _blocks(spec, recipe, execution) / spec.layers
+        flops = rates.products(execution.precision, spec.width, tokens // count)
+        attention = self.attention_seconds(spec, recipe, execution) * _blocks(spec, recipe, execution)
+        return tokens * (6 * (blocks + head) / flops + attention)
+
+    def attention_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """For a token in one block, as counted."""
+        rates = nominal_rates(self.hardware)
+        count = execution.accumulation(recipe.batch_size) * lanes(spec, recipe, execution, self.hardware)
+        tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
+        work = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) / spec.layers
         fused = not product_attention(spec, recipe, execution, self.hardware)
         if self.hardware.is_cpu and execution.precision != "fp32" and fused:
-            attention *= NARROW_ATTENTION
-        flops = rates.products(execution.precision, spec.width, tokens // count)
-        return tokens * (6 * (blocks + head) + attention * rates.attention_cost) / flops
+            work *= NARROW_ATTENTION
+        return work * rates.attention_cost / rates.products(execution.precision, spec.width, tokens // count)
 
     def work_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """The passes' arithmetic and memory traffic, as counted."""
@@ -165,6 +177,14 @@ class SpeedModel:
         token += spec.layers * OPERATORS_PER_BLOCK / 2 * rates.operator_seconds
         token += 0 if execution.offload == "none" else size / CACHED_READ_RATE
         return token * recipe.max_tokens * math.ceil(recipe.batch_size / execution.nproc / rows)
+
+
+def _expert_seconds(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+    """What a CPU's pass takes to go through the experts one by one, beyond their arithmetic."""
+    tensors = spec.foreign.tensors if spec.foreign else ()
+    matrices = sum(shape[0] for _, shape, role in tensors if role == "experts")
+    each = EXPERT_SECONDS + NEW_KERNEL_SECONDS * (execution.precision != "fp32")
+    return matrices * _uses(spec, recipe, execution) * each
 
 
 def _recomputed(spec: ModelSpec, recipe: Recipe, execution: Execution) -> int:

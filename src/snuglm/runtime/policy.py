@@ -244,7 +244,7 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
 
 
 def allocator_slack(
-    hardware: Hardware, keeps_freed: bool, accumulates: bool, recipe: Recipe, lanes: int
+    spec: ModelSpec, recipe: Recipe, hardware: Hardware, keeps_freed: bool, accumulates: bool, lanes: int
 ) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
     if not hardware.is_cpu:
@@ -255,8 +255,11 @@ def allocator_slack(
     sampled = 0.6 if recipe.negatives else 0.0
     if lanes > 1:  # They take and free in no fixed order.
         return sampled + (0.2 if recipe.adapter else 0.5)
-    # Accumulated gradients outlive the activations around them, and leave more holes.
-    return sampled + (0.75 if accumulates else 0.15 if recipe.adapter else 0.35)
+    if accumulates:  # The gradients outlive the activations around them, and leave more holes.
+        return sampled + (0.5 if recipe.adapter else 0.75)
+    if recipe.adapter:  # transformers' code makes more temporaries than ours.
+        return 0.25 if spec.foreign else 0.15
+    return sampled + 0.35
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> float:
