@@ -39,7 +39,7 @@ def main() -> None:
             data = Path(scratch, f"data-{vocabulary}")
             if not data.exists():
                 snug("prepare", "--out", data, "--vocab-size", vocabulary)
-            shared = ["--data", data, *flags.split(), "--device", "cpu", "--no-compile", "--steps", 3]
+            shared = ["--data", data, *flags.split(), "--device", "cpu", "--no-compile", "--steps", 4]
             plan = snug("plan", *shared)
             if plan["peak_memory_bytes"] > largest:
                 continue

@@ -58,7 +58,7 @@ def main() -> None:
                 model = write_model((options.folder or Path(scratch)) / name, RANDOM[name])
             data = write_conversations(Path(scratch, "data.jsonl"), 8, context)
             val = write_conversations(Path(scratch, "val.jsonl"), 1, 16)
-            shared = ["--init", model, "--context", context, *flags.split(), "--device", "cpu", "--steps", 2]
+            shared = ["--init", model, "--context", context, *flags.split(), "--device", "cpu", "--steps", 4]
             plan = snug("plan", *shared)
             run = snug("sft", *shared, "--data", data, "--val", val, "--out", Path(scratch, str(number)))
             errors.append(plan["peak_memory_bytes"] / run["rss"] - 1)

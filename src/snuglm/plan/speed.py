@@ -132,7 +132,7 @@ class SpeedModel:
             weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
-            gradients = 0 if execution.in_backward else stored_bytes(spec, recipe)[0]
+            gradients = stored_bytes(spec, recipe)[0]
             activations = tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp)
             seconds += (gradients + activations) / PAGE_FAULT_RATE
         return seconds
