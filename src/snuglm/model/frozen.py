@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.config.execution import CPU_PIECE, GPU_PIECE
-from snuglm.model.products import addmm, mm
+from snuglm.model.products import add_narrow, addmm, mm
 
 # With so few rows, reading the weight is all the cost, so it is used in the type it is stored in.
 FEW_ROWS = 4
@@ -95,12 +95,12 @@ class FrozenWeight:
             if total is None:
                 total = mm(x[:, rows], piece)
             elif number and number % NARROW_SUMS == 0 and x.dtype != torch.float32:
-                wide = total.float() if wide is None else _add(wide, total)
+                wide = total.float() if wide is None else add_narrow(wide, total)
                 torch.mm(x[:, rows], piece, out=total)
             else:
                 total = addmm(total, x[:, rows], piece)
         assert total is not None
-        return total if wide is None else total.copy_(_add(wide, total))
+        return total if wide is None else total.copy_(add_narrow(wide, total))
 
     def lookup(self, ids: Tensor) -> Tensor:
         """The rows of flat ids, in fp32."""
@@ -156,14 +156,6 @@ class _Part(FrozenWeight):
 
     def rows(self, start: int, stop: int, dtype: torch.dtype, use: str) -> Tensor:
         return self.whole.rows(self.start + start, self.start + stop, dtype, use)
-
-
-def _add(wide: Tensor, narrow: Tensor) -> Tensor:
-    """A CPU would widen all of `narrow` first, in fresh memory."""
-    rows = max(1, 2**17 // wide.shape[1] if wide.is_cpu else len(wide))
-    for band, more in zip(wide.split(rows), narrow.split(rows), strict=True):
-        band += more
-    return wide
 
 
 def dense(weight: Tensor | FrozenWeight, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from snuglm.model.frozen import FrozenWeight, dense, scratch
-from snuglm.model.products import mm
+from snuglm.model.products import add_narrow, mm
 
 # For each core. So many logits in fp32 stay in its cache.
 WIDENED_LOGITS = 2**18
@@ -93,7 +93,7 @@ def _by_tokens(
         if grad_head is not None and dtype == torch.float32:
             grad_head.addmm_(error.T, chunk)
         elif grad_head is not None:
-            grad_head.add_(error.T @ chunk)
+            add_narrow(grad_head, error.T @ chunk)
     if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
         picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
     return -picked[:, 0], [grad_hidden, grad_head, grad_bias]

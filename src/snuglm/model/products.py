@@ -37,6 +37,14 @@ def addmm(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return total.addmm_(a, b)
 
 
+def add_narrow(wide: Tensor, narrow: Tensor) -> Tensor:
+    """wide += narrow. A CPU would widen all of `narrow` first, in fresh memory."""
+    rows = max(1, 2**17 // wide.shape[1] if wide.is_cpu else len(wide))
+    for band, more in zip(wide.split(rows), narrow.split(rows), strict=True):
+        band += more
+    return wide
+
+
 def summed_outer(a: Tensor, b: Tensor) -> Tensor:
     """a.T @ b: a weight's gradient. A CPU is faster with the narrower factor first."""
     narrow, wide = sorted((a.shape[1], b.shape[1]))

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from snuglm.config.adapter import Adapter
 from snuglm.config.execution import ATTENTION_BAND, BYTES, Execution
@@ -18,6 +18,7 @@ from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import LARGEST_KEPT
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,10 @@ def predict(
     accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
     lanes = policy.lanes(spec, recipe, execution, hardware)
     slack = policy.allocator_slack(spec, recipe, hardware, keeps_freed, accumulates, lanes)
-    # Attention's weights have the same few sizes in every block, so they fill each other's holes.
-    even: float = _kept_attention(spec, recipe, execution, hardware)
-    even /= max(1, _saved_per_token(spec, recipe, execution, hardware))
-    workspace += slack * (gradients + (1 - even) * activations + workspace)
+    churned = gradients + activations + workspace
+    if hardware.is_cpu and keeps_freed:
+        churned = _leaving_holes(spec, recipe, execution, hardware, churned, activations)
+    workspace += slack * churned
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
     )
@@ -103,6 +104,24 @@ def predict(
         workspace=int(workspace),
         runtime=runtime,
     )
+
+
+def _leaving_holes(
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    taken: float,
+    activations: float,
+) -> float:
+    """What is left of the bytes `taken`, without those that do not fragment a heap that is kept."""
+    if not (recipe.adapter or spec.foreign) and 2 * spec.vocab_size * spec.width >= LARGEST_KEPT:
+        # Whatever has the size of such a table goes back to the system.
+        peak = max(_moments(replace(spec, vocab_size=1), recipe, execution, hardware), key=sum)
+        taken, activations = sum(peak), peak[1]
+    # Attention's weights have the same few sizes in every block, so they fill each other's holes.
+    even = _kept_attention(spec, recipe, execution, hardware)
+    return taken - (even and activations * even / _saved_per_token(spec, recipe, execution, hardware))
 
 
 def predict_scoring(

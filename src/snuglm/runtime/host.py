@@ -24,6 +24,8 @@ CGROUP_FILES = (
     ),
 )
 MOST_LANES = 4  # More would queue for the interpreter.
+# Larger blocks always go back: they fragment the most, and huge pages make them cheap.
+LARGEST_KEPT = 16 * MIB
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
@@ -106,8 +108,7 @@ def tune_allocator(keep_freed: bool) -> None:
     """
     with contextlib.suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
-        # The largest blocks always go back: they fragment the most, and huge pages make them cheap.
-        mallopt(M_MMAP_THRESHOLD, 16 * MIB if keep_freed else MIB)
+        mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT if keep_freed else MIB)
         mallopt(M_TRIM_THRESHOLD, 2 * GIB - 1 if keep_freed else 32 * MIB)
 
 
