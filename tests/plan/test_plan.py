@@ -14,12 +14,14 @@ from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.shape import PRESETS, Shape
 from snuglm.core.units import GIB
+from snuglm.engine.engine import Engine
 from snuglm.plan.fitting import Machine
-from snuglm.plan.memory import predict
+from snuglm.plan.memory import predict, predict_scoring
 from snuglm.plan.planner import Planner
-from snuglm.plan.sizing import BaseTraits, regularisation
+from snuglm.plan.sizing import BaseTraits, pretraining_rates, regularisation
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
+from snuglm.runtime.hardware import Hardware
 
 LARGE = Shape(preset="1.5b").resolve(8192)
 
@@ -28,6 +30,11 @@ def planner(card, count=1, recipe=None, **flags):
     return Planner(
         RecipeFlags(**recipe or {}), ExecutionFlags(**flags), Machine(named(card, count), count, count)
     )
+
+
+def most_alive(profiled):
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 @pytest.mark.parametrize(
@@ -44,10 +51,8 @@ def test_predicted_tensors_match_the_profilers_count(options):
     with profile(profile_memory=True) as profiled:
         trained = engine({"layers": 6, "width": 128, "context": 256}, memory_limit=GIB, **options)
         steps(trained, [examples(lengths=(257,) * 4)] * 2)
-    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
-    measured = max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
     memory = predict(trained.model.spec, trained.recipe, trained.execution, detect("cpu"))
-    assert memory.peak - memory.runtime == pytest.approx(measured, rel=0.15, abs=10e6)
+    assert memory.peak - memory.runtime == pytest.approx(most_alive(profiled), rel=0.15, abs=10e6)
 
 
 def test_a_card_that_is_not_here_is_an_estimate():
@@ -172,6 +177,51 @@ def test_regularisation_grows_with_repeats_and_with_room_to_memorise():
 
     assert restraint(large, 0.5) == restraint(large, 2) == 0
     assert 0 < restraint(small, 4) < restraint(small, 8) < restraint(large, 8) < restraint(large, 1000) <= 0.3
+
+
+def test_muon_decays_twice_as_hard_as_it_drops_out_and_only_repeated_text():
+    spec = Shape(layers=3, width=192).resolve(1024)
+    fresh, repeated = (
+        pretraining_rates(spec, Recipe(16, 256, optimizer="muon"), 100 * epochs, epochs, None)
+        for epochs in (2, 30)
+    )
+    assert (fresh["dropout"], fresh["weight_decay"]) == (0, 0)
+    assert (repeated["dropout"], repeated["weight_decay"]) == (0.3, 0.6)
+
+
+def test_a_large_head_in_bf16_takes_the_memory_that_is_counted():
+    spec = Shape(layers=1, width=256, context=32).resolve(32768)
+    step = (
+        spec,
+        Recipe(1, 32, optimizer="lion", weights_dtype="bf16"),
+        Execution(1, precision="bf16", memory_limit=GIB),
+    )
+    with profile(profile_memory=True) as profiled:
+        steps(Engine(*step, detect("cpu")), [examples(lengths=(9,))])
+    memory = predict(*step, detect("cpu"))
+    assert memory.peak - memory.runtime == pytest.approx(most_alive(profiled), rel=0.1)
+
+
+def test_tables_that_go_back_to_the_system_leave_no_holes():
+    cpu = Hardware("cpu", "CPU", 1, 2**36, 2**36, threads=1)
+
+    def holes(vocabulary):
+        step = Shape(layers=2, width=512).resolve(vocabulary), Recipe(2, 256)
+        kept, returned = (predict(*step, Execution(2, memory_limit=limit), cpu) for limit in (None, 2**36))
+        return kept.peak - returned.peak
+
+    assert holes(65536) < holes(16384) < holes(8192)
+
+
+def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
+    cpu, card = Hardware("cpu", "CPU", 1, 2**36, 2**36), named("RTX 4090")
+
+    def peak(hardware, lengths, reply_tokens):
+        return predict_scoring(LARGE, hardware, "bf16", "bf16", lengths, reply_tokens, "none")
+
+    even, uneven = [1000] * 20, [1000, *[100] * 19]
+    assert peak(cpu, even, 0) == peak(cpu, even * 3, 0) < peak(cpu, uneven, 200) < peak(cpu, even, 200)
+    assert peak(card, uneven, 1000) == peak(card, even, 1000)
 
 
 def test_a_sampled_softmax_leaves_holes_only_where_freed_memory_is_kept():

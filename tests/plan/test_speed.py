@@ -6,8 +6,9 @@ import pytest
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import Shape
+from snuglm.config.spec import Foreign
 from snuglm.plan import measuring
-from snuglm.plan.speed import SpeedModel
+from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 from snuglm.runtime.rates import nominal_rates
@@ -59,3 +60,22 @@ def test_a_wide_model_is_predicted_on_a_cpu_whose_products_and_memory_err_differ
     step = Shape(preset="1.5b").resolve(32768), Recipe(4, 256, steps=100), Execution(4)
     found = measuring.measure(*step, hardware, 1.0)
     assert found.step_seconds(*step) == pytest.approx(truth.step_seconds(*step), rel=0.1)
+
+
+def test_a_streamed_embedding_is_not_read_whole_and_the_head_only_once():
+    recipe, streamed = Recipe(1, 256, lora_rank=8, base_dtype="bf16"), Execution(1, offload="disk")
+    small, large = (
+        SpeedModel(named("T4")).streaming_seconds(Shape(preset="30m").resolve(size), recipe, streamed)[0]
+        for size in (1024, 2048)
+    )
+    assert (large - small) * CACHED_READ_RATE == pytest.approx(1024 * 512 * 2)
+
+
+def test_the_attention_that_a_wrapped_block_was_timed_with_is_not_counted_again(monkeypatch):
+    own, step = Shape(preset="30m").resolve(1024), (Recipe(1, 512, lora_rank=8), Execution(1))
+    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
+    foreign = Foreign("any", "{}", "model.layers", tensors, multiplied=own.layers * own.block_parameters)
+    spec, model = dataclasses.replace(own, foreign=foreign), SpeedModel(detect("cpu"), 1e-9, products=1.0)
+    block = 512 * (model.attention_seconds(spec, *step) + 1e-5)
+    monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: block)
+    assert measuring._own_work(spec, *step, model, 1.0) == pytest.approx(1e-5, rel=0.01)
