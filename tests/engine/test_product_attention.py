@@ -1,15 +1,17 @@
 """Where a CPU trains attention by plain products, and what that keeps and learns."""
 
 import dataclasses
+from unittest.mock import Mock
 
 import pytest
 import torch
-from engines import VOCABULARY, examples, loss_of
+from engines import VOCABULARY, differing, examples, loss_of, state, steps
 
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import Shape
 from snuglm.engine.engine import Engine
+from snuglm.model.product_attention import attend_by_products
 from snuglm.plan.memory import predict
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
@@ -27,7 +29,7 @@ def test_it_needs_native_bf16_normalised_scores_whole_bands_and_room():
             *(dataclasses.replace(p, **o) for p, o in zip(parts, own, strict=True))
         )
 
-    assert chosen() and chosen(context=1024)
+    assert chosen() and chosen(context=1024) and chosen(recompute_layers=2, in_backward=True)
     for change in (
         *(
             {"native": ("fp32",)},
@@ -36,7 +38,13 @@ def test_it_needs_native_bf16_normalised_scores_whole_bands_and_room():
             {"qk_norm": False},
             {"lora_rank": 8},
         ),
-        *({"context": 200}, {"context": 2048}, {"memory_limit": 2**33}, {"compile": True}),
+        *(
+            {"context": 200},
+            {"context": 2048},
+            {"memory_limit": 2**33},
+            {"compile": True},
+            {"total_memory": 2**23},
+        ),
     ):
         assert not chosen(**change), change
 
@@ -60,3 +68,23 @@ def test_it_has_the_fused_kernels_gradients_and_the_plan_knows_what_more_it_keep
         assert (own - right).norm() <= 0.03 * right.norm()
     assert products[1] - fused[1] == pytest.approx(products[2] - fused[2], rel=0.05)
     assert products[1] > fused[1]
+
+
+@pytest.mark.parametrize(("gain", "length", "calls"), [(1, 256, 2), (1, 128, 2), (1, 200, 0), (8, 256, 1)])
+def test_a_block_with_large_scores_or_a_partial_band_takes_the_fused_kernel(monkeypatch, gain, length, calls):
+    trained, called = Engine(SPEC, RECIPE, EXECUTION, CPU), Mock(wraps=attend_by_products)
+    monkeypatch.setattr("snuglm.model.transformer.attend_by_products", called)
+    trained.model.blocks[0].self_attn.k_norm.weight.data *= gain
+    steps(trained, [examples(lengths=(length + 1,) * 2)])
+    trained.loss(examples(lengths=(257,)))
+    assert called.call_count == calls
+
+
+@pytest.mark.parametrize("saver", [{"recompute_layers": 2}, {"in_backward": True}])
+def test_saving_memory_changes_no_bit_though_freed_memory_is_no_longer_kept(monkeypatch, saver):
+    monkeypatch.setattr(policy, "MIB", 1)  # No step is small enough to keep it anyway.
+    recipe = dataclasses.replace(RECIPE, clip=0.0, optimizer="adamw")
+    pair = [Engine(SPEC, recipe, dataclasses.replace(EXECUTION, **flags), CPU) for flags in ({}, saver)]
+    for each in pair:
+        steps(each, [examples(seed, (257, 257)) for seed in range(2)])
+    assert not differing(*map(state, pair))

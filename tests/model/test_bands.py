@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snuglm.config.execution import Kernels
 from snuglm.model.attention import Packing, attend, attend_packed
+from snuglm.model.product_attention import attend_by_products
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -37,8 +38,8 @@ def test_plain_products_in_bf16_give_the_formulas_too(seed):
     before, parts = [part.clone() for part in parts], [part.requires_grad_() for part in parts]
     wide = (part.double() for part in parts)
     wanted = F.scaled_dot_product_attention(*wide, is_causal=True, enable_gqa=True)
-    found, weights = attend(*parts, 0, Kernels(product_attention=True)), torch.randn_like(wanted)
-    assert "ByProducts" in found.grad_fn.name() and found.transpose(1, 2).is_contiguous()
+    found, weights = attend_by_products(*parts), torch.randn_like(wanted)
+    assert found.transpose(1, 2).is_contiguous()
     ours, theirs = ([out, *torch.autograd.grad((out * weights).sum(), parts)] for out in (found, wanted))
     for own, right in zip(ours, theirs, strict=True):
         assert (own - right).norm() < 1e-2 * right.norm()

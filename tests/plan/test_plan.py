@@ -16,8 +16,9 @@ from snuglm.config.shape import PRESETS, Shape
 from snuglm.core.units import GIB
 from snuglm.engine.engine import Engine
 from snuglm.plan.fitting import Machine
-from snuglm.plan.memory import predict, predict_scoring
+from snuglm.plan.memory import predict
 from snuglm.plan.planner import Planner
+from snuglm.plan.scoring import predict_scoring
 from snuglm.plan.sizing import BaseTraits, pretraining_rates, regularisation
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
@@ -217,7 +218,8 @@ def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
     cpu, card = Hardware("cpu", "CPU", 1, 2**36, 2**36), named("RTX 4090")
 
     def peak(hardware, lengths, reply_tokens):
-        return predict_scoring(LARGE, hardware, "bf16", "bf16", lengths, reply_tokens, "none")
+        prompts = lengths if reply_tokens else []
+        return predict_scoring(LARGE, hardware, "bf16", "bf16", lengths, prompts, reply_tokens, "none")
 
     even, uneven = [1000] * 20, [1000, *[100] * 19]
     assert peak(cpu, even, 0) == peak(cpu, even * 3, 0) < peak(cpu, uneven, 200) < peak(cpu, even, 200)

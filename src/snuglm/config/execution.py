@@ -16,8 +16,8 @@ BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 # For each weight, in every way that frozen ones can be held.
 FROZEN_BYTES: dict[str, float] = {**BYTES, "nf4": 36 / 64}
 # A frozen matrix that must be converted is used in pieces of this many weights: on a CPU, and on a GPU.
-ATTENTION_BAND = 128  # The queries that `attend_by_products` takes at once.
 CPU_PIECE, GPU_PIECE = 2**22, 2**25
+ATTENTION_BAND = 128  # The queries that `attend_by_products` takes at once.
 TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 

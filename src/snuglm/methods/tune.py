@@ -323,16 +323,16 @@ class TuneSft(Sft):
 
     def _scoring_peak(self, record: RunRecord, model: StoredModel) -> int:
         from snuglm.infer.placement import place
-        from snuglm.plan.memory import predict_scoring
+        from snuglm.plan.scoring import predict_scoring
         from snuglm.runtime.detect import detect
 
         hardware, loading = detect(self.job.execution.device), self._loading(record)
         with contextlib.suppress(OutOfMemory):  # The trial says so.
             dtype, offload = place(model.spec, model.dtype, loading, hardware, "both", silent)
             prompts = [len(each.prompt) for each in self.questions if each.prompt]
-            lengths = prompts or [len(example.tokens) for each in self.questions for example in each.examples]
-            reply = self.max_tokens(record) if prompts else 0
-            peak = predict_scoring(model.spec, hardware, dtype, model.dtype, lengths, reply, offload)
+            lengths = [len(example.tokens) for each in self.questions for example in each.examples]
+            reply = self.max_tokens(record)
+            peak = predict_scoring(model.spec, hardware, dtype, model.dtype, lengths, prompts, reply, offload)
             return min(peak, loading.memory_limit or peak)
         return 0
 

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from snuglm.config.execution import ATTENTION_BAND, Kernels
+from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
-from snuglm.model.product_attention import attend_by_products
 from snuglm.model.shapes import size_above
 
 CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
@@ -90,8 +89,6 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, kernels: 
     mask = None
     if count != seen or 0 < window < seen:
         mask = _mask(count, seen, seen - count, window, queries.device)
-    elif kernels.product_attention and queries.requires_grad and count % ATTENTION_BAND == 0:
-        return attend_by_products(queries, keys, values)
     return attend_fused(queries, keys, values, mask, kernels)
 
 

@@ -13,6 +13,14 @@ from torch.autograd import Function
 
 from snuglm.config.execution import ATTENTION_BAND as BAND
 
+# Of the product of the two norms' gains. Rounded scores put the gradients 1% off here, and 4% at 16.
+LARGEST_RMS_GAIN = 4.0
+
+
+@torch.no_grad()
+def has_small_scores(query_gain: Tensor, key_gain: Tensor) -> bool:
+    return float((query_gain * key_gain).square().mean()) <= LARGEST_RMS_GAIN**2
+
 
 def attend_by_products(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """All are (rows, heads, positions, head size)."""

@@ -12,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from snuglm.config.execution import Kernels
+from snuglm.config.execution import ATTENTION_BAND, Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model import lean, plain
 from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.prefixes import Branch, Prefixes
+from snuglm.model.product_attention import attend_by_products, has_small_scores
 from snuglm.model.projection import Projection, Weights
 from snuglm.model.recompute import recomputed
 from snuglm.model.rotary import Rotary
@@ -109,11 +110,20 @@ class Block(nn.Module):
             mixed = inputs.packing.attend(q, k, v, self.window, kernels)
         elif inputs.packing is not None:
             mixed = attend_packed(q, k, v, inputs.packing, self.window, kernels)
+        elif kernels.product_attention and self._suits_products(q):
+            mixed = attend_by_products(q, k, v)
         else:
             mixed = attend(q, k, v, self.window, kernels)
         mixed = mixed.transpose(1, 2).reshape(len(x), -1)
         mixed = mixed if inputs.where is None else mixed.index_select(0, inputs.where)
         return ops.linear(mixed, attn.o_proj.weights())
+
+    def _suits_products(self, queries: Tensor) -> bool:
+        attn = self.self_attn
+        if self.window or not (attn.q_norm and attn.k_norm and queries.requires_grad):
+            return False
+        whole_bands = queries.shape[2] % ATTENTION_BAND == 0
+        return whole_bands and has_small_scores(attn.q_norm.weight, attn.k_norm.weight)
 
     def _feed_forward(self, ops: Any, x: Tensor, inputs: BlockInputs) -> Tensor:
         weights = [self.mlp.gate_proj.weights(), self.mlp.up_proj.weights()]

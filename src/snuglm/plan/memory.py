@@ -2,17 +2,15 @@
 
 import functools
 import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
 from snuglm.config.adapter import Adapter
-from snuglm.config.execution import ATTENTION_BAND, BYTES, Execution
+from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
-from snuglm.infer.placement import activation_bytes, cached_bytes, compute_dtype
+from snuglm.infer.placement import activation_bytes, cached_bytes
 from snuglm.model.loss import WIDENED_LOGITS
 from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
@@ -122,32 +120,6 @@ def _leaving_holes(
     # Attention's weights have the same few sizes in every block, so they fill each other's holes.
     even = _kept_attention(spec, recipe, execution, hardware)
     return taken - (even and activations * even / _saved_per_token(spec, recipe, execution, hardware))
-
-
-def predict_scoring(
-    spec: ModelSpec,
-    hardware: Hardware,
-    dtype: str,
-    stored_dtype: str,
-    lengths: Sequence[int],
-    reply_tokens: int,
-    offload: str,
-) -> int:
-    """The peak of loading a model in `dtype`, scoring rows of these lengths, and then replying to them."""
-    precision = compute_dtype(spec, hardware, dtype, stored_dtype)
-    size, at_once = BYTES[precision], min(len(lengths), 64 if hardware.kind in ("cpu", "mps") else 256)
-    scored = min(sum(lengths), max(policy.micro_batch_tokens(hardware), *lengths))
-    logits = 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
-    if spec.vocab_size * spec.width > policy.piece_elements(hardware) and hardware.is_cpu:
-        logits //= 4
-    scoring, replying = scored * activation_bytes(spec, size) + logits, 0.0
-    if reply_tokens:
-        # A CPU pays only for the pages of the cache that are used.
-        length = (statistics.fmean(lengths) if hardware.is_cpu else max(lengths)) + reply_tokens
-        replying = at_once * (length * cached_bytes(spec, size) + 8 * spec.vocab_size)
-    held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
-    reading = min(scored, PREFILL_TOKENS) * activation_bytes(spec, size)
-    return held + policy.process_bytes(spec, hardware, precision) + int(max(scoring, replying + reading))
 
 
 def _frozen_are_parameters(spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
@@ -277,9 +249,8 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
 
 
 def _kept_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
-    """The bytes of a token's weights in bf16, over the keys that an average band reaches."""
     kept = policy.product_attention(spec, recipe, execution, hardware)
-    return spec.heads * (recipe.context + ATTENTION_BAND) if kept else 0
+    return policy.attention_weights(spec, recipe) if kept else 0
 
 
 def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:

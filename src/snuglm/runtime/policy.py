@@ -72,11 +72,22 @@ def packed_attention(hardware: Hardware, precision: str) -> str | None:
 
 
 def product_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> bool:
-    """Only a norm keeps the scores small enough for bf16. An adapter's gradients stay equal to peft's."""
+    """Whether attention may run as plain products in bf16, which keep its weights for backward.
+
+    Without a norm the scores are too large to round. Recomputing and updating in backward have no say, so
+    that they change no bit.
+    """
     native = hardware.is_cpu and execution.precision == "bf16" and "bf16" in hardware.native
     in_bands = recipe.context % ATTENTION_BAND == 0 and recipe.context <= LONGEST_PRODUCT_ATTENTION
     suits = spec.qk_norm and not (spec.foreign or spec.window or recipe.adapter or execution.compile)
-    return native and in_bands and suits and keeps_freed_memory(spec, recipe, execution, hardware)
+    kept = execution.rows(recipe.batch_size) * recipe.context * spec.layers * attention_weights(spec, recipe)
+    roomy = _allocated(spec, recipe, execution) + kept <= hardware.total_memory / 4 / execution.nproc
+    return native and in_bands and suits and roomy and execution.memory_limit is None
+
+
+def attention_weights(spec: ModelSpec, recipe: Recipe) -> int:
+    """The bytes that products keep for a token in a block: in bf16, the keys that an average band reaches."""
+    return spec.heads * (recipe.context + ATTENTION_BAND)
 
 
 def fused_adamw(hardware: Hardware) -> bool:
@@ -212,17 +223,21 @@ def muon_stack_elements(hardware: Hardware, trained: int, in_backward: bool) -> 
     return 2**20 if hardware.is_cpu else bucket_elements(hardware, trained, in_backward)
 
 
+def _allocated(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+    """Roughly the bytes of a step that saves none."""
+    tokens = execution.rows(recipe.batch_size) * recipe.context
+    weights = spec.parameters * (FROZEN_BYTES[recipe.frozen_dtype] if recipe.adapter else 16)
+    return weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
+
+
 def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> bool:
     """Whether a CPU step holds on to the memory it frees, which it does where there is plenty.
 
     That saves a sixth of its time or more in page faults, and wastes a third or more of what it takes.
     """
-    tokens = execution.rows(recipe.batch_size) * recipe.context
-    weights = spec.parameters * (FROZEN_BYTES[recipe.frozen_dtype] if recipe.adapter else 16)
-    allocated = weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
     saves_memory = execution.memory_limit or execution.recompute_layers or execution.in_backward
     plenty = 0 if saves_memory or execution.offload != "none" else hardware.total_memory / 4 / execution.nproc
-    return execution.memory_limit is None and allocated <= max(300 * MIB, plenty)
+    return execution.memory_limit is None and _allocated(spec, recipe, execution) <= max(300 * MIB, plenty)
 
 
 def most_lanes(hardware: Hardware) -> int:
