@@ -80,7 +80,8 @@ def test_time_is_charged_to_the_phase_that_took_it(monkeypatch):
 def test_phase_narrows_the_operators(plain):
     assert [op["ms"] for op in plain["ops"]] == sorted((op["ms"] for op in plain["ops"]), reverse=True)
     forward, update = (
-        {op["name"]: op for op in profile("--phase", p, "--top", 999)["ops"]} for p in ("fwd", "opt")
+        {op["name"]: op for op in profile("--phase", p, "--top", 999, "--precision", "fp32")["ops"]}
+        for p in ("fwd", "opt")
     )
     assert forward["aten::_scaled_dot_product_flash_attention_for_cpu"]["calls"] == 3 * 2  # Bands.
     assert not any("backward" in name for name in forward)
