@@ -77,6 +77,14 @@ def test_time_is_charged_to_the_phase_that_took_it(monkeypatch):
     assert result["ops"] == []
 
 
+def test_attention_by_products_is_listed_whole(monkeypatch):
+    monkeypatch.setattr("snuglm.runtime.policy.product_attention", lambda *given: True)
+    ops = {op["name"]: op for op in profile("--top", 999, "--precision", "bf16")["ops"]}
+    assert ops["attention by products"]["calls"] == ops["attention by products, backward"]["calls"] == 3
+    assert "aten::_softmax_backward_data" not in ops
+    assert sum(op["share"] for op in ops.values()) == pytest.approx(1, abs=0.01)
+
+
 def test_phase_narrows_the_operators(plain):
     assert [op["ms"] for op in plain["ops"]] == sorted((op["ms"] for op in plain["ops"]), reverse=True)
     forward, update = (

@@ -23,6 +23,9 @@ from snuglm.perf.synthetic_run import SyntheticRun
 from snuglm.runtime import tracing
 from snuglm.runtime.device import synchronise
 
+# Functions of ours that stand for one kernel, and so are listed with all that they call.
+WHOLES = {"_ByProducts": "attention by products", "_ByProductsBackward": "attention by products, backward"}
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -61,8 +64,9 @@ class Recording:
             if event.is_user_annotation or event.name == "[memory]":
                 continue
             if phase is None or any(each.start <= event.time_range.start <= each.end for each in ranges):
-                name = "compiled kernels" if "CompiledFxGraph" in event.name else event.name
-                calls[name] += 1
+                whole = _part_of(event)
+                name = whole or ("compiled kernels" if "CompiledFxGraph" in event.name else event.name)
+                calls[name] += not whole or event.name in WHOLES
                 micros[name] += event.self_device_time_total if on_device else event.self_cpu_time_total
         total = micros.total()
         return [
@@ -96,6 +100,12 @@ class Recording:
             finally:
                 if plain != partial:
                     remove(plain)
+
+
+def _part_of(event: Any) -> str | None:
+    while event is not None and event.name not in WHOLES:
+        event = event.cpu_parent
+    return None if event is None else WHOLES[event.name]
 
 
 def check_trace_path(path: Path, overwrite: bool) -> None:
