@@ -79,6 +79,12 @@ def tuned(base, data, tmp_path_factory):
     return run, snug("tune", base, data, "--out", run, *LEARNS, "--json").json
 
 
+def test_the_opening_lines_give_the_peak_of_scoring_where_that_is_higher(base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("snuglm.plan.scoring.predict_scoring", lambda *given: 3 * 2**29)
+    snug("tune", base, data, "--out", tmp_path / "run", "--steps", 1, "--max-tokens", 2, *FP32)
+    assert RunFolder(tmp_path / "run", print).record().reasons["memory"].startswith("about 1.50 GiB of ")
+
+
 def test_a_task_is_learned_and_transformers_agrees_on_fresh_rows(tuned):
     run, found = tuned
     assert (found["status"], found["method"], found["verdict"]) == ("done", "sft", "better")

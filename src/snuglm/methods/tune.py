@@ -176,11 +176,16 @@ class TuneSft(Sft):
         plan, data = new.plan, cast(SplitData, self.data(new.context))
         sizes = self.sizes(data, plan.spec)
         seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
-        plan.reasons["memory"] = f"about {format_size(plan.memory.peak)} of {format_size(plan.limit)}"
         plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
         if self.chats and self.trains_on_its_rows:
             new = replace(new, plan=self._quickened(plan, data))
         return replace(new, keep_best=data.val_is_held_out)
+
+    def later_reasons(self, plan: "Plan") -> dict[str, str]:
+        """Scoring can take more memory than tuning does."""
+        assert self.base is not None
+        peak = max(plan.memory.peak, self._scoring_peak(self.record, self.base))
+        return {"memory": f"about {format_size(peak)} of {format_size(plan.limit)}"}
 
     def _quickened(self, plan: "Plan", data: SplitData) -> "Plan":
         job, recipe = self.job, plan.recipe

@@ -105,6 +105,10 @@ class Method(ABC):
         """What a new run keeps beside its tokenizer. Its record is known by then."""
         return self.base.inherited if self.base else Inherited()
 
+    def later_reasons(self, plan: "Plan") -> dict[str, str]:
+        """What can be said of a new run's plan only once its record is known."""
+        return {}
+
     def before_training(self, record: RunRecord) -> float:
         """The leader's work once the run is planned. Gives the seconds of a budget to keep for the end."""
         return 0.0

@@ -214,7 +214,8 @@ def _planned(
     )
     method.record = record
     method.inherited().save(method.run.tokenizer)
-    record = replace(record, tokenizer_files=checksums_of(method.run.tokenizer))
+    reasons = record.reasons | method.later_reasons(new.plan)
+    record = replace(record, reasons=reasons, tokenizer_files=checksums_of(method.run.tokenizer))
     remove(method.run.base)
     return RunState(record, position, None, new.plan.tokens_per_second)
 
