@@ -46,6 +46,7 @@ def test_adapters_on_the_upper_half_save_activations_and_time(plan):
     whole, half = (plan(*flags, *more).json for more in ((), ("--lora-layers", 16)))
     assert half["memory"]["activations"] == pytest.approx(whole["memory"]["activations"] / 2, rel=0.05)
     assert 1.25 < half["tokens_per_second"] / whole["tokens_per_second"] < 1.5
+    assert "taken to be none" in half["reasons"]["lora_tokens"] and "lora_tokens" not in whole["reasons"]
     through_all = plan(*flags, "--lora-layers", 16, "--lora-tokens", "<|eot_id|>").json
     assert through_all["memory"]["activations"] == whole["memory"]["activations"]
     refused = plan(*flags, "--lora-layers", 33)

@@ -80,6 +80,26 @@ def test_new_tokens_are_learned_and_exported_as_peft_would(tmp_path, kind, offlo
     assert_close(streamed.logits(ids), logits_of(merged, ids))
 
 
+def test_plan_knows_that_learned_tokens_take_backward_through_every_block(tmp_path):
+    def plan(name, *flags):
+        line = ["plan", "--init", tmp_path / name, "--gpu", "T4", "--context", 32, "--batch-size", 8]
+        return snug(*line, "--lora-rank", 2, "--json", *flags).json
+
+    with_template(tmp_path / "new", "llama", FIRST)
+    with_template(tmp_path / "known", "llama", SPARE + 1)
+    last = ("--lora-layers", 1)
+    new, known, declined = (
+        plan("new", *last),
+        plan("known", *last),
+        plan("new", *last, "--lora-tokens", "none"),
+    )
+    assert new["memory"]["activations"] == plan("new")["memory"]["activations"]
+    assert "<turn> <stop>" in new["reasons"]["lora_tokens"]
+    for shallow in (known, declined):
+        assert shallow["memory"]["activations"] < new["memory"]["activations"]
+        assert "lora_tokens" not in shallow["reasons"]
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

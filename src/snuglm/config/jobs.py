@@ -61,7 +61,7 @@ class Workload:
 class PlanJob:
     gpu: str | None = setting(None, "Plan for a card that is not here, such as T4.", metavar="NAME")
     gpus: int | None = setting(None, "How many of them.", minimum=1, maximum=4096)
-    init: str | None = setting(None, "Plan for tuning this model. Only its config is read.", metavar="MODEL")
+    init: str | None = setting(None, "Plan for tuning this model. Downloads no weights.", metavar="MODEL")
     method: Literal["sft", "dpo", "grpo"] | None = setting(None, "With --init: plan this method of `tune`.")
     group_size: int | None = setting(None, "For grpo: replies to each prompt.", minimum=2, maximum=1024)
     max_tokens: int | None = setting(None, "For grpo: most tokens in a reply.", minimum=1, maximum=2**22)

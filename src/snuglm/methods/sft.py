@@ -28,7 +28,7 @@ from snuglm.store.record import RunRecord
 from snuglm.training.job import ResolvedJob
 from snuglm.training.method import Method, NewRun, changed_flags
 from snuglm.weights.locate import open_model
-from snuglm.weights.new_tokens import named_tokens, untrained_tokens
+from snuglm.weights.new_tokens import named_tokens, untrained_tokens, why_learned
 
 if TYPE_CHECKING:
     from snuglm.engine.engine import Engine
@@ -225,8 +225,7 @@ class Sft(Method):
             plan = planned(replace(planner, recipe=replace(planner.recipe, steps=steps), measuring_seconds=0))
             plan.reasons["steps"] = f"{steps:,}, as many as the budget has room for"
         if plan.recipe.lora_token_ids and not asked:
-            names = " ".join(str(self.tokenizer().backend.id_to_token(token)) for token in tokens)
-            plan.reasons["lora_tokens"] = f"{names}: the template uses them, and the model never learned them"
+            plan.reasons["lora_tokens"] = why_learned(self.base, tokens)
         return NewRun(plan, context, self.tokenizer(), data.fingerprint, epochs=job.epochs)
 
     def _tuning(

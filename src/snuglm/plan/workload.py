@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from snuglm.config.adapter import Adapter
 from snuglm.config.execution import BYTES, FROZEN_BYTES
 from snuglm.config.feedback import GROUP_SIZE
 from snuglm.config.jobs import PlanJob, Workload
@@ -22,7 +23,8 @@ from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 from snuglm.runtime.hardware import Hardware
 from snuglm.store.checkpoint_folder import KEEP
-from snuglm.weights.locate import model_config
+from snuglm.weights.locate import model_config, model_if_here
+from snuglm.weights.new_tokens import untrained_tokens, why_learned
 
 MEASURING_SECONDS = 1.5
 # What stands in for the data and the weights, which are not read.
@@ -104,12 +106,31 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
         planner = dataclasses.replace(planner, flags=dataclasses.replace(planner.flags, shard=False))
     planner = dataclasses.replace(planner, recipe=dataclasses.replace(workload.recipe, batch_size=batch_size))
     epochs, full = 1 if job.method in ("dpo", "grpo") else None, False if job.method else None
-    # Their ids would need the tokenizer. Any one takes the backward pass through every block.
-    tokens = (0,) if job.adapter.names_tokens else ()
+    learns_tokens, about_tokens = _learns_tokens(job, spec)
+    tokens = (0,) if learns_tokens else ()  # Any one takes the backward pass through every block.
     found = planner.tuning(traits, examples, longest, epochs, job.adapter, tokens, full, fixed)
     reasons = {name: why for name, why in found.reasons.items() if name != "epochs"}
+    if about_tokens:
+        reasons["lora_tokens"] = about_tokens
     reasons["data"] = f"taken to be {data}"
     return planner, dataclasses.replace(found, reasons=reasons)
+
+
+def _learns_tokens(job: PlanJob, spec: ModelSpec) -> tuple[bool, str | None]:
+    """And what to say of it. The weights are asked only where it decides how far backward goes."""
+    flags = job.adapter
+    adapter = Adapter(1, 1, flags.lora_targets, layers=flags.lora_layers)
+    if flags.lora_tokens or not adapter.blocks_skipped(spec.matrices()):
+        return flags.names_tokens, None
+    assert job.init is not None
+    if not (base := model_if_here(job.init)):
+        return False, (
+            "taken to be none, since the weights were not read. If the model never learned its template's "
+            "tokens, the backward pass goes through every block: plan with one of them in --lora-tokens"
+        )
+    if not (tokens := untrained_tokens(base)):
+        return False, None
+    return True, f"{why_learned(base, tokens)}, so the backward pass goes through every block"
 
 
 def _disk_bytes(found: Plan) -> int:

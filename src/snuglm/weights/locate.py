@@ -60,6 +60,17 @@ def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, 
     return read_spec(values, folder / CONFIG, report), dtype or "fp32", any(folder.glob("*.safetensors"))
 
 
+def model_if_here(name: str) -> StoredModel | None:
+    """To tune, and without downloading any weights."""
+    from snuglm.weights.download import download_config
+
+    with contextlib.suppress(UserError):
+        if _local_folder(name):
+            return open_model(name, to_tune=True)
+        return open_folder(download_config(name, silent), name, silent, to_tune=True)
+    return None
+
+
 def find_run(name: str) -> RunFolder | None:
     """The run that a name stands for: its chat stage, once that has a checkpoint."""
     run = RunFolder(Path(os.path.expanduser(name)))

@@ -31,6 +31,11 @@ def untrained_tokens(base: StoredModel) -> tuple[int, ...]:
     return tuple(sorted(found))
 
 
+def why_learned(base: StoredModel, tokens: Sequence[int]) -> str:
+    names = " ".join(str(base.tokenizer.backend.id_to_token(token)) for token in tokens)
+    return f"{names}: the template uses them, and the model never learned them"
+
+
 def named_tokens(base: StoredModel, texts: Sequence[str]) -> tuple[int, ...]:
     """The ids of --lora-tokens."""
     if tuple(texts) == ("none",):
