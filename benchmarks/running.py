@@ -1,7 +1,6 @@
 """Running `snug` and its peers as a user would, and reading the operating system's account of them."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,19 +9,26 @@ from pathlib import Path
 
 SNUG = [sys.executable, "-m", "snuglm"]
 GIB = 2**30
+# Linux starts a child's peak at its parent's, so the command gets a small parent, which reports it.
+SMALL_PARENT = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+os.write(int(sys.argv[1]), str(usage.ru_maxrss).encode())
+sys.exit(bool(status))
+"""
 
 
 def measured(*command: object) -> dict:
     """The command's JSON output, with its wall-clock `seconds` and its peak resident size as `rss`."""
     began = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process = subprocess.Popen([*map(str, command)], stdout=out, stderr=err)
-        _, status, usage = os.wait4(process.pid, 0)
-        out.seek(0), err.seek(0)
-        if status:
-            sys.exit(f"Failed: {' '.join(map(str, command))}\n{err.read()}")
-        rss = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return json.load(out) | {"seconds": time.perf_counter() - began, "rss": rss}
+    with tempfile.TemporaryFile() as peak:
+        line = [*map(str, (sys.executable, "-S", "-c", SMALL_PARENT, peak.fileno(), *command))]
+        done = subprocess.run(line, capture_output=True, text=True, pass_fds=[peak.fileno()], check=False)
+        if done.returncode:
+            sys.exit(f"Failed: {' '.join(map(str, command))}\n{done.stderr}")
+        peak.seek(0)
+        rss = int(peak.read()) * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(done.stdout) | {"seconds": time.perf_counter() - began, "rss": rss}
 
 
 def snug(*arguments: object) -> dict:
