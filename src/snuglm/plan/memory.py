@@ -8,6 +8,7 @@ from snuglm.config.adapter import Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.core.units import MIB
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes
@@ -17,6 +18,10 @@ from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import LARGEST_KEPT
+
+# Whatever the depth, a kept heap strands so many tensors of the residual stream's size, and small objects
+# fill some holes. Both are fitted, with `policy.allocator_slack`, on runs of settings drawn at random.
+STRANDED_TEMPORARIES, FILLED_HOLES = 20, 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -84,13 +89,15 @@ def predict(
     if narrow and execution.accumulation(recipe.batch_size) > MOST_PASSES_IN_ONE_SUM:
         gradients += trained // shards
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
-    accumulates = _batch_tokens(spec, recipe, execution, hardware) > execution.micro_batch * recipe.context
-    lanes = policy.lanes(spec, recipe, execution, hardware)
-    slack = policy.allocator_slack(spec, recipe, hardware, keeps_freed, accumulates, lanes)
+    slack = policy.allocator_slack(recipe, execution, hardware, keeps_freed)
     churned = gradients + activations + workspace
     if hardware.is_cpu and keeps_freed:
-        churned = _leaving_holes(spec, recipe, execution, hardware, churned, activations)
-    workspace += slack * churned
+        holes = slack * _leaving_holes(spec, recipe, execution, hardware, churned, activations)
+        stream = 4 * spec.width * _pass_tokens(spec, recipe, execution, hardware)
+        workspace += max(0, holes + STRANDED_TEMPORARIES * min(stream, LARGEST_KEPT) - FILLED_HOLES)
+    else:
+        workspace += slack * churned
+    lanes = policy.lanes(spec, recipe, execution, hardware)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
     )
@@ -137,13 +144,16 @@ def _batch_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardwar
     return math.ceil(share * (recipe.context - prompt) + prompt * (groups + cost * (share - groups)))
 
 
+def _pass_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    rows = execution.rows(recipe.batch_size)
+    return min(rows * recipe.context, _batch_tokens(spec, recipe, execution, hardware))
+
+
 def _moments(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware
 ) -> list[tuple[float, float, float]]:
     """Gradients, activations and temporaries at each point of a step where the peak can be."""
-    tokens = min(
-        execution.rows(recipe.batch_size) * recipe.context, _batch_tokens(spec, recipe, execution, hardware)
-    )
+    tokens = _pass_tokens(spec, recipe, execution, hardware)
     stored, product = BYTES[recipe.weights_dtype], BYTES[execution.precision]
     shards = execution.nproc if execution.shard else 1
     table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))

@@ -258,23 +258,15 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     return count if ready and alone and worth and roomy else 1
 
 
-def allocator_slack(
-    spec: ModelSpec, recipe: Recipe, hardware: Hardware, keeps_freed: bool, accumulates: bool, lanes: int
-) -> float:
+def allocator_slack(recipe: Recipe, execution: Execution, hardware: Hardware, keeps_freed: bool) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
     if not hardware.is_cpu:
         return 0.12
     if not keeps_freed:
         return 0.05
-    # A sampled softmax's lists vary in length, so freed blocks fit badly.
-    sampled = 0.6 if recipe.negatives else 0.0
-    if lanes > 1:  # They take and free in no fixed order.
-        return sampled + (0.2 if recipe.adapter else 0.5)
-    if accumulates:  # The gradients outlive the activations around them, and leave more holes.
-        return sampled + (0.5 if recipe.adapter else 0.75)
-    if recipe.adapter:  # transformers' code makes more temporaries than ours.
-        return 0.25 if spec.foreign else 0.15
-    return sampled + 0.35
+    if recipe.adapter:  # No large gradients outlive the activations around them.
+        return 0.25
+    return 0.45 if execution.precision == "fp32" else 0.35
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> float:
