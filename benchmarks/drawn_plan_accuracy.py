@@ -2,7 +2,8 @@
 
     python benchmarks/drawn_plan_accuracy.py [--count 40] [--seed 1] [--folder KEPT]
 
-Half are pretraining, and half tune a model with random weights. Seed 0 was used for fitting.
+Half are pretraining, and half are tuning. A draw that is predicted to take over 4 GiB or 4 s a step is
+drawn again, which changes no other.
 Targets: memory within 10% and speed within 25%, in every setting.
 """
 
@@ -11,6 +12,7 @@ import json
 import random
 import statistics
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from random_models import write_conversations, write_model
@@ -69,11 +71,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--folder", type=Path, help="Keep the data, the models and each result here.")
     options = parser.parse_args()
-    draw, errors = random.Random(options.seed), {"Memory": [], "Speed": []}
+    errors, attempts = {"Memory": [], "Speed": []}, Counter()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         while (done := len(errors["Memory"])) < options.count:
+            attempts[done] += 1
+            draw = random.Random(f"{options.seed} {done} {attempts[done]}")
             name, flags, command = (draw_pretraining, draw_tuning)[done % 2](draw, folder)
             plan = snug("plan", *flags, "--device", "cpu", "--steps", FEWEST_STEPS)
             step = plan["recipe"]["batch_size"] * plan["recipe"]["context"] / plan["tokens_per_second"]
@@ -89,7 +93,7 @@ def main() -> None:
             print(
                 f"{run['rss'] / GIB:5.2f} GiB  memory {memory:+6.1%}  speed {speed:+6.1%}  {name}", flush=True
             )
-            with (folder / "results.jsonl").open("a", encoding="utf-8") as results:
+            with (folder / f"results-{options.seed}.jsonl").open("a", encoding="utf-8") as results:
                 print(json.dumps({"setting": name, "plan": plan, "run": run}), file=results)
     for (what, found), aim in zip(errors.items(), (0.1, 0.25), strict=True):
         outside = sum(abs(error) > aim for error in found)

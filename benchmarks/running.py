@@ -11,10 +11,10 @@ SNUG = [sys.executable, "-m", "snuglm"]
 GIB = 2**30
 # Linux starts a child's peak at its parent's, so the command gets a small parent, which reports it.
 SMALL_PARENT = """
-import os, sys
-_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+import os, subprocess, sys
+_, status, usage = os.wait4((child := subprocess.Popen(sys.argv[2:])).pid, 0)
 os.write(int(sys.argv[1]), str(usage.ru_maxrss).encode())
-sys.exit(bool(status))
+sys.exit(status and f"Exit status {os.waitstatus_to_exitcode(status)}")
 """
 
 
