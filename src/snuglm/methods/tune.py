@@ -327,7 +327,7 @@ class TuneSft(Sft):
         return Loading(flags.device, dtype, flags.offload, flags.memory_limit)
 
     def _scoring_peak(self, record: RunRecord, model: StoredModel) -> int:
-        from snuglm.infer.placement import place
+        from snuglm.infer.placement import place, within
         from snuglm.plan.scoring import predict_scoring
         from snuglm.runtime.detect import detect
 
@@ -337,8 +337,9 @@ class TuneSft(Sft):
             prompts = [len(each.prompt) for each in self.questions if each.prompt]
             lengths = [len(example.tokens) for each in self.questions for example in each.examples]
             reply = self.max_tokens(record)
+            hardware = within(hardware, loading.memory_limit)
             peak = predict_scoring(model.spec, hardware, dtype, model.dtype, lengths, prompts, reply, offload)
-            return min(peak, loading.memory_limit or peak)
+            return min(peak, hardware.memory)
         return 0
 
     def trial(self, record: RunRecord, model: StoredModel, when: str) -> "Trial":

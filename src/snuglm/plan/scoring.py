@@ -7,6 +7,7 @@ from snuglm.config.execution import BYTES
 from snuglm.config.spec import ModelSpec
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes, compute_dtype
+from snuglm.infer.room import room_in
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 
@@ -23,7 +24,9 @@ def predict_scoring(
 ) -> int:
     """The peak of loading a model in `dtype`, scoring examples of `lengths`, and replying to `prompts`."""
     precision = compute_dtype(spec, hardware, dtype, stored_dtype)
-    size, at_once = BYTES[precision], min(len(prompts), 64 if hardware.kind in ("cpu", "mps") else 256)
+    size = BYTES[precision]
+    held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
+    held += policy.process_bytes(spec, hardware, precision)
     scored = min(sum(lengths), max([policy.micro_batch_tokens(hardware), *lengths]))
     logits = 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
     if spec.vocab_size * spec.width > policy.piece_elements(hardware) and hardware.is_cpu:
@@ -32,7 +35,9 @@ def predict_scoring(
     if prompts:
         # A CPU pays only for the pages of the cache that are used.
         length = (statistics.fmean(prompts) if hardware.is_cpu else max(prompts)) + reply_tokens
-        replying = at_once * (length * cached_bytes(spec, size) + 8 * spec.vocab_size)
-    held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
+        room = room_in(hardware.memory - held, spec, hardware, size, max(prompts) + reply_tokens, None)
+        at_once = min(len(prompts), room.sequences)
+        cache = min(at_once * length, room.tokens) * cached_bytes(spec, size)
+        replying = cache + at_once * 8 * spec.vocab_size
     reading = min(scored, PREFILL_TOKENS) * activation_bytes(spec, size)
-    return held + policy.process_bytes(spec, hardware, precision) + int(max(scoring, replying + reading))
+    return held + int(max(scoring, replying + reading))
