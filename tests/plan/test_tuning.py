@@ -16,6 +16,7 @@ from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime.cards import named
+from snuglm.runtime.hardware import Hardware
 from snuglm.weights.hf_config import read_spec
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
@@ -89,3 +90,15 @@ def test_any_limit_of_a_few_gib_is_kept(card, gib, context):
     planner = Planner(RecipeFlags(batch_size=4), flags, Machine(named(card, 1)), stored_dtype="bf16")
     found = planner.tuning(BaseTraits(spec, False, 0.02), 1000, context, None, AdapterFlags())
     assert found.memory.peak <= limit and found.recipe.adapter
+
+
+@pytest.mark.parametrize("context", [128, 256, 1024])
+def test_a_cpu_with_room_for_the_weights_does_not_stream_them(tmp_path, context):
+    """Experts gain from longer passes, which a CPU takes only where it streams."""
+    config = {"model_type": "gpt_oss", "hidden_size": 512, "num_hidden_layers": 4, "vocab_size": 32768}
+    config |= {"num_attention_heads": 8, "num_local_experts": 8, "intermediate_size": 512}
+    cpu = Hardware("cpu", "CPU", 1, 24 * GIB, 24 * GIB, native=("fp32", "bf16"), threads=2)
+    traits = BaseTraits(read_spec(config, "config.json", silent), False, 0.02)
+    flags = RecipeFlags(batch_size=8), ExecutionFlags(compile=False), Machine(cpu)
+    planner = Planner(*flags, measuring_seconds=0, stored_dtype="bf16")
+    assert planner.tuning(traits, 1000, context, None, AdapterFlags(), full=False).execution.offload == "none"

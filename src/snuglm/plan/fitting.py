@@ -108,6 +108,9 @@ class Fitter:
                 )
                 plans.append(fitter._first_that_fits(held, changeable - {"weights_dtype"}))
         roomy = [plan for plan in plans if plan.memory.peak <= plan.limit * (1 - HEADROOM)]
+        if self.machine.hardware.is_cpu:  # Its cores do the copying, which longer passes do not repay.
+            at_ease = (plan for plan in roomy if not plan.execution.recompute_layers)
+            roomy = [plan for plan in at_ease if plan.execution.offload == "none"] or roomy
         if fitting := roomy or [plan for plan in plans if plan.fits]:
             return min(fitting, key=lambda plan: plan.step_seconds)
         return min(plans, key=lambda plan: plan.memory.peak)

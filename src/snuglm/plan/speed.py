@@ -133,7 +133,10 @@ class SpeedModel:
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
             gradients = stored_bytes(spec, recipe)[0]
-            activations = tokens * blocks * 4 * (8 * spec.width + 2 * spec.mlp)
+            fresh = 4 * (8 * spec.width + 2 * spec.mlp)
+            if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
+                fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
+            activations = tokens * blocks * fresh
             seconds += (gradients + activations) / PAGE_FAULT_RATE
         return seconds
 
