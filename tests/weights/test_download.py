@@ -14,7 +14,7 @@ from support import snug
 
 from snuglm.core.cache import cache_folder
 from snuglm.infer.model import load
-from snuglm.weights.locate import load_tokenizer, open_model
+from snuglm.weights.locate import load_tokenizer, model_if_here, open_model
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -106,6 +106,17 @@ def test_a_model_cached_without_its_licence_opens_offline_and_gets_it_online(tmp
     assert open_model("someone/model").inherited.licence_files == {}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     assert open_model("someone/model").inherited.licence_files == {"LICENSE.txt": b"Terms"}
+
+
+def test_a_model_that_is_here_gets_its_template_and_one_that_is_not_stays_away(tmp_path, hub):
+    reference_model(tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert model_if_here("someone/model") is None and set(hub.asked) == {"config.json"}
+    whole = open_model("someone/model")
+    (whole.folder / "chat_template.jinja").unlink()
+    hub.asked.clear()
+    assert model_if_here("someone/model").tokenizer.chat_templates == whole.tokenizer.chat_templates
+    assert "chat_template.jinja" in hub.asked and "model.safetensors" not in hub.asked
 
 
 def test_each_failure_names_its_cause(tmp_path, hub, monkeypatch):

@@ -95,6 +95,7 @@ def test_plan_knows_that_learned_tokens_take_backward_through_every_block(tmp_pa
     )
     assert new["memory"]["activations"] == plan("new")["memory"]["activations"]
     assert "<turn> <stop>" in new["reasons"]["lora_tokens"]
+    assert new["recipe"]["lora_token_ids"] == [TURN, STOP]
     for shallow in (known, declined):
         assert shallow["memory"]["activations"] < new["memory"]["activations"]
         assert "lora_tokens" not in shallow["reasons"]

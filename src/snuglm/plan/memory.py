@@ -19,8 +19,9 @@ from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import LARGEST_KEPT
 
-# Whatever the depth, a kept heap strands so many tensors of the residual stream's size, and small objects
-# fill some holes. Both are fitted, with `policy.allocator_slack`, on runs of settings drawn at random.
+# Whatever the depth, a kept heap strands this many tensors of the residual stream's size, or of the largest
+# that it keeps. Small objects fill some bytes of the holes. Both are fitted, with `policy.allocator_slack`,
+# on runs of settings drawn at random.
 STRANDED_TEMPORARIES, FILLED_HOLES = 20, 16 * MIB
 
 

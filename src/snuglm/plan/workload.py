@@ -27,7 +27,7 @@ from snuglm.weights.locate import model_config, model_if_here
 from snuglm.weights.new_tokens import untrained_tokens, why_learned
 
 MEASURING_SECONDS = 1.5
-# What stands in for the data and the weights, which are not read.
+# What stands in for the data and the weights, which a plan does not need.
 USUAL_EXAMPLES, USUAL_LENGTH, USUAL_EMBEDDING_RMS = 1000, 512, 0.02
 USUAL_PROMPT = 128
 
@@ -106,8 +106,7 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
         planner = dataclasses.replace(planner, flags=dataclasses.replace(planner.flags, shard=False))
     planner = dataclasses.replace(planner, recipe=dataclasses.replace(workload.recipe, batch_size=batch_size))
     epochs, full = 1 if job.method in ("dpo", "grpo") else None, False if job.method else None
-    learns_tokens, about_tokens = _learns_tokens(job, spec)
-    tokens = (0,) if learns_tokens else ()  # Any one takes the backward pass through every block.
+    tokens, about_tokens = _learned_tokens(job, spec)
     found = planner.tuning(traits, examples, longest, epochs, job.adapter, tokens, full, fixed)
     reasons = {name: why for name, why in found.reasons.items() if name != "epochs"}
     if about_tokens:
@@ -116,21 +115,22 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
     return planner, dataclasses.replace(found, reasons=reasons)
 
 
-def _learns_tokens(job: PlanJob, spec: ModelSpec) -> tuple[bool, str | None]:
-    """And what to say of it. The weights are asked only where it decides how far backward goes."""
+def _learned_tokens(job: PlanJob, spec: ModelSpec) -> tuple[tuple[int, ...], str | None]:
+    """And the reason to show. The weights are read only if the adapter skips the first blocks."""
     flags = job.adapter
     adapter = Adapter(1, 1, flags.lora_targets, layers=flags.lora_layers)
     if flags.lora_tokens or not adapter.blocks_skipped(spec.matrices()):
-        return flags.names_tokens, None
+        # Their ids would need the tokenizer. Any one takes the backward pass through every block.
+        return (0,) if flags.names_tokens else (), None
     assert job.init is not None
     if not (base := model_if_here(job.init)):
-        return False, (
-            "taken to be none, since the weights were not read. If the model never learned its template's "
+        return (), (
+            "taken to be none, since the model is not all here. If it never learned its template's "
             "tokens, the backward pass goes through every block: plan with one of them in --lora-tokens"
         )
     if not (tokens := untrained_tokens(base)):
-        return False, None
-    return True, f"{why_learned(base, tokens)}, so the backward pass goes through every block"
+        return (), None
+    return tokens, f"{why_learned(base, tokens)}, so the backward pass goes through every block"
 
 
 def _disk_bytes(found: Plan) -> int:

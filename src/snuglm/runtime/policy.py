@@ -266,7 +266,7 @@ def allocator_slack(recipe: Recipe, execution: Execution, hardware: Hardware, ke
         return 0.05
     if recipe.adapter:  # No large gradients outlive the activations around them.
         return 0.25
-    return 0.45 if execution.precision == "fp32" else 0.35
+    return 0.45 if execution.precision == "fp32" else 0.35  # As measured.
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> float:

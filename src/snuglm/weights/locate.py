@@ -61,13 +61,15 @@ def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, 
 
 
 def model_if_here(name: str) -> StoredModel | None:
-    """To tune, and without downloading any weights."""
-    from snuglm.weights.download import download_config
+    """The model as tuning would open it. None if that would download weights, or fails."""
+    from snuglm.weights.download import download_config, download_tokenizer
 
-    with contextlib.suppress(UserError):
+    with contextlib.suppress(SnugError):
         if _local_folder(name):
             return open_model(name, to_tune=True)
-        return open_folder(download_config(name, silent), name, silent, to_tune=True)
+        if any((folder := download_config(name, silent)).glob("*.safetensors")):
+            download_tokenizer(name, silent)  # Another program may have cached it without its template.
+            return open_folder(folder, name, silent, to_tune=True)
     return None
 
 

@@ -31,7 +31,7 @@ WHOLES = {"_ByProducts": "attention by products", "_ByProductsBackward": "attent
 class Operator:
     name: str
     calls: int
-    ms: float  # Without the operators that it calls; on a GPU, the time of its kernels.
+    ms: float  # Without the operators that it calls, but see WHOLES; on a GPU, the time of its kernels.
     share: float
 
 
