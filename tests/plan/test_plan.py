@@ -231,16 +231,19 @@ def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
 @pytest.mark.parametrize(
     ("shape", "recipe", "execution", "measured_mib"),
     [
-        ((12, 384, 256, 8192), {"batch_size": 16, "negatives": 1024, "dropout": 0.1}, (8, "bf16"), 1584),
-        ((4, 768, 128, 8192), {"batch_size": 2, "negatives": 1024}, (2, "bf16"), 1089),
-        ((6, 512, 128, 4096), {"batch_size": 4, "optimizer": "lion", "dropout": 0.1}, (1, "bf16"), 582),
-        ((6, 384, 256, 1024), {"batch_size": 8, "weights_dtype": "bf16"}, (8, "fp32"), 879),
+        ((12, 384, 256, 8192, 5), {"batch_size": 16, "negatives": 1024, "dropout": 0.1}, (8, "bf16"), 1584),
+        ((4, 768, 128, 8192, 8), {"batch_size": 2, "negatives": 1024}, (2, "bf16"), 1089),
+        ((6, 512, 128, 4096, 10), {"batch_size": 4, "optimizer": "lion", "dropout": 0.1}, (1, "bf16"), 582),
+        ((6, 384, 256, 1024, 5), {"batch_size": 8, "weights_dtype": "bf16"}, (8, "fp32"), 879),
+        ((2, 160, 256, 4096, 2290), {"batch_size": 8, "negatives": 512}, (8, "bf16"), 487),
     ],
 )
 def test_a_kept_heap_is_predicted_within_a_tenth_of_real_runs(shape, recipe, execution, measured_mib):
     """The peaks are of `snug train` on the processor below, under glibc 2.36."""
     cpu = Hardware("cpu", "CPU", 1, 24 * GIB, 24 * GIB, native=("fp32", "bf16"), threads=2, slow_blas=True)
-    (layers, width, context, vocabulary), (rows, precision) = shape, execution
+    (layers, width, context, vocabulary, count), (rows, precision) = shape, execution
     spec = Shape(layers=layers, width=width, context=context).resolve(vocabulary)
-    memory = predict(spec, Recipe(context=context, **recipe), Execution(rows, precision=precision), cpu)
+    memory = predict(
+        spec, Recipe(context=context, steps=count, **recipe), Execution(rows, precision=precision), cpu
+    )
     assert memory.peak / 2**20 == pytest.approx(measured_mib, rel=0.1)

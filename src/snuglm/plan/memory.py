@@ -23,6 +23,8 @@ from snuglm.runtime.host import LARGEST_KEPT
 # that it keeps. Small objects fill some bytes of the holes. Both are fitted, with `policy.allocator_slack`,
 # on runs of settings drawn at random.
 STRANDED_TEMPORARIES, FILLED_HOLES = 20, 16 * MIB
+# It grows by this much more over this many steps, as validation and new shapes leave holes and kernels.
+CREEP, STEPS_OF_CREEP = 40 * MIB, 400
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ def predict(
         holes = slack * _leaving_holes(spec, recipe, execution, hardware, churned, activations)
         stream = 4 * spec.width * _pass_tokens(spec, recipe, execution, hardware)
         workspace += max(0, holes + STRANDED_TEMPORARIES * min(stream, LARGEST_KEPT) - FILLED_HOLES)
+        workspace += CREEP * min(1, (recipe.steps or math.inf) / STEPS_OF_CREEP)
     else:
         workspace += slack * churned
     lanes = policy.lanes(spec, recipe, execution, hardware)
