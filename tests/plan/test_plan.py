@@ -25,6 +25,8 @@ from snuglm.runtime.detect import detect
 from snuglm.runtime.hardware import Hardware
 
 LARGE = Shape(preset="1.5b").resolve(8192)
+# Where the peaks of real runs were measured, under glibc 2.36.
+EPYC = Hardware("cpu", "CPU", 1, 24 * GIB, 24 * GIB, native=("fp32", "bf16"), threads=2, slow_blas=True)
 
 
 def planner(card, count=1, recipe=None, **flags):
@@ -235,15 +237,26 @@ def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
         ((4, 768, 128, 8192, 8), {"batch_size": 2, "negatives": 1024}, (2, "bf16"), 1089),
         ((6, 512, 128, 4096, 10), {"batch_size": 4, "optimizer": "lion", "dropout": 0.1}, (1, "bf16"), 582),
         ((6, 384, 256, 1024, 5), {"batch_size": 8, "weights_dtype": "bf16"}, (8, "fp32"), 879),
-        ((2, 160, 256, 4096, 2290), {"batch_size": 8, "negatives": 512}, (8, "bf16"), 487),
     ],
 )
 def test_a_kept_heap_is_predicted_within_a_tenth_of_real_runs(shape, recipe, execution, measured_mib):
-    """The peaks are of `snug train` on the processor below, under glibc 2.36."""
-    cpu = Hardware("cpu", "CPU", 1, 24 * GIB, 24 * GIB, native=("fp32", "bf16"), threads=2, slow_blas=True)
+    """The peaks are of `snug train`."""
     (layers, width, context, vocabulary, count), (rows, precision) = shape, execution
     spec = Shape(layers=layers, width=width, context=context).resolve(vocabulary)
     memory = predict(
-        spec, Recipe(context=context, steps=count, **recipe), Execution(rows, precision=precision), cpu
+        spec, Recipe(context=context, steps=count, **recipe), Execution(rows, precision=precision), EPYC
     )
     assert memory.peak / 2**20 == pytest.approx(measured_mib, rel=0.1)
+
+
+def test_a_long_run_is_predicted_with_the_growth_of_its_heap():
+    """Three minutes of `snug auto` peaked at 487 MiB."""
+    spec = Shape(layers=2, width=160, heads=2, mlp=256, context=256).resolve(4096)
+    memory = predict(spec, Recipe(8, 256, minutes=3, negatives=512), Execution(8, precision="bf16"), EPYC)
+    assert memory.peak / 2**20 == pytest.approx(487, rel=0.1)
+
+
+def test_a_sampled_softmax_adds_nothing_where_freed_memory_is_returned():
+    spec, lean = Shape(layers=2, width=128, context=256).resolve(4096), Execution(8, memory_limit=GIB)
+    full, sampled = (predict(spec, Recipe(8, 256, negatives=count), lean, EPYC).peak for count in (0, 512))
+    assert sampled == full

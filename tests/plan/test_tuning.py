@@ -93,7 +93,7 @@ def test_any_limit_of_a_few_gib_is_kept(card, gib, context):
 
 
 @pytest.mark.parametrize("context", [128, 256, 1024])
-def test_a_cpu_with_room_for_the_weights_does_not_stream_them(tmp_path, context):
+def test_a_cpu_with_room_for_the_weights_does_not_stream_them(context):
     """Experts gain from longer passes, which a CPU takes only where it streams."""
     config = {"model_type": "gpt_oss", "hidden_size": 512, "num_hidden_layers": 4, "vocab_size": 32768}
     config |= {"num_attention_heads": 8, "num_local_experts": 8, "intermediate_size": 512}
