@@ -209,6 +209,19 @@ def bench(trial: Trial) -> None:
         trial.say(trial.run(*SNUG, "bench", *flags) + "\n")
 
 
+def graphs(trial: Trial) -> None:
+    """The GPU tests check their results."""
+    if device(trial) != "cuda":
+        raise Skipped("They need an NVIDIA GPU.")
+    step = ["bench", "step", *sized(trial, ("", "--preset 30m --batch-size 4"))]
+    generate = ["generate", base_model(trial), "--prompt", "import", "--max-tokens", 100, "--temperature", 0]
+    for setting in "01":
+        trial.variables = {"SNUG_CUDA_GRAPHS": setting}
+        speed = trial.snug(*generate, "--device", "cuda")["tokens_per_second"]
+        trial.say(f"With SNUG_CUDA_GRAPHS={setting}, decoding gives {speed:,.0f} tokens/s. A step:")
+        trial.say(trial.run(*SNUG, *step) + "\n")
+
+
 def against_transformers(trial: Trial) -> None:
     require("transformers")
     folder, where = Path(__file__).parent, ["--device", device(trial)]
@@ -279,4 +292,5 @@ PARTS = {
     "transformers": Part("Against transformers", 120, against_transformers),
     "peft": Part("Against peft", 120, against_peft),
     "frozen-speed": Part("The speed of 4-bit and streamed weights", 90, frozen_speed),
+    "graphs": Part("With CUDA graphs and without", 70, graphs),
 }

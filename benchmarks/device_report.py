@@ -37,7 +37,7 @@ class Section:
 
 def tried(part: Part, trial: Trial, deadline: float) -> Section:
     began = time.monotonic()
-    trial.deadline, trial.lines = min(deadline, began + part.seconds), []
+    trial.deadline, trial.lines, trial.variables = min(deadline, began + part.seconds), [], {}
     try:
         if began >= deadline:
             raise OutOfTime("The report's time was up before this part. Run it by itself.")

@@ -39,6 +39,7 @@ class Trial:
     device: str
     deadline: float = 0.0
     lines: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)  # For the commands of this part.
 
     def say(self, text: str) -> None:
         """Add to the part's section. It is kept even if the part then fails."""
@@ -55,6 +56,7 @@ class Trial:
         # A process that is given no secret cannot print one.
         environment = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
         environment["SNUG_CACHE"] = str(self.folder / "cache")  # So that nothing is left behind.
+        environment |= self.variables
         with (self.folder / "out").open("wb") as out, (self.folder / "err").open("wb") as err:
             process = psutil.Popen(
                 words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment | SETTINGS, cwd=ROOT

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from gpu_stand_ins import with_graphs
 from models import edit_json, in_transformers, logits_of, reference_model, small_tokenizer
 
 from snuglm.config.model_jobs import Loading
@@ -87,7 +88,7 @@ def come_and_go(generator, seed, count=14, longest=40):
 
 
 @pytest.mark.parametrize("kind", ["qwen3-windowed", "qwen2", "llama-scaled"])
-@pytest.mark.parametrize("way", ["roomy", "cramped", "a call for each row", "few shapes"])
+@pytest.mark.parametrize("way", ["roomy", "cramped", "a call for each row", "few shapes", "replayed"])
 def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, monkeypatch):
     reference, loaded = models(kind)
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
@@ -100,9 +101,14 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
         monkeypatch.setattr(
             loaded.network, "kernels", dataclasses.replace(loaded.network.kernels, few_shapes=True)
         )
+    if way == "replayed":
+        tapes, loaded = with_graphs(monkeypatch), dataclasses.replace(loaded, one_token=None)
+        kernels = dataclasses.replace(loaded.network.kernels, replayed_decoding=True)
+        monkeypatch.setattr(loaded.network, "kernels", kernels)
     room = Room(64, 7, 130 if way == "cramped" else 10_000)
     for request in come_and_go(Generator(loaded.network, CPU, room, loaded.one_token), len(kind + way)):
         assert_greedy(reference, request)
+    assert way != "replayed" or tapes
 
 
 @pytest.mark.parametrize("flags", [{"dtype": "nf4"}, {"offload": "disk"}])

@@ -6,8 +6,8 @@ import itertools
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from engines import engine, examples, steps
+from gpu_stand_ins import causal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,16 +17,6 @@ from snuglm.model.attention import KVCache, Packing, attend_packed
 from snuglm.model.shapes import size_above, size_below
 
 WINDOWED = {"context": 64, "window_pattern": "SL"}
-
-
-def causal(q, k, v, bounds, window=0):
-    """What both kernels are documented to compute, from (tokens, heads, head size)."""
-    assert bounds.dtype == torch.int32 and all(part.stride(-1) == 1 for part in (q, k, v))
-    example = torch.bucketize(torch.arange(len(q)), bounds, right=True)
-    behind = torch.arange(len(q))[:, None] - torch.arange(len(q))
-    mask = (example[:, None] == example) & (behind >= 0) & (behind < (window or len(q)))
-    heads_first = (part.transpose(0, 1) for part in (q, k, v))
-    return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
 
 
 @pytest.fixture

@@ -135,6 +135,8 @@ class Kernels:
     # A Mac keeps a graph and its buffers for every shape that it meets, so sizes are rounded to a few.
     few_shapes: bool = False
     product_attention: bool = False  # Whether rows of whole bands are trained by `attend_by_products`.
+    replayed_tokens: int = 0  # A training pass of up to so many is replayed as a CUDA graph.
+    replayed_decoding: bool = False
 
     @property
     def shared_cost(self) -> float | None:

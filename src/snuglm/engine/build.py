@@ -43,7 +43,12 @@ def build_model(
     """
     use_onednn(hardware.slow_blas)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
-    kernels = replace(kernels, product_attention=policy.product_attention(spec, recipe, execution, hardware))
+    kernels = replace(
+        kernels,
+        product_attention=policy.product_attention(spec, recipe, execution, hardware),
+        replayed_tokens=policy.replayed_tokens(spec, recipe, execution, hardware),
+        replayed_decoding=policy.replayed_decoding(hardware, execution.offload, execution.nproc),
+    )
     model = empty_model(spec, kernels, parameter_dtype(recipe.frozen_dtype), recipe.adapter)
     held = recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload)
     if held:

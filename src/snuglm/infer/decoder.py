@@ -9,6 +9,7 @@ from torch import Tensor
 from snuglm.infer.many_tokens import many_tokens
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.one_token import OneToken
+from snuglm.infer.replayed import ReplayedTokens
 from snuglm.infer.request import Request
 from snuglm.infer.room import SCORED_TOKENS, Room
 from snuglm.model.caches import Piece
@@ -49,6 +50,7 @@ class Decoder:
         self.caches = self.network.new_caches(self.room.context, self.device)
         self.rows: list[_Row] = []
         self.length = 0
+        self.replayed: ReplayedTokens | None = None
 
     def plan(self, queue: Sequence[Request]) -> list[tuple[Request, Piece]]:
         """The next pass, for the oldest requests that fit. A younger one gives up its row if it must."""
@@ -82,6 +84,10 @@ class Decoder:
             logits = self.one_token(pieces[0].tokens[0], self.caches.one(pieces[0]))[None]
         elif self.one_token and len(pieces) > 1 and isinstance(self.caches, RowCaches):
             logits = many_tokens(self.one_token, Together(self.caches, pieces))
+        elif self.replayed and self.replayed.takes(pieces):
+            for row in self.rows:
+                del row.held[self.length - 1 :]
+            logits = self.replayed.logits(pieces)
         elif len(hidden := self.caches.hidden(pieces)):
             logits = self.network.logits(hidden)
         else:
@@ -112,11 +118,14 @@ class Decoder:
             length = max(length, self.length)
         rows = max(needed, min(rows, self.room.tokens // length))
         old, self.rows, self.length = self.rows, [], 0  # What an interrupt would leave.
+        self.replayed = None
         kept = sorted(range(len(old)), key=lambda at: old[at].request is None)[:rows]
         for row in old:
             del row.held[length:]
         self.caches.resize(rows, length, [(at, len(old[at].held)) for at in kept])
         self.rows, self.length = [old[at] for at in kept] + [_Row() for _ in range(rows - len(kept))], length
+        if self.network.kernels.replayed_decoding and isinstance(self.caches, RowCaches):
+            self.replayed = ReplayedTokens(self.caches)
 
     def _seat(self, request: Request, planned: list[tuple[Request, Piece]]) -> int | None:
         """A free row, given the longest beginning that any row has. None if a longer one is on its way."""

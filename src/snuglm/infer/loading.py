@@ -1,6 +1,6 @@
 """Putting a stored model on a device, straight into the type it will run in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -50,6 +50,7 @@ def load_stored(
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
     use_onednn(hardware.slow_blas)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
+    kernels = replace(kernels, replayed_decoding=policy.replayed_decoding(hardware, offload))
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:

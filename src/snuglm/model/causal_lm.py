@@ -1,6 +1,7 @@
 """What training and decoding ask of a model, whatever its architecture."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -23,6 +24,13 @@ class Cache(Protocol):
     length: int  # The tokens that it holds. Lowering it forgets those after.
 
 
+@functools.cache
+def _ids_on(ids: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since a CUDA graph cannot copy from the host."""
+    with torch.inference_mode(False):
+        return torch.tensor(ids).to(device, non_blocking=device.type == "cuda")
+
+
 class CausalLM(nn.Module, ABC):
     """Modules and parameters carry their Hugging Face names."""
 
@@ -35,6 +43,7 @@ class CausalLM(nn.Module, ABC):
         self.spec, self.kernels = spec, kernels
         self.dtype: torch.dtype = getattr(torch, TORCH_NAMES[kernels.precision])  # Of the matrix products.
         self.token_ids: tuple[int, ...] = ()  # Those that are learned beside an adapter.
+        self.adapted = True  # False inside `without_adapter`.
         # The engine sets these for training.
         self.dropout: Dropout | None = None
         self.recomputed_blocks = 0  # The first ones: by the time backward reaches them, the others are freed.
@@ -101,13 +110,13 @@ class CausalLM(nn.Module, ABC):
         scales: dict[Any, float] = {
             m: vars(m)["lora_scale"] for m in self.modules() if "lora_scale" in vars(m)
         }
-        tokens, self.token_ids = self.token_ids, ()
+        tokens, adapted, self.token_ids, self.adapted = self.token_ids, self.adapted, (), False
         for module in scales:
             module.lora_scale = 0.0
         try:
             yield
         finally:
-            self.token_ids = tokens
+            self.token_ids, self.adapted = tokens, adapted
             for module, scale in scales.items():
                 module.lora_scale = scale
 
@@ -143,8 +152,7 @@ class CausalLM(nn.Module, ABC):
         hidden, head = self._head(hidden)
         logits = lean.linear(hidden.to(self.dtype), Weights(head.weight, head.bias)).float()
         if head.token_rows is not None:
-            ids = torch.tensor(head.token_ids).to(hidden.device, non_blocking=hidden.is_cuda)
-            logits = logits.index_add(1, ids, hidden @ head.token_rows.T)
+            logits = logits.index_add(1, _ids_on(head.token_ids, hidden.device), hidden @ head.token_rows.T)
         return logits if head.cap is None else torch.tanh(logits / head.cap) * head.cap
 
     def cross_entropy(

@@ -43,6 +43,24 @@ def branches_of(lengths: Sequence[int], shared: Sequence[int]) -> list[Branch]:
 
 
 @dataclass(frozen=True)
+class Gathering:
+    """Each example whole again, for one packed call. That costs a GPU less than a mask would."""
+
+    packing: Packing
+    gathered: Tensor  # The place in the row of each token of each example.
+    own: Tensor  # Where among those each token of the row first comes.
+
+    @staticmethod
+    def indices(branches: Sequence[Branch]) -> tuple[np.ndarray, np.ndarray]:
+        paths = np.concatenate([branch.path for branch in branches])
+        return paths, np.unique(paths, return_index=True)[1]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
+        q, k, v = (_select(part, self.gathered) for part in (q, k, v))
+        return _select(attend_packed(q, k, v, self.packing, window, kernels), self.own)
+
+
+@dataclass(frozen=True)
 class _Band:
     queries: int
     keys: np.ndarray  # Places in the row, ending with the queries' own.
@@ -57,11 +75,10 @@ class Prefixes:
         self.device, self._masks = device, dict[int, list[Tensor | None]]()
         self._positions = np.concatenate([np.arange(len(path) - own, len(path)) for path, own in branches])
         self.positions, self.longest = self._sent(self._positions), max(len(each.path) for each in branches)
-        self._packing = None
+        self._gathering = None
         if kernels.packed_attention:
-            self._packing = Packing.of([len(branch.path) for branch in branches], kernels, device)
-            paths = np.concatenate([branch.path for branch in branches])
-            self._gathered, self._own = self._sent(paths), self._sent(np.unique(paths, return_index=True)[1])
+            packing = Packing.of([len(branch.path) for branch in branches], kernels, device)
+            self._gathering = Gathering(packing, *map(self._sent, Gathering.indices(branches)))
         else:
             self._bands = _in_bands(branches)
             self._gathered = self._sent(np.concatenate([band.keys for band in self._bands]))
@@ -71,10 +88,9 @@ class Prefixes:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
         """All are (1, heads, the row's tokens, head size)."""
+        if self._gathering:
+            return self._gathering.attend(q, k, v, window, kernels)
         k, v = _select(k, self._gathered), _select(v, self._gathered)
-        if self._packing:  # Attending again from a shared token costs a GPU less than a mask would.
-            mixed = attend_packed(_select(q, self._gathered), k, v, self._packing, window, kernels)
-            return _select(mixed, self._own)
         if window not in self._masks:
             self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
         reach = [len(band.keys) for band in self._bands]

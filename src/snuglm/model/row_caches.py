@@ -143,9 +143,7 @@ class Together:
             first, stop = 0, min(size_above(stop), self.caches.rows[0].capacity)
         elif len(set(band.starts)) == 1:
             return slice(first, stop), None
-        back = self._on_device(band.starts).view(-1, 1, 1, 1) - torch.arange(first, stop, device=self.device)
-        hidden = (back < 0) | (back >= window) if window else back < 0
-        return slice(first, stop), torch.zeros_like(back, dtype=dtype).masked_fill_(hidden, -math.inf)
+        return slice(first, stop), _hiding(self._on_device(band.starts), first, stop, window, dtype)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
         """As `KVCache.attend`."""
@@ -178,3 +176,36 @@ class Together:
             found = F.scaled_dot_product_attention(folded[band.queries], *seen, attn_mask=mask)
             mixed.append(found if band.wanted is None else found.index_select(0, band.wanted))
         return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).flatten(1, 2).to(q.dtype)
+
+
+class EveryRow:
+    """The cache of a pass with one token for each row. The host need not know where any of them stands.
+
+    A token is stored at its `place`, and sees the keys up to its `position` among the first `reach`.
+    """
+
+    def __init__(self, caches: RowCaches, positions: Tensor, places: Tensor, reach: int) -> None:
+        self.caches, self.positions, self.reach = caches, positions, reach
+        spec = caches.network.spec
+        self.places = places.view(-1, 1, 1, 1).expand(-1, spec.kv_heads, 1, spec.head_dim)
+        self.masks: dict[int, Tensor] = {}
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
+        """As `KVCache.attend`."""
+        keys, values = self.caches.parts[layer :: self.caches.network.spec.layers]
+        keys.scatter_(2, self.places, k.transpose(0, 2))
+        values.scatter_(2, self.places, v.transpose(0, 2))
+        if window not in self.masks:
+            self.masks[window] = _hiding(self.positions, 0, self.reach, window, q.dtype)
+        # The heads of a group stand in as positions.
+        folded = q[0].transpose(0, 1).unflatten(1, (k.shape[1], -1))
+        seen = keys[:, :, : self.reach], values[:, :, : self.reach]
+        mixed = F.scaled_dot_product_attention(folded, *seen, attn_mask=self.masks[window])
+        return mixed.flatten(1, 2).transpose(0, 1)[None]
+
+
+def _hiding(positions: Tensor, first: int, stop: int, window: int, dtype: torch.dtype) -> Tensor:
+    """For a token at each position: what is added to its scores of the keys from `first` to `stop`."""
+    back = positions.view(-1, 1, 1, 1) - torch.arange(first, stop, device=positions.device)
+    hidden = (back < 0) | (back >= window) if window else back < 0
+    return torch.zeros_like(back, dtype=dtype).masked_fill_(hidden, -math.inf)

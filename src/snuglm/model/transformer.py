@@ -18,12 +18,13 @@ from snuglm.model import lean, plain
 from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
-from snuglm.model.prefixes import Branch, Prefixes
+from snuglm.model.prefixes import Branch, Gathering, Prefixes, branches_of
 from snuglm.model.product_attention import attend_by_products, has_small_scores
 from snuglm.model.projection import Projection, Weights
 from snuglm.model.recompute import recomputed
+from snuglm.model.replayed import ReplayedBlocks
 from snuglm.model.rotary import Rotary
-from snuglm.model.row_caches import RowCaches, Together
+from snuglm.model.row_caches import EveryRow, RowCaches, Together
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class BlockInputs:
     sin: Tensor
     dtype: torch.dtype
     kernels: Kernels
-    packing: Packing | Prefixes | None = None
-    cache: KVCache | Together | None = None
+    packing: Packing | Prefixes | Gathering | None = None
+    cache: KVCache | Together | EveryRow | None = None
     where: Tensor | None = None  # For the last block: of the other tokens it needs only keys and values.
 
 
@@ -106,7 +107,7 @@ class Block(nn.Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if inputs.cache is not None:
             mixed = inputs.cache.attend(self.index, q, k, v, self.window, kernels)
-        elif isinstance(inputs.packing, Prefixes):
+        elif isinstance(inputs.packing, Prefixes | Gathering):
             mixed = inputs.packing.attend(q, k, v, self.window, kernels)
         elif inputs.packing is not None:
             mixed = attend_packed(q, k, v, inputs.packing, self.window, kernels)
@@ -154,6 +155,7 @@ class Transformer(CausalLM):
         self.model = Body(spec)
         self.lm_head = None if spec.tie else Projection(spec.vocab_size, spec.width)
         self.rotary = Rotary(spec)
+        self.replayed = ReplayedBlocks(kernels.replayed_tokens)
 
     @property
     def head(self) -> Projection:
@@ -180,16 +182,31 @@ class Transformer(CausalLM):
         self,
         tokens: Tensor,
         *,
-        cache: KVCache | Together | None = None,
+        cache: KVCache | Together | EveryRow | None = None,
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
         where: Tensor | None = None,
         branches: Sequence[Branch] = (),
     ) -> Tensor:
-        inputs = self._block_inputs(tokens, lengths, cache, branches)
         ids, table = tokens.flatten(), self.model.embed_tokens
         x = table.frozen.lookup(ids) if table.frozen else F.embedding(ids, table.weight).float()
         x = self.with_learned_tokens(x, ids)
+        if cache is None and self.adapted and self.replayed.takes(len(x)):
+            lengths = lengths or [tokens.shape[1]] * len(tokens)
+            x = self.replayed(self, x, branches or branches_of(lengths, [0] * len(lengths)), noise)
+            x = x if where is None else x.index_select(0, where)
+        else:
+            x = self._through(x, self._block_inputs(tokens, lengths, cache, branches), noise, where)
+        if isinstance(cache, KVCache):
+            cache.length += tokens.shape[1]
+        return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
+
+    def through_blocks(
+        self, x: Tensor, cos: Tensor, sin: Tensor, packing: Packing | Gathering, noise: Tensor | None
+    ) -> Tensor:
+        return self._through(x, BlockInputs(cos, sin, self.dtype, self.kernels, packing), noise, None)
+
+    def _through(self, x: Tensor, inputs: BlockInputs, noise: Tensor | None, where: Tensor | None) -> Tensor:
         dropout = self.dropout
         for block in self.blocks:
             sites = (2 * block.index, 2 * block.index + 1)
@@ -197,17 +214,13 @@ class Transformer(CausalLM):
             if block.index == self.spec.layers - 1 and not (masks or self.compiled):
                 inputs, where = replace(inputs, where=where), None
             x = block(x, inputs, masks, block.index < self.recomputed_blocks, self.compiled)
-        if isinstance(cache, KVCache):
-            cache.length += tokens.shape[1]
-        if where is not None:
-            x = x.index_select(0, where)
-        return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
+        return x if where is None else x.index_select(0, where)
 
     def _block_inputs(
         self,
         tokens: Tensor,
         lengths: list[int] | None,
-        cache: KVCache | Together | None,
+        cache: KVCache | Together | EveryRow | None,
         branches: Sequence[Branch],
     ) -> BlockInputs:
         if branches:
@@ -215,7 +228,7 @@ class Transformer(CausalLM):
             tables = self.rotary(0, prefixes.longest, tokens.device)
             cos, sin = (table.index_select(0, prefixes.positions) for table in tables)
             return BlockInputs(cos, sin, self.dtype, self.kernels, prefixes)
-        if isinstance(cache, Together):
+        if isinstance(cache, Together | EveryRow):
             tables = self.rotary(0, cache.caches.rows[0].capacity, tokens.device)
             cos, sin = (table.index_select(0, cache.positions) for table in tables)
             return BlockInputs(cos, sin, self.dtype, self.kernels, cache=cache)

@@ -133,10 +133,10 @@ def _measure_gpu(
         batch = dataclasses.replace(recipe, batch_size=rows, context=context)
         return spec, batch, dataclasses.replace(execution, micro_batch=rows)
 
-    rows = recipe.batch_size
-    launching = _timed_steps(*sized(1, min(16, recipe.context)), hardware, seconds / 5)[0]
+    rows, eager = recipe.batch_size, dataclasses.replace(hardware, graphs=False)
+    launching = _timed_steps(*sized(1, min(16, recipe.context)), eager, seconds / 5)[0]
     while True:
-        passes = _timed_steps(*sized(rows), hardware, seconds / 5)[0]
+        passes = _timed_steps(*sized(rows), eager, seconds / 5)[0]
         if passes >= WORK_PER_LAUNCH * launching or predict(*sized(2 * rows), hardware).peak > memory / 2:
             break
         rows *= 2

@@ -13,6 +13,7 @@ from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes
 from snuglm.model.loss import WIDENED_LOGITS
+from snuglm.model.replayed import padded_tokens
 from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
 from snuglm.runtime import policy
@@ -101,6 +102,7 @@ def predict(
         workspace += CREEP * min(1, (recipe.steps or math.inf) / STEPS_OF_CREEP)
     else:
         workspace += slack * churned
+    workspace += _in_graphs(spec, recipe, execution, hardware)
     lanes = policy.lanes(spec, recipe, execution, hardware)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
@@ -113,6 +115,17 @@ def predict(
         workspace=int(workspace),
         runtime=runtime,
     )
+
+
+def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """What CUDA graphs hold beyond a plain pass: gradients of their own, and activations for good."""
+    if not (most := policy.replayed_tokens(spec, recipe, execution, hardware)):
+        return 0
+    tokens = _pass_tokens(spec, recipe, execution, hardware)
+    # A pass that is too long for the graphs runs beside their memory.
+    extra = padded_tokens(most) if tokens > most else padded_tokens(tokens) - tokens
+    saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
+    return stored_bytes(spec, recipe)[0] + extra * saved
 
 
 def _leaving_holes(

@@ -10,10 +10,16 @@ from snuglm.optim import orthogonal
 from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.hardware import Hardware
-from snuglm.runtime.policy import keeps_freed_memory, lanes, product_attention, rollouts_at_once
-from snuglm.runtime.rates import nominal_rates
+from snuglm.runtime.policy import (
+    keeps_freed_memory,
+    lanes,
+    product_attention,
+    replayed_tokens,
+    rollouts_at_once,
+)
+from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_rates
 
-OPERATORS_PER_BLOCK, OPERATORS_PER_BUCKETED_UPDATE = 200, 1000
+OPERATORS_PER_BUCKETED_UPDATE = 1000
 # Bytes per second between cards with no link of their own.
 BUS_BANDWIDTH = 8e9
 # Bytes per second, where freed memory goes back to the system and is faulted in again.
@@ -49,7 +55,10 @@ class SpeedModel:
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         abreast = lanes(spec, recipe, execution, self.hardware)
         count = execution.accumulation(recipe.batch_size) * abreast
-        operators = count * _blocks(spec, recipe, execution) * OPERATORS_PER_BLOCK
+        tokens = execution.rows(recipe.batch_size) * recipe.context
+        replayed = tokens <= replayed_tokens(spec, recipe, execution, self.hardware)
+        # Around a graph, the embedding and the loss launch about as much as a block.
+        operators = count * (1 if replayed else _blocks(spec, recipe, execution)) * OPERATORS_PER_BLOCK
         launches = (
             operators * nominal_rates(self.hardware).operator_seconds * (0.3 if execution.compile else 1)
         )
@@ -114,15 +123,14 @@ class SpeedModel:
 
     def work_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """The passes' arithmetic and memory traffic, as counted."""
-        rates, product = nominal_rates(self.hardware), BYTES[execution.precision]
+        rates = nominal_rates(self.hardware)
         count = execution.accumulation(recipe.batch_size) * lanes(spec, recipe, execution, self.hardware)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         blocks = _blocks(spec, recipe, execution)
         scored = scored_tokens(spec, recipe) * self.targets
         seconds = self._product_seconds(spec, recipe, execution)
 
-        heads = (spec.heads + spec.kv_heads) * spec.head_dim
-        moved = blocks * (160 * spec.width + 100 * heads + 18 * product * spec.mlp)
+        moved = blocks * moved_in_block(spec, execution.precision)
         moved = moved * (0.4 if execution.compile else 1) + 28 * scored
         casts = 2 * (execution.precision != recipe.frozen_dtype)
         # A pass reads every expert, though a token is multiplied by few.

@@ -91,6 +91,7 @@ def _cuda() -> Hardware:
         flash=_flash_runs(index),
         unified=gpu.integrated,
         can_compile=has_triton() and (rocm or capability >= (7, 0)),
+        graphs=not rocm and os.environ.get("SNUG_CUDA_GRAPHS") == "1",
         **others,
     )
 

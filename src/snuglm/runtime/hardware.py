@@ -26,6 +26,7 @@ class Hardware:
     # The maker's peak FLOP/s by precision and bytes per second; only for a card that is named, not present.
     rated_flops: tuple[tuple[str, float], ...] = ()
     rated_bandwidth: float = 0.0
+    graphs: bool = False  # Whether kernels may be recorded and replayed, as CUDA graphs.
 
     @property
     def device(self) -> str:

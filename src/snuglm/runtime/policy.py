@@ -17,6 +17,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import MOST_LANES
+from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_rates
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
@@ -88,6 +89,31 @@ def product_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, har
 def attention_weights(spec: ModelSpec, recipe: Recipe) -> int:
     """The bytes that products keep for a token in a block: in bf16, the keys that an average band reaches."""
     return spec.heads * (recipe.context + ATTENTION_BAND)
+
+
+def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """The longest training pass to replay as a CUDA graph: a longer one keeps the device busy anyway.
+
+    A graph holds its activations for good, so it is for where memory is plentiful.
+    """
+    kernel = packed_attention(hardware, execution.precision)
+    one_call = spec.head_dim % 8 == 0 and spec.head_dim <= 128 and (kernel == "flash" or not spec.window)
+    plain = not (execution.compile or execution.recompute_layers or execution.in_backward or spec.foreign)
+    alone = execution.nproc == 1 and execution.offload == "none"
+    if not (hardware.graphs and kernel and one_call and plain and alone):
+        return 0
+    rates = nominal_rates(hardware)
+    work = (4 if recipe.adapter else 6) * spec.block_parameters
+    seconds = work / rates.products(execution.precision, spec.width, 4096)
+    seconds += moved_in_block(spec, execution.precision) / rates.bandwidth
+    most = int(OPERATORS_PER_BLOCK * rates.operator_seconds / seconds)
+    roomy = _allocated(spec, recipe, execution) <= (execution.memory_limit or hardware.total_memory) / 3
+    return most if roomy else 0
+
+
+def replayed_decoding(hardware: Hardware, offload: str, processes: int = 1) -> bool:
+    """Streamed and sharded weights do not stay in one place."""
+    return hardware.graphs and offload == "none" and processes == 1
 
 
 def fused_adamw(hardware: Hardware) -> bool:

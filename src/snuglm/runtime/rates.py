@@ -4,12 +4,15 @@ import contextlib
 import functools
 from dataclasses import dataclass
 
+from snuglm.config.execution import BYTES
+from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.runtime.cards import named
 from snuglm.runtime.hardware import Hardware
 
 # What a good kernel reaches of a maker's peak.
 ACHIEVED = 0.7
+OPERATORS_PER_BLOCK = 200
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ def nominal_rates(hardware: Hardware) -> Rates:
     rated = dict(card.rated_flops)
     flops = {each: ACHIEVED * rated.get(each, max(rated.values())) for each in hardware.native}
     return Rates(flops, ACHIEVED * card.rated_bandwidth, 12e-6, 2.0 if hardware.flash else 4.0, 128)
+
+
+def moved_in_block(spec: ModelSpec, precision: str) -> int:
+    """The bytes that a token's forward and backward passes read and write, uncompiled."""
+    heads = (spec.heads + spec.kv_heads) * spec.head_dim
+    return 160 * spec.width + 100 * heads + 18 * BYTES[precision] * spec.mlp
 
 
 def _like(hardware: Hardware) -> Hardware:

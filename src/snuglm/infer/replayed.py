@@ -1,0 +1,49 @@
+"""Decoding as a CUDA graph. Launched one by one, a token's kernels would leave a GPU mostly idle."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snuglm.model.caches import Piece
+from snuglm.model.graphs import Graph
+from snuglm.model.row_caches import EveryRow, RowCaches
+from snuglm.model.shapes import size_above
+from snuglm.runtime.device import send
+
+# Behind a mask, few processors read a row's keys. Beyond so many, that loses more than the launches cost.
+MOST_KEYS = 8192
+# A recording takes as long as a few passes, so one waits for so many that it would have served.
+PASSES_BEFORE_RECORDING = 2
+
+
+class ReplayedTokens:
+    """For one size of the caches."""
+
+    def __init__(self, caches: RowCaches) -> None:
+        self.caches, self.reach, self.passes = caches, 0, 0
+        self.graph: Graph | None = None
+
+    def takes(self, pieces: Sequence[Piece]) -> bool:
+        return all(len(each.tokens) == each.outputs == 1 and each.start < MOST_KEYS for each in pieces)
+
+    def logits(self, pieces: Sequence[Piece]) -> Tensor:
+        """The rows without a piece lose what they have in their last place."""
+        caches, capacity = self.caches, self.caches.rows[0].capacity
+        reach = min(capacity, max(256, size_above(max(piece.start for piece in pieces) + 1)))
+        if not reach <= self.reach <= 2 * reach:
+            self.graph, self.reach, self.passes = None, reach, 0
+        numbers = [(0, 0, capacity - 1)] * len(caches.rows)
+        for piece in pieces:
+            numbers[piece.row] = piece.tokens[0], piece.start, piece.start
+        given = send(torch.tensor(numbers), caches.device)
+        self.passes += 1
+        if self.graph is None and self.passes > PASSES_BEFORE_RECORDING:
+            self.graph = Graph(self._pass, [given])
+        logits = (self.graph or self._pass)(given)
+        return logits.index_select(0, send(torch.tensor([piece.row for piece in pieces]), caches.device))
+
+    def _pass(self, numbers: Tensor) -> Tensor:
+        network, (tokens, positions, places) = self.caches.network, numbers.unbind(1)
+        cache = EveryRow(self.caches, positions, places, self.reach)
+        return network.logits(network.hidden(tokens[None], cache=cache))

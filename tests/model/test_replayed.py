@@ -1,0 +1,34 @@
+"""Passes that are padded, recorded and replayed give the gradients of plain ones."""
+
+import dataclasses
+
+import pytest
+import torch
+from gpu_stand_ins import with_graphs
+from replaying import CASES, assert_same_gradients, batches, trainer
+
+
+def packing(trained):
+    trained.model.kernels = dataclasses.replace(trained.model.kernels, packed_attention="flash")
+    return trained
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_replayed_passes_give_the_same_gradients(monkeypatch, case):
+    tapes = with_graphs(monkeypatch)
+    replayed, plain = (packing(trainer(case, "cpu", tokens)) for tokens in (2000, 0))
+    assert_same_gradients(replayed, plain, case, 1e-4)
+    assert 4 <= len(tapes) <= 8
+
+
+def test_a_pass_is_not_replayed_over_the_activations_of_another(monkeypatch):
+    with_graphs(monkeypatch)
+    found = []
+    for tokens in (2000, 0):
+        trained = packing(trainer("adapters and tokens", "cpu", tokens))
+        parts = [trained.load(examples, 1).parts[0] for examples in batches(True)]
+        with trained.model.without_adapter():
+            reference = trained._loss_of(parts[0]).detach()
+        (trained._loss_of(parts[0]) * trained._loss_of(parts[1]) / reference).backward()
+        found.append([each.grad for each in trained.parameters.values()])
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
