@@ -98,6 +98,16 @@ def test_lanes_are_even_and_are_passed_over_where_they_would_repeat_work():
     assert sizes([[0] * 300, [1] * 20]) == []
 
 
+@pytest.mark.parametrize(
+    ("amx", "precision", "length", "count"),
+    [(True, "bf16", 100, 0), (True, "bf16", 400, 2), (True, "fp32", 100, 2), (False, "bf16", 100, 2)],
+)
+def test_short_passes_are_not_divided_where_products_cost_little(amx, precision, length, count):
+    kernels = policy.kernels(Hardware("cpu", "CPU", 1, 2**34, 2**34, threads=2, amx=amx), precision, 97)
+    batch = [Example(np.full(length + 1, at)) for at in range(2)]
+    assert len(split_among_lanes(batch, PassLimits(2, 400, pass_cost=kernels.pass_cost), 2)) == count
+
+
 def test_lanes_count_the_head_for_targets_alone():
     batch = [
         Example(np.full(101, at), np.arange(101) > 100 - count) for at, count in enumerate((90, 80, 20, 10))

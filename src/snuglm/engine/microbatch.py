@@ -84,13 +84,14 @@ class PassLimits:
     # What a token takes of a pass where an earlier example has it too. None computes it again.
     shared_cost: float | None = None
     target_cost: float = 0.0  # The head's work for a target, beside the blocks' for a token.
+    pass_cost: float = 0.0  # The same for what a pass takes whatever its length.
 
     @classmethod
     def of(
         cls, model: CausalLM, rows: int, context: int, one_pass: bool = False, together: int = 1
     ) -> "PassLimits":
         shared_cost = model.kernels.shared_cost if model.shares_prefixes else None
-        costs = shared_cost, target_cost(model.spec)
+        costs = shared_cost, target_cost(model.spec), model.kernels.pass_cost
         return cls(rows, context, model.kernels.few_shapes, model.packs, one_pass, together, *costs)
 
     @property
@@ -141,7 +142,7 @@ def split_among_lanes(
 ) -> list[list[MicroBatch]]:
     """Each lane's passes, which together hold no more than one pass may. Empty if that is slower.
 
-    It is if the examples are few and uneven, or are mostly a beginning that each lane would compute again.
+    It is if the examples are short, few and uneven, or mostly a beginning that each lane would compute again.
     """
     narrow = replace(limits, rows=1, context=limits.rows * limits.context // count)
     batch = _Batch(examples, narrow, noise_seed, shortlist, torch.device("cpu"))
@@ -155,7 +156,7 @@ def split_among_lanes(
         return max(sum(batch.work(share)) for share in shares)
 
     best = min(([[units[at] for at in each] for each in way] for way in (neighbours, even)), key=longest)
-    if longest(best) * count**SCALING > sum(own):
+    if (longest(best) + limits.pass_cost) * count**SCALING > sum(own) + limits.pass_cost:
         return []
     return [list(map(batch.on_device, batch.passes(share))) for share in best]
 

@@ -13,13 +13,6 @@ FEW_ROWS = 64
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """BLAS first copies the matrix into blocks, which for a few rows takes as long as the product."""
-    if ONEDNN and len(x) <= FEW_ROWS:
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
-    return mm(x, matrix.T) if bias is None else mm(x, matrix.T).add_(bias)
-
-
 def many_tokens(joined: OneToken, together: Together) -> Tensor:
     """The logits of the pass's outputs."""
     network, spec = joined.network, joined.spec
@@ -28,11 +21,17 @@ def many_tokens(joined: OneToken, together: Together) -> Tensor:
     def normed(x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x, gain.shape, gain, spec.norm_eps)
 
+    def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        """BLAS may first copy the matrix into blocks, which for a few rows takes as long as the product."""
+        if ONEDNN and network.kernels.decodes_by_onednn and len(x) <= FEW_ROWS:
+            return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+        return mm(x, matrix.T) if bias is None else mm(x, matrix.T).add_(bias)
+
     x = network.model.embed_tokens.weight[together.tokens].contiguous()
     tables = network.rotary(0, together.caches.rows[0].capacity, x.device)
     cos, sin = (table[together.positions] for table in tables)
     for layer in joined.layers:
-        projected = _linear(normed(x, layer.gains[0]), *layer.qkv).view(len(x), -1, size)
+        projected = linear(normed(x, layer.gains[0]), *layer.qkv).view(len(x), -1, size)
         rotating, values = projected.split_with_sizes((heads + kv_heads, kv_heads), 1)
         if layer.head_gains:
             parts = rotating.split_with_sizes((heads, kv_heads), 1)
@@ -41,8 +40,8 @@ def many_tokens(joined: OneToken, together: Together) -> Tensor:
         parts = (*rotated.split_with_sizes((heads, kv_heads), 1), values)
         q, k, v = (part.transpose(0, 1)[None] for part in parts)
         mixed = together.attend(layer.index, q, k, v, layer.window, network.kernels)
-        x += _linear(mixed[0].transpose(0, 1).flatten(1), layer.out)
-        gate, up = _linear(normed(x, layer.gains[1]), *layer.gate_up).chunk(2, 1)
-        x += _linear(F.silu(gate).mul_(up), layer.down)
+        x += linear(mixed[0].transpose(0, 1).flatten(1), layer.out)
+        gate, up = linear(normed(x, layer.gains[1]), *layer.gate_up).chunk(2, 1)
+        x += linear(F.silu(gate).mul_(up), layer.down)
     x = x[together.outputs]
-    return _linear(normed(x, network.model.norm.weight), *joined.head) if len(x) else x
+    return linear(normed(x, network.model.norm.weight), *joined.head) if len(x) else x

@@ -24,9 +24,8 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: H
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     shared_cost = None if spec.foreign or recipe.dropout else kernels.shared_cost
-    limits = PassLimits(
-        execution.micro_batch, recipe.context, shared_cost=shared_cost, target_cost=target_cost(spec)
-    )
+    limits = PassLimits(execution.micro_batch, recipe.context, shared_cost=shared_cost)
+    limits = replace(limits, target_cost=target_cost(spec), pass_cost=kernels.pass_cost)
     examples = [example for batch in batches for example in batch]
     lanes = policy.lanes(spec, recipe, execution, hardware)
     computed = sum(_work(batch, limits, lanes) for batch in batches)

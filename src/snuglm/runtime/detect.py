@@ -52,6 +52,7 @@ def _cpu() -> Hardware:
         kind="cpu",
         name=name,
         slow_blas=has_both and "AMD" in name and bool(features.get("avx512_f")),
+        own_blas=has_both and "Intel" in name,
         count=1,
         memory=min(total, available + host.resident_sizes()[0]),
         total_memory=total,
@@ -59,6 +60,7 @@ def _cpu() -> Hardware:
         unified=True,
         can_compile=host.cpp_compiler() is not None,
         threads=torch.get_num_threads(),
+        amx=has_bf16 and bool(features.get("amx_bf16")),
     )
 
 

@@ -23,6 +23,8 @@ from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_ra
 LEAST_WORK_OF_A_LANE = 2**22
 # Its memory for each token grows with the context, and each band has kernels that oneDNN must keep.
 LONGEST_PRODUCT_ATTENTION = 1024
+# In tokens. With AMX, laying the weights out for a pass and interpreting it take as long as so many do.
+AMX_PASS_COST = 170
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -136,6 +138,8 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
         loss_rows=loss_rows(hardware, vocab_size),
         packed_attention=packed_attention(hardware, precision),
         few_shapes=hardware.kind == "mps",
+        pass_cost=AMX_PASS_COST if hardware.amx and precision == "bf16" else 0.0,
+        decodes_by_onednn=not hardware.own_blas,
     )
 
 
