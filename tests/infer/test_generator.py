@@ -88,7 +88,9 @@ def come_and_go(generator, seed, count=14, longest=40):
 
 
 @pytest.mark.parametrize("kind", ["qwen3-windowed", "qwen2", "llama-scaled"])
-@pytest.mark.parametrize("way", ["roomy", "cramped", "a call for each row", "few shapes", "replayed"])
+@pytest.mark.parametrize(
+    "way", ["roomy", "cramped", "other library", "a call for each row", "few shapes", "replayed"]
+)
 def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, monkeypatch):
     reference, loaded = models(kind)
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
@@ -97,6 +99,10 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
         monkeypatch.setattr(decoder, "LOOKAHEAD", 0)
     if way == "a call for each row":
         monkeypatch.setattr(row_caches, "CALL_ELEMENTS", 64)
+    if way == "other library":
+        kernels = loaded.network.kernels
+        kernels = dataclasses.replace(kernels, decodes_by_onednn=not kernels.decodes_by_onednn)
+        monkeypatch.setattr(loaded.network, "kernels", kernels)
     if way == "few shapes":
         monkeypatch.setattr(
             loaded.network, "kernels", dataclasses.replace(loaded.network.kernels, few_shapes=True)

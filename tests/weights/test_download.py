@@ -78,6 +78,23 @@ def test_a_sharded_model_is_fetched_once(tmp_path, hub):
     assert not hub.asked
 
 
+def test_a_plan_counts_the_shards_that_a_download_left_out_and_fetches_none(tmp_path, hub):
+    reference_model(tmp_path / "source")
+    snug("export", tmp_path / "source", "--out", tmp_path / "model", "--max-shard-mb", 0.2)
+
+    def to_download():
+        flags = "--context", 32, "--gpu", "T4", "--lora-rank", 4, "--lora-layers", 1, "--json"
+        return snug("plan", "--init", "someone/model", *flags).json["download_bytes"]
+
+    whole = to_download()
+    first, *others = sorted(open_model("someone/model").folder.glob("*.safetensors"))
+    assert whole > 0 == to_download()
+    first.unlink()
+    hub.asked.clear()
+    assert others and to_download() == round(whole / (1 + len(others)))
+    assert not hub.asked
+
+
 def test_a_model_that_gguf_cannot_hold_is_refused_before_its_weights_are_fetched(tmp_path, hub):
     reference_model(tmp_path / "model", "qwen2", head_dim=32)
     outcome = snug("export", "someone/model", "--out", tmp_path / "m.gguf")

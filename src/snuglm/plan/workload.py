@@ -53,7 +53,7 @@ class PlanResult:
     total_memory_bytes: int = 0  # Of one device, of which `memory_limit_bytes` may be used.
     memory_note: str = ""  # Where those two figures come from.
     disk_bytes: int = 0  # The run's checkpoints, and any quantized copy of its base.
-    download_bytes: int = 0  # The weights of --init, unless they are here.
+    download_bytes: int = 0  # The weights of --init that are not here.
 
 
 def plan_workload(
@@ -151,9 +151,9 @@ def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
     nproc = flags.nproc or job.gpus or hardware.count
     machine, download = Machine(hardware, nproc, nproc), 0
     if job.init:
-        spec, stored_dtype, is_here = model_config(job.init, report)
+        spec, stored_dtype, absent = model_config(job.init, report)
         planner, found = _plan_tuning(job, machine, spec, stored_dtype)
-        download = 0 if is_here else spec.parameters * BYTES[stored_dtype]
+        download = round(absent * spec.parameters * BYTES[stored_dtype])
     else:
         planner, found = plan_workload(job.workload, machine, MEASURING_SECONDS)
     if hardware.is_cpu and nproc > 1 and found.recipe.steps:

@@ -87,6 +87,13 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
+def share_absent(folder: Path) -> float:
+    """Of the files of weights. A download that was cut short leaves some."""
+    is_sharded = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
+    names = shard_names(folder) if is_sharded else [WEIGHTS]
+    return sum(not (folder / name).is_file() for name in names) / len(names)
+
+
 def _weight_files(folder: Path, name: str) -> list[Path]:
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]

@@ -17,7 +17,7 @@ from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.record import BaseRecord
 from snuglm.store.run import RunFolder
 from snuglm.weights.hf_config import read_spec
-from snuglm.weights.hf_folder import CONFIG, open_folder, read_json
+from snuglm.weights.hf_folder import CONFIG, open_folder, read_json, share_absent
 from snuglm.weights.merging import merging, with_vocabulary
 from snuglm.weights.stored import SourceRun, StoredModel
 
@@ -43,12 +43,12 @@ def open_model(name: str, report: Reporter = silent, to_tune: bool = False) -> S
     raise UserError(f"{name} holds no model: it has neither run.json nor {CONFIG}. {KINDS}")
 
 
-def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, bool]:
-    """A model's spec, the type of its weights and whether they are here, without downloading them."""
+def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, float]:
+    """A model's spec, the type of its weights and the share of them that is not here. None are downloaded."""
     folder = _local_folder(name)
     if find_run(name):
         stored = open_model(name, report)
-        return stored.spec, stored.dtype, True
+        return stored.spec, stored.dtype, 0.0
     if folder is None:
         from snuglm.weights.download import download_config
 
@@ -57,7 +57,7 @@ def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, 
     dtype = {full: short for short, full in TORCH_NAMES.items()}.get(
         str(values.get("dtype") or values.get("torch_dtype"))
     )
-    return read_spec(values, folder / CONFIG, report), dtype or "fp32", any(folder.glob("*.safetensors"))
+    return read_spec(values, folder / CONFIG, report), dtype or "fp32", share_absent(folder)
 
 
 def model_if_here(name: str) -> StoredModel | None:
@@ -67,7 +67,7 @@ def model_if_here(name: str) -> StoredModel | None:
     with contextlib.suppress(SnugError):
         if _local_folder(name):
             return open_model(name, to_tune=True)
-        if any((folder := download_config(name, silent)).glob("*.safetensors")):
+        if not share_absent(folder := download_config(name, silent)):
             download_tokenizer(name, silent)  # Another program may have cached it without its template.
             return open_folder(folder, name, silent, to_tune=True)
     return None
