@@ -89,9 +89,10 @@ def test_a_plan_counts_the_shards_that_a_download_left_out_and_fetches_none(tmp_
     whole = to_download()
     first, *others = sorted(open_model("someone/model").folder.glob("*.safetensors"))
     assert whole > 0 == to_download()
+    size = first.stat().st_size
     first.unlink()
     hub.asked.clear()
-    assert others and to_download() == round(whole / (1 + len(others)))
+    assert others and to_download() == pytest.approx(size, rel=0.05)
     assert not hub.asked
 
 

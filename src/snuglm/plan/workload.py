@@ -151,9 +151,8 @@ def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
     nproc = flags.nproc or job.gpus or hardware.count
     machine, download = Machine(hardware, nproc, nproc), 0
     if job.init:
-        spec, stored_dtype, absent = model_config(job.init, report)
+        spec, stored_dtype, download = model_config(job.init, report)
         planner, found = _plan_tuning(job, machine, spec, stored_dtype)
-        download = round(absent * spec.parameters * BYTES[stored_dtype])
     else:
         planner, found = plan_workload(job.workload, machine, MEASURING_SECONDS)
     if hardware.is_cpu and nproc > 1 and found.recipe.steps:

@@ -87,11 +87,11 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def share_absent(folder: Path) -> float:
-    """Of the files of weights. A download that was cut short leaves some."""
-    is_sharded = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
-    names = shard_names(folder) if is_sharded else [WEIGHTS]
-    return sum(not (folder / name).is_file() for name in names) / len(names)
+def has_all_weights(folder: Path) -> bool:
+    """A download that was cut short leaves some shards."""
+    if (folder / WEIGHTS).is_file():
+        return True
+    return (folder / INDEX).is_file() and all((folder / name).is_file() for name in shard_names(folder))
 
 
 def _weight_files(folder: Path, name: str) -> list[Path]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from snuglm.config.execution import TORCH_NAMES
+from snuglm.config.execution import BYTES, TORCH_NAMES
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Reporter, silent
@@ -17,7 +17,7 @@ from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.record import BaseRecord
 from snuglm.store.run import RunFolder
 from snuglm.weights.hf_config import read_spec
-from snuglm.weights.hf_folder import CONFIG, open_folder, read_json, share_absent
+from snuglm.weights.hf_folder import CONFIG, has_all_weights, open_folder, read_json
 from snuglm.weights.merging import merging, with_vocabulary
 from snuglm.weights.stored import SourceRun, StoredModel
 
@@ -43,21 +43,23 @@ def open_model(name: str, report: Reporter = silent, to_tune: bool = False) -> S
     raise UserError(f"{name} holds no model: it has neither run.json nor {CONFIG}. {KINDS}")
 
 
-def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, float]:
-    """A model's spec, the type of its weights and the share of them that is not here. None are downloaded."""
+def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, int]:
+    """A model's spec, the type of its weights and about how many bytes of them a run would download."""
     folder = _local_folder(name)
     if find_run(name):
         stored = open_model(name, report)
-        return stored.spec, stored.dtype, 0.0
+        return stored.spec, stored.dtype, 0
     if folder is None:
         from snuglm.weights.download import download_config
 
         folder = download_config(name, report)
     values = read_json(folder / CONFIG)
     dtype = {full: short for short, full in TORCH_NAMES.items()}.get(
-        str(values.get("dtype") or values.get("torch_dtype"))
+        str(values.get("dtype") or values.get("torch_dtype")), "fp32"
     )
-    return read_spec(values, folder / CONFIG, report), dtype or "fp32", share_absent(folder)
+    spec = read_spec(values, folder / CONFIG, report)
+    here = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
+    return spec, dtype, 0 if has_all_weights(folder) else max(0, spec.parameters * BYTES[dtype] - here)
 
 
 def model_if_here(name: str) -> StoredModel | None:
@@ -67,7 +69,7 @@ def model_if_here(name: str) -> StoredModel | None:
     with contextlib.suppress(SnugError):
         if _local_folder(name):
             return open_model(name, to_tune=True)
-        if not share_absent(folder := download_config(name, silent)):
+        if has_all_weights(folder := download_config(name, silent)):
             download_tokenizer(name, silent)  # Another program may have cached it without its template.
             return open_folder(folder, name, silent, to_tune=True)
     return None
