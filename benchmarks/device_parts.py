@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import shutil
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -213,13 +214,19 @@ def graphs(trial: Trial) -> None:
     """The GPU tests check their results."""
     if device(trial) != "cuda":
         raise Skipped("They need an NVIDIA GPU.")
-    step = ["bench", "step", *sized(trial, ("", "--preset 30m --batch-size 4"))]
-    generate = ["generate", base_model(trial), "--prompt", "import", "--max-tokens", 100, "--temperature", 0]
+    # So few tokens a step that any card replays them.
+    tune = ["sft", "--init", wide_model(trial), "--data", chats(trial), "--lora-rank", 16, "--batch-size", 8]
+    tune += ["--steps", 40, "--device", "cuda", "--nproc", 1]
+    generate = ["generate", wide_model(trial), "--prompt", "import", "--max-tokens", 300, "--temperature", 0]
     for setting in "01":
         trial.variables = {"SNUG_CUDA_GRAPHS": setting}
         speed = trial.snug(*generate, "--device", "cuda")["tokens_per_second"]
-        trial.say(f"With SNUG_CUDA_GRAPHS={setting}, decoding gives {speed:,.0f} tokens/s. A step:")
-        trial.say(trial.run(*SNUG, *step) + "\n")
+        run = trial.snug(*tune, "--out", out := trial.folder / f"graphs-{setting}")
+        step = statistics.median(row["step_ms"] for row in metrics(out))
+        trial.say(
+            f"With SNUG_CUDA_GRAPHS={setting}, decoding gives {speed:,.0f} tokens/s, "
+            f"and a LoRA step takes {step:.0f} ms and {run['peak_memory_bytes'] / GIB:.2f} GiB."
+        )
 
 
 def against_transformers(trial: Trial) -> None:
@@ -251,6 +258,7 @@ def against_peft(trial: Trial) -> str:
     return "off target" if verdict(False) in table else "ok"
 
 
+@functools.cache
 def wide_model(trial: Trial) -> Path:
     """The tiny one has too short a context, and would leave a GPU idle."""
     run, model = trial.folder / "wide-run", trial.folder / "wide"
@@ -292,5 +300,5 @@ PARTS = {
     "transformers": Part("Against transformers", 120, against_transformers),
     "peft": Part("Against peft", 120, against_peft),
     "frozen-speed": Part("The speed of 4-bit and streamed weights", 90, frozen_speed),
-    "graphs": Part("With CUDA graphs and without", 70, graphs),
+    "graphs": Part("With CUDA graphs and without", 120, graphs),
 }

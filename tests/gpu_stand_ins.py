@@ -53,7 +53,7 @@ def with_graphs(monkeypatch):
 
     def attend_packed(q, k, v, packing, window, kernels):
         if not torch._C._len_torch_dispatch_stack():
-            assert packing.bounds[-1] == q.shape[2] and packing.bounds.diff().max() <= max(packing.lengths)
+            assert packing.bounds.diff().max() <= max(packing.lengths) <= q.shape[2] == packing.bounds[-1]
         parts = (part[0].transpose(0, 1) for part in (q, k, v))
         return causal(*parts, packing.bounds, window).transpose(0, 1)[None]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import random
 
 import pytest
@@ -20,7 +21,7 @@ from snuglm.infer.loading import load_stored
 from snuglm.infer.request import Request
 from snuglm.infer.room import Room
 from snuglm.infer.sampler import Sampler
-from snuglm.model import row_caches
+from snuglm.model import graphs, row_caches
 from snuglm.weights.locate import open_model
 
 CPU = torch.device("cpu")
@@ -161,6 +162,23 @@ def test_fewer_are_decoded_at_once_after_running_out_of_memory(models, monkeypat
     for request in Generator(loaded.network, CPU, Room(64, 8, 512)).in_order(requests):
         assert_greedy(reference, request)
     assert all(len(request.reply) == 6 for request in requests)
+
+
+def test_decoding_goes_on_without_a_graph_that_has_no_room(models, monkeypatch):
+    (reference, loaded), tries = models("qwen2"), []
+
+    def record(*_):
+        tries.append(gc.isenabled())
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(graphs.Graph, "_record", record)
+    kernels = dataclasses.replace(loaded.network.kernels, replayed_decoding=True)
+    monkeypatch.setattr(loaded.network, "kernels", kernels)
+    (request,) = Generator(loaded.network, CPU, Room(64, 1, 64)).in_order(
+        [request_for([3, 4], 9, likeliest=1)]
+    )
+    assert_greedy(reference, request)
+    assert tries == [False] and gc.isenabled()
 
 
 def test_a_sequence_that_is_not_finite_fails_alone(tmp_path):

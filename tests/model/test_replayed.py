@@ -2,10 +2,13 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from gpu_stand_ins import with_graphs
 from replaying import CASES, assert_same_gradients, batches, trainer
+
+from snuglm.data.batches import Example
 
 
 def packing(trained):
@@ -19,6 +22,15 @@ def test_replayed_passes_give_the_same_gradients(monkeypatch, case):
     replayed, plain = (packing(trainer(case, "cpu", tokens)) for tokens in (2000, 0))
     assert_same_gradients(replayed, plain, case, 1e-4)
     assert 4 <= len(tapes) <= 8
+
+
+@pytest.mark.parametrize(("examples", "replayed"), [(2, True), (12, False)])
+def test_a_beginning_that_many_examples_share_makes_a_pass_long(monkeypatch, examples, replayed):
+    tapes = with_graphs(monkeypatch)
+    trained = packing(trainer("the upper half", "cpu", 200))
+    batch = [Example(np.array([5] * 100 + [at, at]), np.arange(102) > 99) for at in range(6, 6 + examples)]
+    trained.step(trained.load(batch, 1), 1)
+    assert bool(tapes) == replayed
 
 
 def test_a_pass_is_not_replayed_over_the_activations_of_another(monkeypatch):

@@ -44,8 +44,16 @@ def test_a_step_that_saves_memory_or_moves_its_weights_is_not_replayed(change):
 
 def test_the_plan_counts_what_graphs_keep_and_the_launches_that_they_spare():
     step = SPEC, RECIPE, EXECUTION
-    assert predict(*step, CARD).peak - predict(*step, PLAIN).peak == stored_bytes(SPEC, RECIPE)[0]
+    assert predict(*step, CARD).peak > predict(*step, PLAIN).peak + stored_bytes(SPEC, RECIPE)[0]
     assert SpeedModel(CARD).passes_seconds(*step) < SpeedModel(PLAIN).passes_seconds(*step) / 2
+
+
+def test_the_update_cannot_use_the_room_of_a_graphs_activations():
+    recipe, execution = Recipe(1, 128, steps=100), replace(EXECUTION, micro_batch=1)
+    plain, replayed = (predict(SPEC, recipe, execution, card) for card in (PLAIN, CARD))
+    activations = predict(SPEC, replace(recipe, lora_rank=1), execution, PLAIN).activations
+    assert plain.activations < activations / 10
+    assert replayed.peak > plain.peak + stored_bytes(SPEC, recipe)[0] + activations
 
 
 def test_a_pass_too_long_to_replay_is_no_faster_and_runs_beside_the_graphs():

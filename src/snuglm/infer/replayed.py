@@ -1,6 +1,7 @@
 """Decoding as a CUDA graph. Launched one by one, a token's kernels would leave a GPU mostly idle."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from snuglm.model.caches import Piece
 from snuglm.model.graphs import Graph
 from snuglm.model.row_caches import EveryRow, RowCaches
 from snuglm.model.shapes import size_above
+from snuglm.model.transformer import Transformer
 from snuglm.runtime.device import send
+from snuglm.runtime.oom import is_out_of_memory
 
 # Behind a mask, few processors read a row's keys. Beyond so many, that loses more than the launches cost.
 MOST_KEYS = 8192
@@ -23,6 +26,7 @@ class ReplayedTokens:
     def __init__(self, caches: RowCaches) -> None:
         self.caches, self.reach, self.passes = caches, 0, 0
         self.graph: Graph | None = None
+        self.has_room = True
 
     def takes(self, pieces: Sequence[Piece]) -> bool:
         return all(len(each.tokens) == each.outputs == 1 and each.start < MOST_KEYS for each in pieces)
@@ -38,10 +42,21 @@ class ReplayedTokens:
             numbers[piece.row] = piece.tokens[0], piece.start, piece.start
         given = send(torch.tensor(numbers), caches.device)
         self.passes += 1
-        if self.graph is None and self.passes > PASSES_BEFORE_RECORDING:
-            self.graph = Graph(self._pass, [given])
+        if self.graph is None and self.has_room and self.passes > PASSES_BEFORE_RECORDING:
+            self._record(given)
         logits = (self.graph or self._pass)(given)
         return logits.index_select(0, send(torch.tensor([piece.row for piece in pieces]), caches.device))
+
+    def _record(self, given: Tensor) -> None:
+        """A graph needs memory of its own, and the passes that ran without one can go on so."""
+        # It reads these, even once the network has longer ones.
+        self._tables = cast(Transformer, self.caches.network).rotary.tables
+        try:
+            self.graph = Graph(self._pass, [given])
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.has_room = False
 
     def _pass(self, numbers: Tensor) -> Tensor:
         network, (tokens, positions, places) = self.caches.network, numbers.unbind(1)

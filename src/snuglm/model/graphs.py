@@ -1,6 +1,7 @@
 """CUDA graphs: kernels that are recorded once and replayed by one launch."""
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,13 @@ class Graph:
         self, compute: Callable[..., Any], inputs: Sequence[Tensor], after: "Graph | None" = None
     ) -> None:
         self.inputs = [each.detach().clone() for each in inputs]
-        self._record(compute, after)
+        collects = gc.isenabled()
+        gc.disable()  # Destroying a forgotten graph would spoil the recording.
+        try:
+            self._record(compute, after)
+        finally:
+            if collects:
+                gc.enable()
 
     def __call__(self, *inputs: Tensor) -> Any:
         """What `compute` returned, with new values. They last until the next call."""

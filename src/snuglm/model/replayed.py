@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from snuglm.config.execution import Kernels
 from snuglm.model.attention import Packing
 from snuglm.model.graphs import Graph
 from snuglm.model.prefixes import Branch, Gathering
@@ -71,8 +72,12 @@ class ReplayedBlocks:
         self.trained: dict[str, Tensor] = {}
         self.idle = True  # False while the graphs hold a pass's activations.
 
-    def takes(self, tokens: int) -> bool:
-        return torch.is_grad_enabled() and self.idle and tokens <= self.most_tokens
+    def takes(self, tokens: int, branches: Sequence[Branch], kernels: Kernels) -> bool:
+        """Shared tokens count too, since every later pass would be padded to their number."""
+        if not (self.most_tokens and torch.is_grad_enabled() and self.idle):
+            return False
+        shared = sum(len(path) - own for path, own in branches)
+        return tokens + shared * (kernels.shared_cost or 0) <= self.most_tokens
 
     def __call__(
         self, model: "Transformer", x: Tensor, branches: Sequence[Branch], noise: Tensor | None
@@ -103,7 +108,8 @@ class ReplayedBlocks:
             aliases = {name: each.detach().requires_grad_() for name, each in self.trained.items()}
             x = x.detach().requires_grad_(inputs[0].requires_grad)
             leaves[:] = *aliases.values(), *[x] * x.requires_grad
-            packing: Any = Packing([sizes.longest], bounds)
+            # The memory-efficient kernel refuses a longest example that exceeds the row.
+            packing: Any = Packing([min(sizes.longest, sizes.attended or sizes.tokens)], bounds)
             packing = Gathering(packing, more[0], more[1]) if sizes.attended else packing
             arguments = x, cos, sin, packing, more[-1] if sizes.noisy else None
             return torch.func.functional_call(model, aliases, (type(model).through_blocks, *arguments))

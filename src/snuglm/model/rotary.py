@@ -27,7 +27,6 @@ class Rotary:
     def __init__(self, spec: ModelSpec) -> None:
         self.frequencies = frequencies(spec)
         self.tables: tuple[Tensor, Tensor] | None = None
-        self._outgrown: list[object] = []  # A CUDA graph may still read them.
 
     def __call__(self, start: int, stop: int, device: torch.device) -> tuple[Tensor, Tensor]:
         tables = self.tables  # Another lane may replace them meanwhile.
@@ -37,6 +36,5 @@ class Rotary:
                 angles = positions[:, None, None] * self.frequencies
                 cos, sin = angles.cos(), angles.sin()
                 tables = torch.cat((cos, cos), -1).to(device), torch.cat((-sin, sin), -1).to(device)
-            self._outgrown += [self.tables] if device.type == "cuda" else []
             self.tables = tables
         return tables[0][start:stop], tables[1][start:stop]

@@ -191,7 +191,7 @@ class Transformer(CausalLM):
         ids, table = tokens.flatten(), self.model.embed_tokens
         x = table.frozen.lookup(ids) if table.frozen else F.embedding(ids, table.weight).float()
         x = self.with_learned_tokens(x, ids)
-        if cache is None and self.adapted and self.replayed.takes(len(x)):
+        if cache is None and self.adapted and self.replayed.takes(len(x), branches, self.kernels):
             lengths = lengths or [tokens.shape[1]] * len(tokens)
             x = self.replayed(self, x, branches or branches_of(lengths, [0] * len(lengths)), noise)
             x = x if where is None else x.index_select(0, where)

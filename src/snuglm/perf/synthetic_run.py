@@ -84,9 +84,10 @@ def device_label(hardware: Hardware, processes: int = 1) -> str:
 
 
 @contextlib.contextmanager
-def synthetic_run(workload: Workload, report: Reporter) -> Iterator[SyntheticRun]:
+def synthetic_run(workload: Workload, report: Reporter, graphs: bool = True) -> Iterator[SyntheticRun]:
     """Under torchrun or our launcher every process must enter this and make the same calls."""
     hardware = detect(workload.execution.device)
+    hardware = dataclasses.replace(hardware, graphs=hardware.graphs and graphs)
     activate(hardware)
     with joined(hardware) as group, explained_out_of_memory("Lower --micro-batch, or add --grad-checkpoint."):
         plan = _agreed_plan(workload, hardware, group)

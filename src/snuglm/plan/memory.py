@@ -118,14 +118,25 @@ def predict(
 
 
 def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
-    """What CUDA graphs hold beyond a plain pass: gradients of their own, and activations for good."""
+    """What CUDA graphs add. Nothing else can use the room of their activations, temporaries and gradients."""
     if not (most := policy.replayed_tokens(spec, recipe, execution, hardware)):
         return 0
     tokens = _pass_tokens(spec, recipe, execution, hardware)
-    # A pass that is too long for the graphs runs beside their memory.
-    extra = padded_tokens(most) if tokens > most else padded_tokens(tokens) - tokens
     saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
-    return stored_bytes(spec, recipe)[0] + extra * saved
+    own = padded_tokens(min(tokens, most)) * (saved + _backward_per_token(spec, execution))
+    # Their gradients are copied out before they are added to those of earlier passes.
+    own += stored_bytes(spec, recipe)[0] * min(2, execution.accumulation(recipe.batch_size))
+    if tokens > most:  # Such a pass runs beside their memory.
+        return own
+    plain, outside = (
+        max(map(sum, _moments(spec, recipe, execution, hardware, each))) for each in (True, False)
+    )
+    return int(own + outside - plain)
+
+
+def _backward_per_token(spec: ModelSpec, execution: Execution) -> int:
+    """The temporaries of one block."""
+    return 4 * BYTES[execution.precision] * spec.mlp + 8 * spec.width
 
 
 def _leaving_holes(
@@ -167,7 +178,7 @@ def _pass_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware
 
 
 def _moments(
-    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, with_blocks: bool = True
 ) -> list[tuple[float, float, float]]:
     """Gradients, activations and temporaries at each point of a step where the peak can be."""
     tokens = _pass_tokens(spec, recipe, execution, hardware)
@@ -193,7 +204,7 @@ def _moments(
     if execution.shard and (learns_tables or _frozen_are_parameters(spec, recipe, execution)):
         gathered += root + spec.block_parameters * (2 * product + 4)
 
-    whole = _saved_per_token(spec, recipe, execution, hardware) * tokens
+    whole = _saved_per_token(spec, recipe, execution, hardware) * tokens * with_blocks
     if casts and (execution.compile or (spec.foreign and learns_tables)):
         whole += spec.block_parameters * product
     boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
@@ -218,7 +229,7 @@ def _moments(
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
     update = _update_workspace(spec, recipe, execution, hardware) * lanes
-    backward = tokens * (4 * product * spec.mlp + 8 * spec.width)
+    backward = tokens * _backward_per_token(spec, execution) * with_blocks
     if foreign := spec.foreign:  # Autograd frees as it goes, so a block peaks near the end of its forward.
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
         backward = tokens * (foreign.temporary_per_token + uneven + 8 * spec.width)

@@ -129,6 +129,8 @@ class Loop:
             loss, grad_norm, applied = torch.stack(
                 (outcome.loss, outcome.grad_norm, outcome.applied)
             ).tolist()
+        if self.engine.model.kernels.replayed_tokens:  # A graph's activations are no tensors to the counters.
+            reading.peak_bytes = max(reading.peak_bytes, reading.reserved_bytes)
         seconds = reading.step_ms / 1000
         self.health.outcome(step, loss, bool(applied))
         self.health.timing(seconds / batch.tokens)

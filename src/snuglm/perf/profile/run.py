@@ -44,7 +44,8 @@ class Profile:
 def run_profile(job: ProfileJob, report: Reporter = silent) -> Profile:
     if job.trace:
         check_trace_path(job.trace, job.overwrite)
-    with synthetic_run(job.workload, report) as run:
+    # A CUDA graph would hide its operators and its activations.
+    with synthetic_run(job.workload, report, graphs=False) as run:
         engine, device, only = run.engine, run.engine.device, PHASES.get(job.phase)
         if engine.lanes > 1:  # Forward and backward would overlap, and the profiler would see neither.
             report(
