@@ -249,6 +249,14 @@ def test_a_kept_heap_is_predicted_within_a_tenth_of_real_runs(shape, recipe, exe
     assert memory.peak / 2**20 == pytest.approx(measured_mib, rel=0.1)
 
 
+def test_the_buffers_of_blas_count_where_the_cores_share_one_pass():
+    """The peak is of `snug train`, with AVX2."""
+    hardware = Hardware("cpu", "CPU", 1, 24 * GIB, 24 * GIB, threads=2)
+    spec = Shape(layers=4, width=256, context=512).resolve(8192)
+    memory = predict(spec, Recipe(16, 512, steps=6, optimizer="lion"), Execution(1), hardware)
+    assert memory.peak / 2**20 == pytest.approx(477, rel=0.1)
+
+
 def test_a_long_run_is_predicted_with_the_growth_of_its_heap():
     """Three minutes of `snug auto` peaked at 487 MiB."""
     spec = Shape(layers=2, width=160, heads=2, mlp=256, context=256).resolve(4096)

@@ -79,3 +79,18 @@ def test_the_attention_that_a_wrapped_block_was_timed_with_is_not_counted_again(
     block = 512 * (model.attention_seconds(spec, *step) + 1e-5)
     monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: block)
     assert measuring._own_work(spec, *step, model, 1.0) == pytest.approx(1e-5, rel=0.01)
+
+
+@pytest.mark.parametrize("share", [0.25, 4])
+def test_a_wrapped_blocks_timing_corrects_the_count_either_way(monkeypatch, share):
+    own, step = Shape(preset="30m").resolve(1024), (Recipe(4, 256, lora_rank=8), Execution(1))
+    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
+    foreign = Foreign("any", "{}", "model.layers", tensors, multiplied=own.layers * own.block_parameters)
+    spec, model = dataclasses.replace(own, foreign=foreign), SpeedModel(detect("cpu"), products=0.0)
+    monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: 0.0)
+    counted = -measuring._own_work(spec, *step, model, 1.0)
+    monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: 256 * share * counted)
+    timed = dataclasses.replace(model, own_work=measuring._own_work(spec, *step, model, 1.0))
+    assert counted > 0
+    assert (timed.passes_seconds(spec, *step) < model.passes_seconds(spec, *step)) == (share < 1)
+    assert dataclasses.replace(timed, own_work=-1.0, products=1.0).passes_seconds(spec, *step) > 0

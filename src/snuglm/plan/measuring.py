@@ -99,8 +99,8 @@ def _own_work(
     # Attention was timed, and is also counted with the products.
     attention = model.attention_seconds(spec, dataclasses.replace(recipe, context=tokens), execution)
     each -= attention * (model.products or 0.0)
-    # By what one more row adds, since no weights were read.
-    return max(0.0, each - (counted(2) - counted(1)) / recipe.context / spec.layers)
+    # By what one more row adds, since no weights were read. The count may also have been too high.
+    return max(0.0, each) - (counted(2) - counted(1)) / recipe.context / spec.layers
 
 
 def _calibrated(

@@ -50,7 +50,7 @@ class SpeedModel:
     # A CPU's products, timed apart: the wider a model, the more of its step they are. The first two
     # ratios are then of the rest.
     products: float | None = None
-    own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond one of ours.
+    own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond its count.
 
     def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         abreast = lanes(spec, recipe, execution, self.hardware)
@@ -73,6 +73,8 @@ class SpeedModel:
             seconds = self._corrected(products, work - products + launches + exchange, share * self.passes)
             tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
             seconds += self.own_work * tokens * _blocks(spec, recipe, execution)
+            # `own_work` may be negative, and was timed under other settings.
+            seconds = max(seconds, self._corrected(products, 0, share * self.passes))
             seconds += count * _expert_seconds(spec, recipe, execution)
             return math.hypot(seconds + copying, waiting)
         # A GPU works while the host launches and fetches.

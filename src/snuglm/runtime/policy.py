@@ -194,11 +194,12 @@ def process_bytes(
     precision: str,
     compiled: bool = False,
     processes: int = 1,
-    lanes: int = 1,
+    trains: bool = False,
 ) -> int:
     """All that a process holds for this model besides tensors."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
-    return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernel_memory(hardware, precision, lanes)
+    kernels = kernel_memory(hardware, precision, spec.width, trains)
+    return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 
 def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
@@ -206,12 +207,12 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
     return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
 
 
-def kernel_memory(hardware: Hardware, precision: str, lanes: int) -> int:
-    """What a CPU's products keep: BLAS its buffers for each lane, and oneDNN the code that it generates."""
+def kernel_memory(hardware: Hardware, precision: str, width: int, trains: bool) -> int:
+    """What a CPU's products keep: BLAS its buffers for each core, and oneDNN the code that it generates."""
     if not hardware.is_cpu:
         return 0
     if precision == "fp32" and not hardware.slow_blas:
-        return 16 * MIB * lanes if lanes > 1 else 0
+        return 16 * MIB * most_lanes(hardware) * min(width, 128) // 128 if trains else 0
     return (20 + 25 * most_lanes(hardware)) * MIB
 
 
