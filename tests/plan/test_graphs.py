@@ -44,7 +44,9 @@ def test_a_step_that_saves_memory_or_moves_its_weights_is_not_replayed(change):
 
 def test_the_plan_counts_what_graphs_keep_and_the_launches_that_they_spare():
     step = SPEC, RECIPE, EXECUTION
-    assert predict(*step, CARD).peak > predict(*step, PLAIN).peak + stored_bytes(SPEC, RECIPE)[0]
+    plain = predict(*step, PLAIN)
+    more = predict(*step, CARD).peak - plain.peak - stored_bytes(SPEC, RECIPE)[0]
+    assert 0 < more < plain.activations / 10
     assert SpeedModel(CARD).passes_seconds(*step) < SpeedModel(PLAIN).passes_seconds(*step) / 2
 
 

@@ -94,3 +94,13 @@ def test_a_wrapped_blocks_timing_corrects_the_count_either_way(monkeypatch, shar
     assert counted > 0
     assert (timed.passes_seconds(spec, *step) < model.passes_seconds(spec, *step)) == (share < 1)
     assert dataclasses.replace(timed, own_work=-1.0, products=1.0).passes_seconds(spec, *step) > 0
+
+
+def test_a_wrapped_blocks_own_work_does_not_depend_on_the_machines_memory(monkeypatch):
+    own, step = Shape(preset="135m").resolve(1024), (Recipe(1, 1024, lora_rank=8), Execution(1))
+    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
+    foreign = Foreign("any", "{}", "model.layers", tensors, multiplied=1, saved_per_token=10**4)
+    monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: 1.0)
+    machines = (dataclasses.replace(detect("cpu"), total_memory=gib * 2**30) for gib in range(1, 32))
+    spec = dataclasses.replace(own, foreign=foreign)
+    assert len({measuring._own_work(spec, *step, SpeedModel(each), 1.0) for each in machines}) == 1

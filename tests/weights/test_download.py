@@ -90,7 +90,7 @@ def test_a_plan_counts_the_shards_that_a_download_left_out_and_fetches_none(tmp_
     first, *others = sorted(open_model("someone/model").folder.glob("*.safetensors"))
     assert whole > 0 == to_download()
     size = first.stat().st_size
-    first.unlink()
+    first.rename(first.with_name("consolidated.safetensors"))  # Another program's.
     hub.asked.clear()
     assert others and to_download() == pytest.approx(size, rel=0.05)
     assert not hub.asked

@@ -90,7 +90,9 @@ def _own_work(
         return rest.passes_seconds(spec, dataclasses.replace(recipe, batch_size=rows), one_pass)
 
     assert spec.foreign is not None
-    rest = dataclasses.replace(model, products=0.0, targets=0.0)
+    # So that `execution` alone says whether freed memory is kept, whatever the rows.
+    roomy = dataclasses.replace(model.hardware, total_memory=2**60)
+    rest = dataclasses.replace(model, hardware=roomy, products=0.0, targets=0.0)
     tokens = min(recipe.context, 512 if spec.foreign.attention_only else 256)  # Recurrences are slow to time.
     each = timed(tokens)
     if spec.foreign.saved_per_pair and recipe.context > tokens:  # Unfused scores grow with the context.

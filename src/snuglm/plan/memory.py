@@ -103,8 +103,9 @@ def predict(
     else:
         workspace += slack * churned
     workspace += _in_graphs(spec, recipe, execution, hardware)
+    lanes = policy.lanes(spec, recipe, execution, hardware)
     runtime = policy.process_bytes(
-        spec, hardware, execution.precision, execution.compile, execution.nproc, trains=True
+        spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
     )
     return Memory(
         weights=weights,

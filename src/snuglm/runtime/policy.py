@@ -194,11 +194,11 @@ def process_bytes(
     precision: str,
     compiled: bool = False,
     processes: int = 1,
-    trains: bool = False,
+    lanes: int = 0,
 ) -> int:
-    """All that a process holds for this model besides tensors."""
+    """All that a process holds for this model besides tensors. Without `lanes` it does not train."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
-    kernels = kernel_memory(hardware, precision, spec.width, trains)
+    kernels = kernel_memory(hardware, precision, spec.width, lanes)
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 
@@ -207,12 +207,13 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
     return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
 
 
-def kernel_memory(hardware: Hardware, precision: str, width: int, trains: bool) -> int:
-    """What a CPU's products keep: BLAS its buffers for each core, and oneDNN the code that it generates."""
+def kernel_memory(hardware: Hardware, precision: str, width: int, lanes: int) -> int:
+    """What a CPU's products keep: BLAS its buffers, and oneDNN the code that it generates."""
     if not hardware.is_cpu:
         return 0
     if precision == "fp32" and not hardware.slow_blas:
-        return 16 * MIB * most_lanes(hardware) * min(width, 128) // 128 if trains else 0
+        sets = lanes and max(lanes, min(2, hardware.threads))  # Measured on two cores.
+        return 16 * MIB * sets * min(width, 128) // 128
     return (20 + 25 * most_lanes(hardware)) * MIB
 
 

@@ -87,11 +87,12 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def has_all_weights(folder: Path) -> bool:
-    """A download that was cut short leaves some shards."""
-    if (folder / WEIGHTS).is_file():
-        return True
-    return (folder / INDEX).is_file() and all((folder / name).is_file() for name in shard_names(folder))
+def weights_here(folder: Path) -> tuple[int, bool]:
+    """Their bytes, and whether that is all. A download that was cut short leaves some shards."""
+    is_sharded = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
+    files = [folder / name for name in (shard_names(folder) if is_sharded else [WEIGHTS])]
+    sizes = [file.stat().st_size for file in files if file.is_file()]
+    return sum(sizes), len(sizes) == len(files)
 
 
 def _weight_files(folder: Path, name: str) -> list[Path]:

@@ -17,7 +17,7 @@ from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.store.record import BaseRecord
 from snuglm.store.run import RunFolder
 from snuglm.weights.hf_config import read_spec
-from snuglm.weights.hf_folder import CONFIG, has_all_weights, open_folder, read_json
+from snuglm.weights.hf_folder import CONFIG, open_folder, read_json, weights_here
 from snuglm.weights.merging import merging, with_vocabulary
 from snuglm.weights.stored import SourceRun, StoredModel
 
@@ -58,8 +58,8 @@ def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, 
         str(values.get("dtype") or values.get("torch_dtype")), "fp32"
     )
     spec = read_spec(values, folder / CONFIG, report)
-    here = sum(file.stat().st_size for file in folder.glob("*.safetensors") if file.is_file())
-    return spec, dtype, 0 if has_all_weights(folder) else max(0, spec.parameters * BYTES[dtype] - here)
+    here, is_whole = weights_here(folder)
+    return spec, dtype, 0 if is_whole else max(0, spec.parameters * BYTES[dtype] - here)
 
 
 def model_if_here(name: str) -> StoredModel | None:
@@ -69,7 +69,7 @@ def model_if_here(name: str) -> StoredModel | None:
     with contextlib.suppress(SnugError):
         if _local_folder(name):
             return open_model(name, to_tune=True)
-        if has_all_weights(folder := download_config(name, silent)):
+        if weights_here(folder := download_config(name, silent))[1]:
             download_tokenizer(name, silent)  # Another program may have cached it without its template.
             return open_folder(folder, name, silent, to_tune=True)
     return None
