@@ -71,11 +71,15 @@ def test_a_streamed_embedding_is_not_read_whole_and_the_head_only_once():
     assert (large - small) * CACHED_READ_RATE == pytest.approx(1024 * 512 * 2)
 
 
+def wrapped(own, **counts):
+    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
+    counts = {"multiplied": own.layers * own.block_parameters} | counts
+    return dataclasses.replace(own, foreign=Foreign("any", "{}", "model.layers", tensors, **counts))
+
+
 def test_the_attention_that_a_wrapped_block_was_timed_with_is_not_counted_again(monkeypatch):
     own, step = Shape(preset="30m").resolve(1024), (Recipe(1, 512, lora_rank=8), Execution(1))
-    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
-    foreign = Foreign("any", "{}", "model.layers", tensors, multiplied=own.layers * own.block_parameters)
-    spec, model = dataclasses.replace(own, foreign=foreign), SpeedModel(detect("cpu"), 1e-9, products=1.0)
+    spec, model = wrapped(own), SpeedModel(detect("cpu"), 1e-9, products=1.0)
     block = 512 * (model.attention_seconds(spec, *step) + 1e-5)
     monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: block)
     assert measuring._own_work(spec, *step, model, 1.0) == pytest.approx(1e-5, rel=0.01)
@@ -84,9 +88,7 @@ def test_the_attention_that_a_wrapped_block_was_timed_with_is_not_counted_again(
 @pytest.mark.parametrize("share", [0.25, 4])
 def test_a_wrapped_blocks_timing_corrects_the_count_either_way(monkeypatch, share):
     own, step = Shape(preset="30m").resolve(1024), (Recipe(4, 256, lora_rank=8), Execution(1))
-    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
-    foreign = Foreign("any", "{}", "model.layers", tensors, multiplied=own.layers * own.block_parameters)
-    spec, model = dataclasses.replace(own, foreign=foreign), SpeedModel(detect("cpu"), products=0.0)
+    spec, model = wrapped(own), SpeedModel(detect("cpu"), products=0.0)
     monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: 0.0)
     counted = -measuring._own_work(spec, *step, model, 1.0)
     monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: 256 * share * counted)
@@ -98,9 +100,7 @@ def test_a_wrapped_blocks_timing_corrects_the_count_either_way(monkeypatch, shar
 
 def test_a_wrapped_blocks_own_work_does_not_depend_on_the_machines_memory(monkeypatch):
     own, step = Shape(preset="135m").resolve(1024), (Recipe(1, 1024, lora_rank=8), Execution(1))
-    tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
-    foreign = Foreign("any", "{}", "model.layers", tensors, multiplied=1, saved_per_token=10**4)
     monkeypatch.setattr("snuglm.weights.foreign_probe.block_seconds", lambda *_: 1.0)
     machines = (dataclasses.replace(detect("cpu"), total_memory=gib * 2**30) for gib in range(1, 32))
-    spec = dataclasses.replace(own, foreign=foreign)
+    spec = wrapped(own, multiplied=1, saved_per_token=10**4)
     assert len({measuring._own_work(spec, *step, SpeedModel(each), 1.0) for each in machines}) == 1

@@ -42,6 +42,11 @@ def branches_of(lengths: Sequence[int], shared: Sequence[int]) -> list[Branch]:
     return branches
 
 
+def positions_of(branches: Sequence[Branch]) -> np.ndarray:
+    """Where each token of the row stands in its example."""
+    return np.concatenate([np.arange(len(path) - own, len(path)) for path, own in branches])
+
+
 @dataclass(frozen=True)
 class Gathering:
     """Each example whole again, for one packed call. That costs a GPU less than a mask would."""
@@ -73,7 +78,7 @@ class Prefixes:
     def __init__(self, branches: Sequence[Branch], kernels: Kernels, device: torch.device) -> None:
         branches = [branch for branch in branches if branch.own]
         self.device, self._masks = device, dict[int, list[Tensor | None]]()
-        self._positions = np.concatenate([np.arange(len(path) - own, len(path)) for path, own in branches])
+        self._positions = positions_of(branches)
         self.positions, self.longest = self._sent(self._positions), max(len(each.path) for each in branches)
         self._gathering = None
         if kernels.packed_attention:

@@ -16,7 +16,7 @@ from torch.autograd import Function
 from snuglm.config.execution import Kernels
 from snuglm.model.attention import Packing
 from snuglm.model.graphs import Graph
-from snuglm.model.prefixes import Branch, Gathering
+from snuglm.model.prefixes import Branch, Gathering, positions_of
 from snuglm.model.shapes import size_above
 
 if TYPE_CHECKING:
@@ -52,11 +52,10 @@ def _indices(branches: Sequence[Branch], sizes: Sizes) -> list[np.ndarray]:
         return np.pad(array, (0, size - len(array)))
 
     attended = sizes.attended or sizes.tokens
-    positions = np.concatenate([np.arange(len(path) - own, len(path)) for path, own in branches])
     # The padding is cut into examples too, since the kernels write nothing outside one. The rest are empty.
     spare = sizes.examples - len(branches) - (-attended // sizes.longest)
     bounds = np.cumsum([0, *(len(branch.path) for branch in branches), *[sizes.longest] * spare])
-    found = [padded(positions, sizes.tokens), bounds.clip(max=attended)]
+    found = [padded(positions_of(branches), sizes.tokens), bounds.clip(max=attended)]
     if sizes.attended:
         gathered, own = Gathering.indices(branches)
         # Distinct places, since adding many gradients into one is slow.
