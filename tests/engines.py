@@ -12,12 +12,14 @@ from snuglm.data.batches import Example
 from snuglm.engine.engine import Engine
 from snuglm.engine.microbatch import MicroBatch
 from snuglm.engine.objectives import Objective
+from snuglm.engine.whitening import whiten
 from snuglm.model.weights import empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime.detect import detect
 from snuglm.runtime.group import Group
 
 VOCABULARY = 97
+EXACT = {"optimizer": "adamw", "lora_rank": 5, "polyak_cap": 3.0, "whitened": True}
 
 
 def engine(shape=None, group=None, device="cpu", **settings):
@@ -28,6 +30,11 @@ def engine(shape=None, group=None, device="cpu", **settings):
     recipe |= {name: value for name, value in settings.items() if name not in how}
     execution = {"micro_batch": 4} | {name: value for name, value in settings.items() if name in how}
     return Engine(spec, Recipe(**recipe), Execution(**execution), detect(device), group or Group())
+
+
+def whitened(trained, rows):
+    whiten(trained.model, trained.parameters, rows, trained.group, trained.execution.shard)
+    return trained
 
 
 def load_model(spec, weight, kernels):
@@ -59,6 +66,20 @@ def state(trained):
 def differing(ours, theirs):
     assert ours.keys() == theirs.keys()
     return [name for name in ours if not torch.equal(ours[name], theirs[name])]
+
+
+def polyak_steps_as_in_one_process():
+    def after_steps(**settings):
+        trained = whitened(engine(**EXACT | {"polyak_cap": 0.01}, **settings), examples())
+        steps(trained, [examples(1), examples(2)])
+        return state(trained)
+
+    group, alone = Group(torch.distributed.get_rank(), 2, 2), after_steps()
+    for shard in (False, True):
+        together = after_steps(group=group, shard=shard)
+        assert together.keys() == (alone.keys() if group.leads else set())
+        for name, tensor in together.items():
+            assert (tensor - alone[name]).norm() <= 2e-3 * alone[name].norm(), name
 
 
 def overflow_on_the_last_process():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from decoding import Reader
+from engines import whitened
 from meta_guard import Guard, absent
 
 from snuglm.config.execution import Execution
@@ -132,6 +133,11 @@ def adapting(spec=TWO_PIECES, **settings):
     return training(CHATS[:2], spec=spec, optimizer="adamw", lora_rank=16, **settings)
 
 
+def whitening(hardware):
+    engine = engine_on(hardware, **LORA)
+    return lambda: whitened(engine, CHATS)
+
+
 def rolling_out(hardware):
     engine = engine_on(hardware, optimizer="adamw", lora_rank=16)
     tokenizer, prompts = (
@@ -150,6 +156,8 @@ PATHS = {
     "pretraining": (training(TEXT, dropout=0.1, negatives=4096), 1050),
     "full tuning": (training(CHATS, optimizer="adamw", weights_dtype="bf16"), 1100),
     "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1100),
+    "Polyak steps": (training(CHATS, polyak_cap=3.0, **LORA), 1100),
+    "whitening": (whitening, 400),
     "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
     "DPO": (training(PAIRS, objective=DpoLoss(0.1), **LORA), 1100),
@@ -170,6 +178,7 @@ READINGS = {
     "streaming NF4 from disk": 1,
     "decoding streamed NF4": 3,
     "rollouts": 3,
+    "whitening": 22,  # The host solves its small systems, once in a run.
 }
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from engines import overflow_on_the_last_process
+from engines import overflow_on_the_last_process, polyak_steps_as_in_one_process
 from runs import FP32, assert_close, command, in_processes, run_commands, tensors
 from support import snug
 
@@ -60,6 +60,10 @@ def test_adapters_train_sharded_and_in_some_blocks(prose_data, tmp_path):
     in_processes(2, tmp_path, run_commands, *lines)
     for name, mode in ways:
         assert_close(tmp_path / (name + mode), tmp_path / name, 0.02)
+
+
+def test_whitening_and_polyak_steps_are_the_same_sharded_and_replicated(tmp_path):
+    in_processes(2, tmp_path, polyak_steps_as_in_one_process)
 
 
 def test_an_overflow_on_one_process_makes_all_skip(tmp_path):

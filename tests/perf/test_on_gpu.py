@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import engine, examples, state, steps
+from engines import EXACT, engine, examples, state, steps, whitened
 from support import snug
 
 from snuglm import StepMeter
@@ -31,6 +31,15 @@ def test_the_update_in_buckets_follows_the_cpus(optimizer, weights_dtype):
             torch.cat([(after[name] - before[name]).flatten().float() for name in trained.parameters])
         )
     assert (moves[0] - moves[1]).norm() < 0.2 * moves[1].norm()
+
+
+def test_whitening_and_polyak_steps_follow_the_cpus():
+    seconds = []
+    for device in (DEVICE, "cpu"):
+        trained = whitened(engine(device=device, **EXACT), examples())
+        steps(trained, [examples(seed) for seed in range(3)])
+        seconds.append(torch.cat([t.flatten() for n, t in state(trained).items() if n.endswith(".lora_b")]))
+    assert (seconds[0] - seconds[1]).norm() < 0.2 * seconds[1].norm()
 
 
 def test_decoding_agrees_with_the_cpu(prose_data, tmp_path):

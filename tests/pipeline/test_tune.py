@@ -20,8 +20,10 @@ from transformers import AutoTokenizer
 
 import snuglm
 from snuglm.core.errors import OutOfMemory
+from snuglm.engine import whitening
 from snuglm.evals import answers
 from snuglm.methods import by_command
+from snuglm.methods.tune import TuneSft
 from snuglm.pipeline import train as supervisor
 from snuglm.pipeline import tune_advice
 from snuglm.store.run import RunFolder
@@ -216,6 +218,41 @@ def test_labels_get_adapters_on_the_upper_half_and_other_replies_on_all(deep, da
     long = write(tmp_path / "long.csv", [(prompt, f"{label} " * 13) for prompt, label in rows(150)])
     assert recipe("long", long).lora_layers is None
     assert recipe("other", digits, "--lora-layers", 16) == other
+
+
+@pytest.mark.parametrize(
+    ("pairs", "flags", "is_exact"),
+    [
+        (rows(150), [], True),
+        ([(p, json.dumps({"id": p[:3]})) for p, _ in rows(150)], ["--system", "Be brief. " * 3], True),
+        ([(p, f"it is a or b {p[:4]} no") for p, _ in rows(150)], [], False),
+        ([(p * 4, r) for p, r in rows(150)], [], False),
+        (rows(150), ["--optimizer", "adamw"], False),
+        (rows(150), ["--lr", 0.001], False),
+        (rows(150), ["--lora-rank", 8], False),
+        (rows(150), ["--clip", 0], False),
+    ],
+)
+def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs, flags, is_exact):
+    monkeypatch.setattr("snuglm.plan.tune_defaults.LONGEST_EXACT_ROW", 42)
+    monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
+    line = [deep, write(tmp_path / "rows.csv", pairs), "--out", tmp_path / "run", "--until-step", 1, *FP32]
+    said, stored = snug("tune", *line, *flags), json.loads((tmp_path / "run/run.json").read_text())
+    assert said.code == 0 and ("Polyak steps at" in said.err) == is_exact
+    assert ("polyak_cap" in stored["recipe"]) == ("whitened" in stored["recipe"]) == is_exact
+    assert (stored["version"] == 6) == is_exact
+
+
+@pytest.mark.parametrize("flags", [[], ["--base-dtype", "nf4", "--offload", "disk"]])
+def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypatch, flags):
+    calls, whiten = [], whitening.whiten
+    monkeypatch.setattr(whitening, "whiten", lambda *given: calls.append(len(given[2])) or whiten(*given))
+    line = ["tune", deep, data, "--steps", 6, "--max-tokens", 2, *FP32, *flags, "--json"]
+    whole = snug(*line, "--out", tmp_path / "whole").json
+    for more in (["--until-step", 2], []):
+        assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
+    assert calls == [16, 16] and whole["after"]["loss"] < whole["before"]["loss"]
+    assert_identical(tmp_path / "paused", tmp_path / "whole")
 
 
 def test_the_upper_half_exports_to_peft_and_a_poor_score_is_offered_every_block(

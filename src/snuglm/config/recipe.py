@@ -107,6 +107,10 @@ class Recipe(AdapterRecipe):
     lora_spread: float = since_version(4, 1.0)
     # If set, `steps` is the most. So many recent steps must show that there is nothing left to learn.
     ends_early: int = since_version(4, 0)
+    # If set, the adapter takes Polyak's steps in place of AdamW's, which are at most so long.
+    polyak_cap: float = since_version(6, 0.0)
+    # Whether the adapters' first matrices begin whitened by the first rows.
+    whitened: bool = since_version(6, False)
 
     @property
     def batch_tokens(self) -> int:
@@ -118,7 +122,8 @@ class Recipe(AdapterRecipe):
         return self.base_dtype or self.weights_dtype
 
     def describe_optimizer(self) -> str:
-        return f"{self.optimizer}, {self.adapter.describe()}" if self.adapter else self.optimizer
+        name = "Polyak steps" if self.polyak_cap else self.optimizer
+        return f"{name}, {self.adapter.describe()}" if self.adapter else name
 
     def unit_embedding(self, spec: ModelSpec) -> bool:
         """Whether a new model's embedding starts at unit variance, which needs a rate of its own."""

@@ -85,7 +85,9 @@ class Engine:
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.lanes = policy.lanes(spec, recipe, self.execution, hardware)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.optimizers = build_optimizers(self.parameters, spec, recipe, execution, hardware, self.lanes)
+        self.optimizers = build_optimizers(
+            self.parameters, spec, recipe, execution, hardware, self.lanes, group
+        )
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
         # What a method adds to the checkpoints: on the CPU, and the same in every process.
         self.method_state: dict[str, Tensor] = {}
@@ -135,11 +137,12 @@ class Engine:
                 total, norm = side_by_side.backward(batch.lanes, self._loss_of, weight, trained)
         else:
             total = self._backward(batch.parts, weight)
+        loss = self.group.sum(total) / batch.divisor
         with self.phase("optimizer"):
-            norm = self._early.norm() if self._early else self._update(step, rate, norm, len(batch.lanes))
+            norm = self._early.norm() if self._early else self._update(step, rate, loss, norm, batch.lanes)
             applied = norm.isfinite().float()
             self.scaler.update(applied)
-        return StepResult(self.group.sum(total) / batch.divisor, norm, applied)
+        return StepResult(loss, norm, applied)
 
     def _loss_of(self, part: MicroBatch) -> Tensor:
         return self._forward(self.objective.loss, part)
@@ -157,7 +160,9 @@ class Engine:
             total += loss.detach()
         return total
 
-    def _update(self, step: int, rate: float, norm: Tensor | None = None, lanes: int = 0) -> Tensor:
+    def _update(
+        self, step: int, rate: float, loss: Tensor, norm: Tensor | None, lanes: side_by_side.Passes
+    ) -> Tensor:
         if norm is None:
             for parameter in self.parameters.values():
                 if parameter.grad is None:  # Such as an expert that no token chose.
@@ -168,9 +173,9 @@ class Engine:
         norm, divisor = norm / self.scaler.scale, self.scaler.scale
         if self.recipe.clip:
             divisor = divisor * (norm / self.recipe.clip).nan_to_num_(1.0, 1.0).clamp_(min=1.0)
-        update = Update(step, rate, norm.isfinite().float(), divisor)
+        update = Update(step, rate, norm.isfinite().float(), divisor, loss * self.scaler.scale / divisor)
         if lanes:
-            side_by_side.update(lanes, self.optimizers, update)
+            side_by_side.update(len(lanes), self.optimizers, update)
         else:
             for optimizer in self.optimizers:
                 optimizer.step(update)

@@ -11,8 +11,10 @@ from snuglm.optim.adamw import AdamW
 from snuglm.optim.base import Optimizer, Trainable
 from snuglm.optim.lion import Lion
 from snuglm.optim.muon import Muon
+from snuglm.optim.polyak import Polyak
 from snuglm.runtime import policy
 from snuglm.runtime.device import DTYPES
+from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 
 SMALL_BATCH_TOKENS = 16384
@@ -25,6 +27,7 @@ def build_optimizers(
     execution: Execution,
     hardware: Hardware,
     lanes: int,
+    group: Group = Group(),  # noqa: B008
 ) -> list[Optimizer]:
     hidden, rest, roles = {}, {}, spec.roles()
     for name, parameter in parameters.items():
@@ -40,6 +43,7 @@ def build_optimizers(
             rest[name] = Trainable(parameter, lr, recipe.weight_decay if is_matrix else 0.0)
     trained = sum(parameter.numel() for parameter in parameters.values())
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
+    stack = policy.muon_stack_elements(hardware, trained, execution.in_backward)
     if recipe.optimizer == "lion":
         return [Lion(rest, recipe.seed, bucket_elements=bucket)]
     # A small batch needs a longer memory of the squares. Beside Muon, AdamW has mostly the two tables, whose
@@ -47,13 +51,15 @@ def build_optimizers(
     small = recipe.batch_tokens <= SMALL_BATCH_TOKENS
     usual = (0.7 if small else 0.8) if hidden else 0.9
     betas = (usual if recipe.beta1 is None else recipe.beta1, 0.99 if small else 0.95)
+    if recipe.polyak_cap:
+        return [Polyak(rest, recipe.polyak_cap, betas, stack, (group if execution.shard else Group()).sum)]
     optimizers: list[Optimizer] = []
     if hidden:
         muon = Muon(
             hidden,
             recipe.seed,
             dtype=DTYPES[execution.muon_precision],
-            stack_elements=policy.muon_stack_elements(hardware, trained, execution.in_backward),
+            stack_elements=stack,
             bucket_elements=bucket,
             processes=execution.nproc,
             lanes=lanes,

@@ -23,7 +23,7 @@ from snuglm.data.chat.encoding import Encoding, Rows
 from snuglm.data.chat.holdout import SPLIT, Sides, SplitData, read_sides, split_data, write_sides
 from snuglm.data.chat.passages import TextKind, text_kind
 from snuglm.data.tokenizer.tokenizer import Tokenizer
-from snuglm.evals.metrics import Metric, metrics_named
+from snuglm.evals.metrics import Metric, metrics_named, suitable_metric
 from snuglm.methods.sft import Sft, SftJob, Sizes
 from snuglm.plan import tune_defaults
 from snuglm.plan.sizing import BaseTraits
@@ -190,7 +190,11 @@ class TuneSft(Sft):
     def _quickened(self, plan: "Plan", data: SplitData) -> "Plan":
         job, recipe = self.job, plan.recipe
         if recipe.adapter and recipe.optimizer == "adamw":
-            recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
+            is_exact = self._suits_exact_steps(plan, data)
+            values: dict[str, Any] = tune_defaults.EXACT_ADAPTER if is_exact else tune_defaults.QUICK_ADAPTER
+            recipe = replace(recipe, **values)
+            if is_exact:
+                plan.reasons["optimizer"] = "Polyak steps from a whitened start, since the replies are exact"
             spread = f"{recipe.lora_spread:g}"
             plan.reasons["lr"] = (
                 f"{spread} times as high for an adapter's second matrix, 1/{spread} for its first"
@@ -208,6 +212,17 @@ class TuneSft(Sft):
             plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
             plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")
         return replace(plan, recipe=recipe)
+
+    def _suits_exact_steps(self, plan: "Plan", data: SplitData) -> bool:
+        given = given_values(self.job.recipe).keys() | given_values(self.job.adapter).keys()
+        # Without clipping, a later command could update in backward, before a step's length is known.
+        if given & tune_defaults.FLAGS_FOR_ADAMW or plan.recipe.lora_token_ids or not plan.recipe.clip:
+            return False
+        if not tune_defaults.is_small_task(len(data.train), plan.spec):
+            return False
+        examples, tokenizer = list(data.train), self.tokenizer()
+        replies = (tokenizer.decode(each.tokens[each.trained].tolist()) for each in examples)
+        return tune_defaults.are_short(examples) and suitable_metric(list(replies)).name != "overlap"
 
     def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
         return tune_defaults.for_conversations(sizes.examples, sizes.mean_length, batch_size, spec)

@@ -1,6 +1,8 @@
 """A matrix product whose weight may be stored in another type, may be frozen, and may carry an adapter."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,20 @@ class Weights(NamedTuple):
 
 # Autograd sees only the tensors that are arguments themselves, so `Weights` are passed field by field.
 FIELDS = len(Weights._fields)
+
+
+Watcher = Callable[[Tensor, Sequence[Weights]], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Meanwhile it is shown the arguments of each `project` in this thread."""
+    before = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(before)
 
 
 class Projection(nn.Module):
@@ -56,6 +72,8 @@ def project(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor
 
     Those act as one matrix, since so thin a product costs little more than reading the input.
     """
+    if watcher := _watcher.get():
+        watcher(x, weights)
     outs = []
     for weight, bias, *_ in weights:
         out = mm(x, weight.to(x.dtype).T) if isinstance(weight, Tensor) else weight.linear(x)

@@ -1,6 +1,6 @@
 """Newton-Schulz iterations, which push every singular value of a matrix towards 1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype, coefficients: Coefficien
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
+
+
+def orthogonalise_columns(
+    matrices: Tensor, over_shards: Callable[[Tensor], Tensor], coefficients: Coefficients
+) -> Tensor:
+    """For narrow fp32 matrices, of which a process may hold only some rows."""
+    gram = over_shards(_gram(matrices, tall=True))
+    squared_norms = gram.diagonal(dim1=1, dim2=2).sum(1).clamp_(min=1e-30)[:, None, None]
+    return matrices @ (_factor_from_gram(gram / squared_norms, coefficients) * squared_norms.rsqrt())
 
 
 def _gram(x: Tensor, tall: bool) -> Tensor:

@@ -293,6 +293,8 @@ def _kept_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
 
 def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
     trained = spec.layers * trained_per_block(spec, recipe) if recipe.adapter else spec.parameters
+    if recipe.polyak_cap:  # Three of a stack, and no shape has much over a quarter of the weights.
+        return 4 * 3 * min(policy.muon_stack_elements(hardware, trained, False), trained // 4)
     narrow = recipe.weights_dtype == "bf16" and not recipe.adapter
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if not bucket:

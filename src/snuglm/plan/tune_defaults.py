@@ -1,6 +1,8 @@
 """What `tune` chooses from the data and the model. docs/tune.md and docs/feedback.md have the experiments."""
 
+import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,12 +19,18 @@ PROMPTS_PER_STEP = 4
 # For an adapter under AdamW, on conversations.
 QUICK_ADAPTER = {"beta1": 0.3, "lora_spread": 3.0}
 QUICK_WARMUP = 3
-# Replies are labels if each has so many rows on average. More rows than this may repay every block.
-ROWS_OF_A_LABEL, MOST_LABELS, MOST_LABELLED_ROWS = 8, 32, 2000
+# In its place where replies are short and there is one right one. Open replies end worse with it.
+EXACT_ADAPTER = QUICK_ADAPTER | {"beta1": 0.5, "polyak_cap": 2.5, "whitened": True}
+FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_rank", "lora_alpha", "lora_targets"})
+# Means, in tokens. A row's own come after the beginning that all share, and several rows must fit one pass.
+LONGEST_EXACT_REPLY, LONGEST_EXACT_ROW = 48, 128
+# Replies are labels if each has so many rows on average.
+ROWS_OF_A_LABEL, MOST_LABELS = 8, 32
 # Two labels are often a judgement, such as which of two is greater, which all blocks learn sooner.
 FEWEST_LABELS = 3
 LONGEST_LABEL = 12  # In tokens, with the end of the turn.
-FEWEST_BLOCKS_TO_HALVE = 16
+# More rows than this may repay every block, and gentler steps.
+MOST_ROWS_OF_A_SMALL_TASK, FEWEST_BLOCKS = 2000, 16
 
 
 class Defaults(NamedTuple):
@@ -41,18 +49,32 @@ def for_conversations(
     return Defaults(batch, epochs, _rate(8e-4, spec))
 
 
+def is_small_task(examples: int, spec: ModelSpec) -> bool:
+    """The rules for labels and for exact replies were found only on such."""
+    return not spec.foreign and spec.layers >= FEWEST_BLOCKS and examples <= MOST_ROWS_OF_A_SMALL_TASK
+
+
 def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
     """How many of the last blocks get adapters, if not all.
 
     The lower half already tells what a prompt is about, and that is what a label needs.
     """
-    if spec.foreign or spec.layers < FEWEST_BLOCKS_TO_HALVE or len(examples) > MOST_LABELLED_ROWS:
+    if not is_small_task(len(examples), spec):
         return None
     if any(each.targets > LONGEST_LABEL for each in examples):
         return None
     replies = {each.tokens[each.trained].tobytes() for each in examples}
     are_labels = FEWEST_LABELS <= len(replies) <= min(MOST_LABELS, len(examples) / ROWS_OF_A_LABEL)
     return spec.layers // 2 if are_labels else None
+
+
+def are_short(examples: Sequence[Example]) -> bool:
+    columns = zip(*(each.tokens for each in examples), strict=False)
+    common = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    return (
+        statistics.fmean(each.targets for each in examples) <= LONGEST_EXACT_REPLY
+        and statistics.fmean(len(each.tokens) for each in examples) - common <= LONGEST_EXACT_ROW
+    )
 
 
 def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:

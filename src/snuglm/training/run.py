@@ -12,6 +12,7 @@ from snuglm.config.jobs import TrainingJob
 from snuglm.core.errors import OutOfMemory, UserError
 from snuglm.core.events import Notice, Reporter, silent
 from snuglm.core.files import to_plain
+from snuglm.engine import whitening
 from snuglm.engine.engine import Engine
 from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
@@ -121,6 +122,10 @@ def _train(
     source = method.batches(record.recipe, engine)
     if position.step:
         engine.load_state(state.checkpoint)
+    elif recipe.whitened:
+        steps = range(1, 1 + math.ceil(whitening.EXAMPLES / recipe.batch_size))
+        first = [example for step in steps for example in source.batch(step)]
+        whitening.whiten(engine.model, engine.parameters, first, group, engine.execution.shard)
     if source.fingerprint != record.data_fingerprint:
         raise UserError(
             f"Process {group.rank} has other data than process 0. Copy the same data to every machine."

@@ -1,0 +1,86 @@
+"""Steps for an adapter that can bring its loss to zero.
+
+The direction is Adam's, orthogonalised for an adapter's second matrix. The length is Polyak's, up to the
+rates (Loizou et al. 2021): that keeps a rate stable at which AdamW would diverge.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snuglm.optim.base import Optimizer, Trainable, Update
+from snuglm.optim.orthogonal import CLASSIC, orthogonalise_columns
+
+EPS = 1e-8
+# More iterations would also lift the directions that hold only noise.
+COEFFICIENTS = CLASSIC[:3]
+
+
+class Stack(NamedTuple):
+    """Matrices of one shape and rate, with Adam's moments."""
+
+    names: list[str]
+    means: Tensor
+    squares: Tensor
+
+
+class Polyak(Optimizer):
+    """To first order, a step at the peak rate takes at most `cap` times the loss off the loss.
+
+    The weights are fp32. If each process holds only some rows, `over_shards` sums a tensor over them.
+    """
+
+    def __init__(
+        self,
+        trainables: Mapping[str, Trainable],
+        cap: float,
+        betas: tuple[float, float],
+        stack_elements: int = 2**20,
+        over_shards: Callable[[Tensor], Tensor] = lambda whole: whole,
+    ) -> None:
+        super().__init__(trainables, 0, 0)
+        self.cap, self.betas, self.over_shards = cap, betas, over_shards
+        self.counts = torch.zeros(len(trainables), device=next(iter(trainables.values())).weight.device)
+        self.state = {name: {"count": count} for name, count in zip(trainables, self.counts, strict=True)}
+        alike = defaultdict(list)
+        for name, each in trainables.items():
+            alike[each.parameter.shape, each.lr, name.endswith(".lora_b")].append(name)
+        self.stacks: list[Stack] = []
+        for (shape, *_), names in alike.items():
+            count, like = max(1, stack_elements // shape.numel()), trainables[names[0]].weight
+            for chosen in (names[start : start + count] for start in range(0, len(names), count)):
+                self.stacks.append(Stack(chosen, *(like.new_zeros(len(chosen), *like.shape) for _ in betas)))
+                for name, mean, square in zip(*self.stacks[-1], strict=True):
+                    self.state[name] |= {"mean": mean, "square": square}
+
+    def step(self, update: Update, names: Collection[str] | None = None) -> None:
+        assert update.loss is not None and len(names or self.trainables) == len(self.trainables)
+        self.counts.add_(update.keep)
+        seen = [1 - beta ** self.counts[0].clamp(min=1) for beta in self.betas]
+        fall = self.over_shards(torch.stack([self._aim(stack, seen, update) for stack in self.stacks]).sum())
+        length = (self.cap * update.loss / fall).nan_to_num_(0.0).clamp_(0.0, 1.0) * update.keep
+        moves = [each.grad for each in self.trainables.values()]
+        torch._foreach_mul_(moves, length * update.rate)
+        torch._foreach_sub_([each.weight for each in self.trainables.values()], moves)
+
+    def portions(self, count: int) -> list[list[str]]:
+        """The length of the step depends on them all."""
+        return [list(self.trainables)]
+
+    def _aim(self, stack: Stack, seen: list[Tensor], update: Update) -> Tensor:
+        """Puts each move at the peak rate in its gradient's place. Returns what they take off the loss."""
+        first, own = self.trainables[stack.names[0]], [self.trainables[name].grad for name in stack.names]
+        moves, rate = update.usable(torch.stack(own)), first.lr
+        stack.means.lerp_(moves, update.keep * (1 - self.betas[0]))
+        stack.squares.lerp_(moves.square_().nan_to_num_(), update.keep * (1 - self.betas[1]))
+        means = stack.means / seen[0]
+        torch.div(means, torch.div(stack.squares, seen[1], out=moves).sqrt_().add_(EPS), out=moves)
+        if stack.names[0].endswith(".lora_b"):
+            moves = orthogonalise_columns(moves, self.over_shards, COEFFICIENTS)
+            rate *= first.parameter.shape[0] ** 0.5  # Entries of about 1, as Adam's are.
+        torch._foreach_copy_(own, moves.mul_(rate).unbind())
+        # By the mean: against a gradient that points elsewhere, the step would have no cap.
+        return means.mul_(moves).sum()

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from engines import EXACT, differing, engine, examples, state, steps, whitened
+
+from snuglm.data.batches import Example
+from snuglm.engine import whitening
+
+
+def test_a_first_matrix_is_damped_by_its_inputs_second_moment():
+    trained, rows = engine(**EXACT), examples()
+    before, model = state(trained), trained.model
+    after = state(whitened(trained, rows))
+    tokens = torch.tensor(np.concatenate([row.tokens[:-1] for row in rows]))
+    x = F.normalize(model.model.embed_tokens.weight[tokens] * model.blocks[0].input_layernorm.weight).double()
+    damping = torch.linalg.inv(torch.eye(32) + x.T @ x / len(x) / whitening.DAMPED_SHARE)
+    for matrix in "qkv":
+        name = f"model.layers.0.self_attn.{matrix}_proj.lora_a"
+        torch.testing.assert_close(after[name], (whitening.GAIN * before[name].double() @ damping).float())
+    assert differing(before, after) == [name for name in before if name.endswith(".lora_a")]
+
+
+def test_the_model_is_still_its_base_and_only_adapted_blocks_are_touched():
+    trained = engine(**EXACT, lora_layers=1)
+    before, loss = state(trained), trained.loss(examples(1))
+    assert len(differing(before, state(whitened(trained, examples())))) == 7
+    assert trained.loss(examples(1)) == loss
+
+
+@pytest.mark.parametrize("how", [{"micro_batch": 1}, {"recompute_layers": 2}, {"precision": "fp16"}])
+def test_how_a_run_is_executed_does_not_change_its_steps(how, monkeypatch):
+    monkeypatch.setattr("snuglm.optim.scaler.FIRST_SCALE", 64.0)
+    moves = []
+    for settings in ({}, how):
+        trained = whitened(engine(**EXACT, **settings), examples())
+        before = state(trained)
+        assert all(each.applied for each in steps(trained, [examples(1), examples(2)]))
+        moves.append(torch.cat([(state(trained)[n] - before[n]).flatten() for n in trained.parameters]))
+    assert (moves[0] - moves[1]).norm() < (0.2 if "precision" in how else 1e-3) * moves[0].norm()
+
+
+def test_the_cap_is_of_the_loss_and_gradient_before_clipping():
+    """So short a step lowers the loss by what it was to, whatever the clip."""
+    for clip in (1e-3, 1e3):
+        trained = whitened(engine(**EXACT | {"polyak_cap": 1e-3}, clip=clip), examples())
+        first, second = (float(each.loss) for each in steps(trained, [examples()] * 2))
+        assert first - second == pytest.approx(1e-3 * first, rel=0.05)
+
+
+def test_the_pass_is_bounded_and_a_shared_beginning_counts_once(monkeypatch):
+    seen = []
+    monkeypatch.setattr(whitening, "MOST_TOKENS", 20)
+    monkeypatch.setattr(whitening, "_damp", lambda matrices, inputs: seen.append(len(inputs)))
+    trained, (start,) = engine({"context": 64}, **EXACT), examples(lengths=[40])
+    passes = []
+    trained.model.blocks[0].register_forward_hook(lambda block, inputs, out: passes.append(len(out)))
+    rows = [np.concatenate([start.tokens, np.full(7, at)]) for at in range(16)]
+    whitened(trained, [Example(row, np.arange(47) > 44) for row in rows])
+    assert passes == [40 + 4 * 6] and set(seen) == {20}
