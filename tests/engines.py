@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 import torch
 
 from snuglm.config.execution import Execution
@@ -69,14 +70,18 @@ def differing(ours, theirs):
 
 
 def polyak_steps_as_in_one_process():
-    def after_steps(**settings):
-        trained = whitened(engine(**EXACT | {"polyak_cap": 0.01}, **settings), examples())
+    def after_steps(rank, **settings):
+        trained = whitened(engine(**EXACT | {"polyak_cap": 0.01, "lora_rank": rank}, **settings), examples())
         steps(trained, [examples(1), examples(2)])
         return state(trained)
 
-    group, alone = Group(torch.distributed.get_rank(), 2, 2), after_steps()
-    for shard in (False, True):
-        together = after_steps(group=group, shard=shard)
+    group = Group(torch.distributed.get_rank(), 2, 2)
+    for rank, shard in ((5, False), (5, True), (1, True)):  # The last leaves a process no row.
+        alone = after_steps(rank)
+        with pytest.MonkeyPatch.context() as patch:
+            if group.rank and not shard:  # As if its device rounded very differently.
+                patch.setattr("snuglm.engine.whitening.GAIN", 1.0)
+            together = after_steps(rank, group=group, shard=shard)
         assert together.keys() == (alone.keys() if group.leads else set())
         for name, tensor in together.items():
             assert (tensor - alone[name]).norm() <= 2e-3 * alone[name].norm(), name

@@ -213,7 +213,7 @@ def test_the_guard_catches_a_planted_fault(fault, named):
 
 
 @functools.cache
-def update_launches(fused, muon_precision, optimizer, weights_dtype, lora_rank):
+def update_launches(fused, muon_precision, optimizer, weights_dtype, lora_rank, polyak_cap=0.0):
     hardware = absent("H100" if fused else "M2", native=("fp32", muon_precision))
     engine = engine_on(
         hardware,
@@ -222,12 +222,18 @@ def update_launches(fused, muon_precision, optimizer, weights_dtype, lora_rank):
         weights_dtype=weights_dtype,
         lora_rank=lora_rank,
         weight_decay=0.1,
+        polyak_cap=polyak_cap,
     )
     for parameter in engine.parameters.values():
         parameter.grad = torch.empty_like(parameter)
+    loss = torch.ones((), device="meta")
     with Guard(hardware) as guard:
-        engine._update(1, 1.0)
+        engine._update(1, 1.0, loss, None, ())
     return guard.launches.total()
+
+
+def test_a_polyak_step_of_a_large_model_is_under_a_thousand_operations():
+    assert 10 < update_launches(False, "fp16", "adamw", "bf16", 16, polyak_cap=3.0) < 1000
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -50,11 +50,12 @@ def test_the_cap_is_of_the_loss_and_gradient_before_clipping():
 
 def test_the_pass_is_bounded_and_a_shared_beginning_counts_once(monkeypatch):
     seen = []
-    monkeypatch.setattr(whitening, "MOST_TOKENS", 20)
+    monkeypatch.setattr(whitening, "WHITENING_TOKENS", 20)
     monkeypatch.setattr(whitening, "_damp", lambda matrices, inputs: seen.append(len(inputs)))
     trained, (start,) = engine({"context": 64}, **EXACT), examples(lengths=[40])
     passes = []
     trained.model.blocks[0].register_forward_hook(lambda block, inputs, out: passes.append(len(out)))
     rows = [np.concatenate([start.tokens, np.full(7, at)]) for at in range(16)]
-    whitened(trained, [Example(row, np.arange(47) > 44) for row in rows])
+    rows[0] = rows[1] = np.arange(64)  # Long ones must not crowd out the others.
+    whitened(trained, [Example(row, np.arange(len(row)) > 44) for row in rows])
     assert passes == [40 + 4 * 6] and set(seen) == {20}

@@ -231,6 +231,7 @@ def test_labels_get_adapters_on_the_upper_half_and_other_replies_on_all(deep, da
         (rows(150), ["--lr", 0.001], False),
         (rows(150), ["--lora-rank", 8], False),
         (rows(150), ["--clip", 0], False),
+        (rows(150), ["--lora-tokens", "#"], False),
     ],
 )
 def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs, flags, is_exact):
@@ -238,7 +239,7 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
     line = [deep, write(tmp_path / "rows.csv", pairs), "--out", tmp_path / "run", "--until-step", 1, *FP32]
     said, stored = snug("tune", *line, *flags), json.loads((tmp_path / "run/run.json").read_text())
-    assert said.code == 0 and ("Polyak steps at" in said.err) == is_exact
+    assert said.code == 0 and ("Polyak steps at up to" in said.err) == is_exact
     assert ("polyak_cap" in stored["recipe"]) == ("whitened" in stored["recipe"]) == is_exact
     assert (stored["version"] == 6) == is_exact
 
@@ -253,6 +254,14 @@ def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypa
         assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
     assert calls == [16, 16] and whole["after"]["loss"] < whole["before"]["loss"]
     assert_identical(tmp_path / "paused", tmp_path / "whole")
+    assert "takes Polyak steps" in snug(*line, "--out", tmp_path / "whole", "--optimizer", "adamw").err
+    assert tune_advice._gentler(RunFolder(tmp_path / "whole").record().recipe)[0].startswith("AdamW")
+
+
+def test_adamw_is_kept_where_the_whitening_pass_would_not_fit(deep, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
+    monkeypatch.setattr("snuglm.plan.memory.WHITENING_TOKENS", 10**12)
+    assert "AdamW at" in snug("tune", deep, data, "--out", tmp_path, "--until-step", 1, *FP32).err
 
 
 def test_the_upper_half_exports_to_peft_and_a_poor_score_is_offered_every_block(

@@ -56,6 +56,13 @@ def test_once_the_rows_are_learned_it_waits_only_for_a_held_out_loss_that_falls_
         assert 130 < followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))], recipe, every) < 200
 
 
+def test_polyak_steps_wait_for_one_pass_and_cool_sooner():
+    recipe = Recipe(4, 32, steps=200, ends_early=3, polyak_cap=2.5)
+    assert followed([0.01] * 6, recipe=recipe) == 4 + 3
+    assert 30 < followed([0.01] * 150, lambda step: [3.0], recipe) < 40
+    assert 130 < followed([0.01] * 150, lambda step: [max(1.0, 1.07 ** (120 - step))], recipe) < 200
+
+
 def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
     cooled = Position(best_loss=0.2, cooling=[50, 58])
     assert early_end.keeps_last(cooled, [0.1] * 9 + [4.1], 0.5)

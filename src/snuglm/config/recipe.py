@@ -107,7 +107,7 @@ class Recipe(AdapterRecipe):
     lora_spread: float = since_version(4, 1.0)
     # If set, `steps` is the most. So many recent steps must show that there is nothing left to learn.
     ends_early: int = since_version(4, 0)
-    # If set, the adapter takes Polyak's steps in place of AdamW's, which are at most so long.
+    # If set, the adapter takes Polyak steps: each aims to take at most this multiple of the loss off it.
     polyak_cap: float = since_version(6, 0.0)
     # Whether the adapters' first matrices begin whitened by the first rows.
     whitened: bool = since_version(6, False)

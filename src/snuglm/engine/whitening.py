@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snuglm.config.adapter import WHITENING_TOKENS
 from snuglm.data.batches import Example
 from snuglm.engine import parallel
 from snuglm.engine.microbatch import PassLimits, computed_tokens, split_batch
@@ -20,8 +21,6 @@ from snuglm.optim.base import local
 from snuglm.runtime.group import Group
 
 EXAMPLES = 16
-# Beyond those of the first example. The work grows with their square.
-MOST_TOKENS = 768
 # A direction with this share of the inputs' variance is halved, and then all are raised by `GAIN`.
 DAMPED_SHARE, GAIN = 0.006, 5.0
 
@@ -31,17 +30,21 @@ def whiten(
     model: CausalLM, trained: Mapping[str, Tensor], examples: Sequence[Example], group: Group, sharded: bool
 ) -> None:
     """By one pass over the first examples. It is the same pass in every process, whatever the micro-batch."""
-    examples = examples[:EXAMPLES]
-    limits = PassLimits(len(examples), max(len(each.tokens) for each in examples), shared_cost=0.0)
-    while computed_tokens(examples, limits) > len(examples[0].tokens) + MOST_TOKENS:
-        examples = examples[:-1]
-    (part,) = split_batch(examples, limits, Group(), next(iter(trained.values())).device)
+    shortest, *others = sorted(examples[:EXAMPLES], key=lambda each: len(each.tokens))
+    limits, chosen = (
+        PassLimits(EXAMPLES, max(len(each.tokens) for each in examples), shared_cost=0.0),
+        [shortest],
+    )
+    for each in others:
+        if computed_tokens([*chosen, each], limits) <= len(shortest.tokens) + WHITENING_TOKENS:
+            chosen.append(each)
+    (part,) = split_batch(chosen, limits, Group(), next(iter(trained.values())).device)
     modules = {name: each for name, each in model.named_modules() if isinstance(each, Projection)}
 
     def see(inputs: Tensor, weights: Sequence[Weights]) -> None:
         firsts = {id(each.lora_a) for each in weights if each.lora_a is not None}
         if names := [name for name, module in modules.items() if id(module.lora_a) in firsts]:
-            _damp([local(trained[f"{name}.lora_a"]) for name in names], inputs[-MOST_TOKENS:])
+            _damp([local(trained[f"{name}.lora_a"]) for name in names], inputs[-WHITENING_TOKENS:])
 
     with model.without_adapter(), watching(see):
         model(lambda model, part: part.hidden(model), replace(part, where=None))

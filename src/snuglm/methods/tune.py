@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
+from snuglm.config.adapter import USUAL_RANKS
 from snuglm.config.feedback import Feedback
 from snuglm.config.jobs import EXTEND
 from snuglm.config.model_jobs import Loading
@@ -28,6 +29,7 @@ from snuglm.methods.sft import Sft, SftJob, Sizes
 from snuglm.plan import tune_defaults
 from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime import policy
+from snuglm.runtime.hardware import Hardware
 from snuglm.store.record import RunRecord
 from snuglm.training.method import NewRun
 from snuglm.weights.inherited import Inherited
@@ -178,7 +180,7 @@ class TuneSft(Sft):
         seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
         plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
         if self.chats and self.trains_on_its_rows:
-            new = replace(new, plan=self._quickened(plan, data))
+            new = replace(new, plan=self._quickened(plan, data, planner.machine.hardware))
         return replace(new, keep_best=data.val_is_held_out)
 
     def later_reasons(self, plan: "Plan") -> dict[str, str]:
@@ -187,14 +189,18 @@ class TuneSft(Sft):
         peak = max(plan.memory.peak, self._scoring_peak(self.record, self.base))
         return {"memory": f"about {format_size(peak)} of {format_size(plan.limit)}"}
 
-    def _quickened(self, plan: "Plan", data: SplitData) -> "Plan":
+    def _quickened(self, plan: "Plan", data: SplitData, hardware: Hardware) -> "Plan":
+        from snuglm.plan.memory import predict
+
         job, recipe = self.job, plan.recipe
         if recipe.adapter and recipe.optimizer == "adamw":
-            is_exact = self._suits_exact_steps(plan, data)
-            values: dict[str, Any] = tune_defaults.EXACT_ADAPTER if is_exact else tune_defaults.QUICK_ADAPTER
-            recipe = replace(recipe, **values)
-            if is_exact:
-                plan.reasons["optimizer"] = "Polyak steps from a whitened start, since the replies are exact"
+            recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
+            if self._suits_exact_steps(plan, data):
+                exact = replace(recipe, **tune_defaults.EXACT_ADAPTER)  # type: ignore[arg-type]
+                memory = predict(plan.spec, exact, plan.execution, hardware, self.stored_dtype)
+                if memory.peak <= max(plan.limit, plan.memory.peak):
+                    recipe, plan = exact, replace(plan, memory=memory)
+                    plan.reasons["optimizer"] = "Polyak steps from a whitened start, since replies are exact"
             spread = f"{recipe.lora_spread:g}"
             plan.reasons["lr"] = (
                 f"{spread} times as high for an adapter's second matrix, 1/{spread} for its first"
@@ -218,7 +224,9 @@ class TuneSft(Sft):
         # Without clipping, a later command could update in backward, before a step's length is known.
         if given & tune_defaults.FLAGS_FOR_ADAMW or plan.recipe.lora_token_ids or not plan.recipe.clip:
             return False
-        if not tune_defaults.is_small_task(len(data.train), plan.spec):
+        if plan.recipe.lora_rank != USUAL_RANKS[0] or not tune_defaults.is_small_task(
+            len(data.train), plan.spec
+        ):
             return False
         examples, tokenizer = list(data.train), self.tokenizer()
         replies = (tokenizer.decode(each.tokens[each.trained].tolist()) for each in examples)
@@ -265,6 +273,8 @@ class TuneSft(Sft):
     def own_differences(self, record: RunRecord) -> list[str]:
         if self.job.full and record.recipe.adapter:
             return ["it trains an adapter, and --full trains every weight"]
+        if record.recipe.polyak_cap and self.job.recipe.optimizer == "adamw":
+            return ["it takes Polyak steps, and --optimizer adamw turns them off"]
         return super().own_differences(record)
 
     def _other_data(self, record: RunRecord) -> UserError:

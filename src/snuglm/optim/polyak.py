@@ -15,7 +15,7 @@ from snuglm.optim.base import Optimizer, Trainable, Update
 from snuglm.optim.orthogonal import CLASSIC, orthogonalise_columns
 
 EPS = 1e-8
-# More iterations would also lift the directions that hold only noise.
+# More iterations would also lift the directions that hold only noise, and would not be stable in TF32.
 COEFFICIENTS = CLASSIC[:3]
 
 

@@ -50,8 +50,10 @@ def advise(
     if not method.feedback_defaults:  # Those methods do not lower the loss that this goes by.
         advice.append(_improvement(method, record, found))
     if found.forgot and found.verdict.word == "better":
-        why = "If it must do other work too, a lower rate spoils less"
-        advice.append(Advice(why, _again(method, **_gentler(record.recipe))))
+        remedy, changes = _gentler(record.recipe)
+        advice.append(
+            Advice(f"If it must do other work too, {remedy} spoils less", _again(method, **changes))
+        )
     run = quoted(method.run.folder)
     advice.append(Advice("Try it", f"snug {'chat' if method.chats else 'generate'} {run}"))
     if method.chats and method.job.fields.system:
@@ -80,7 +82,8 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if (found.score or 0) >= GOOD_ENOUGH:
         return None
     if found.loss_after > (1 + UNMOVED) * found.loss_before:
-        return Advice("The loss rose, so try a lower rate", _again(method, **_gentler(recipe)))
+        remedy, changes = _gentler(recipe)
+        return Advice(f"The loss rose, so try {remedy}", _again(method, **changes))
     if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
@@ -120,9 +123,10 @@ def _fell(losses: list[float]) -> bool:
     return len(losses) >= 3 and losses[-1] < (1 - STILL_FALLING) * losses[-1 - math.ceil(len(losses) / 3)]
 
 
-def _gentler(recipe: Recipe) -> dict[str, Any]:
+def _gentler(recipe: Recipe) -> tuple[str, dict[str, Any]]:
     """A rate that is given would bring back every block, unless they are given too."""
-    return {"lr": float(f"{recipe.lr / 3:.2g}"), "lora_layers": recipe.lora_layers}
+    remedy = "AdamW at a lower rate" if recipe.polyak_cap else "a lower rate"
+    return remedy, {"lr": float(f"{recipe.lr / 3:.2g}"), "lora_layers": recipe.lora_layers}
 
 
 def _again(method: TuneSft, **changes: Any) -> str:

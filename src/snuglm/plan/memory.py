@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import astuple, dataclass, replace
 
-from snuglm.config.adapter import Adapter
+from snuglm.config.adapter import WHITENING_TOKENS, Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
@@ -228,7 +228,7 @@ def _moments(
         loss += table * (4 if product == 4 else 4 + product) * lanes
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
-    update = _update_workspace(spec, recipe, execution, hardware) * lanes
+    update = _update_workspace(spec, recipe, execution, hardware) * (1 if recipe.polyak_cap else lanes)
     backward = tokens * _backward_per_token(spec, execution) * with_blocks
     if foreign := spec.foreign:  # Autograd frees as it goes, so a block peaks near the end of its forward.
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
@@ -252,6 +252,9 @@ def _moments(
     extra_tables = spec.tie + bool(earlier or execution.in_backward) + 2 * execution.shard
     moments.append((final + earlier * (lanes > 1) + extra_tables * table_grad, boundary, gathered))
     moments.append((final, 0, update))
+    if recipe.whitened:  # One pass, and two fp32 copies of a projection's inputs.
+        reading = (recipe.context + WHITENING_TOKENS) * activation_bytes(spec, product)
+        moments.append((0, reading, 8 * WHITENING_TOKENS * spec.mlp + gathered))
     if recipe.group_size:
         rows = policy.rollouts_at_once(hardware, recipe, execution)
         cache = rows * size_above(recipe.context) * cached_bytes(spec, product)
@@ -293,8 +296,8 @@ def _kept_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
 
 def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
     trained = spec.layers * trained_per_block(spec, recipe) if recipe.adapter else spec.parameters
-    if recipe.polyak_cap:  # Three of a stack, and no shape has much over a quarter of the weights.
-        return 4 * 3 * min(policy.muon_stack_elements(hardware, trained, False), trained // 4)
+    if recipe.polyak_cap:  # Three of a stack, and no shape has over half of the weights.
+        return 4 * 3 * min(policy.muon_stack_elements(hardware, trained, False), trained // 2)
     narrow = recipe.weights_dtype == "bf16" and not recipe.adapter
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)
     if not bucket:

@@ -19,9 +19,9 @@ PROMPTS_PER_STEP = 4
 # For an adapter under AdamW, on conversations.
 QUICK_ADAPTER = {"beta1": 0.3, "lora_spread": 3.0}
 QUICK_WARMUP = 3
-# In its place where replies are short and there is one right one. Open replies end worse with it.
-EXACT_ADAPTER = QUICK_ADAPTER | {"beta1": 0.5, "polyak_cap": 2.5, "whitened": True}
-FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_rank", "lora_alpha", "lora_targets"})
+# Beside that where replies are short and there is one right one. Open replies end worse with it.
+EXACT_ADAPTER = {"beta1": 0.5, "polyak_cap": 2.5, "whitened": True}
+FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_alpha", "lora_targets"})
 # Means, in tokens. A row's own come after the beginning that all share, and several rows must fit one pass.
 LONGEST_EXACT_REPLY, LONGEST_EXACT_ROW = 48, 128
 # Replies are labels if each has so many rows on average.

@@ -20,6 +20,8 @@ WINDOWS_IN_AN_EPOCH = 10
 # The rate then falls to zero over this share of the steps taken, and at least so many.
 # Learned rows leave less noise to settle.
 COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
+# Polyak steps leave no loss on a row that they have met, and shorten by themselves.
+POLYAK_TURNS, POLYAK_COOLING = 1, (0.1, 3)
 
 
 def last_step(recipe: Recipe, position: Position) -> int | None:
@@ -58,12 +60,12 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
     waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING
     passes = step / (WINDOWS_IN_AN_EPOCH * recipe.ends_early)
     if recent < LEARNED:
-        cooling = COOLING_IF_LEARNED
+        turns, cooling = (POLYAK_TURNS, POLYAK_COOLING) if recipe.polyak_cap else (TURNS, COOLING_IF_LEARNED)
         # By the worst row, since a mean would pass a model that never gives a rare answer.
         if max(nats) < SURE and _cool(recipe, position, *cooling):
             return f"It gets all {len(nats):,} rows right that choose the checkpoint"
         if _is_due(position):
-            waited |= passes >= TURNS and position.loss_to_beat is not None and loss >= position.loss_to_beat
+            waited |= passes >= turns and position.loss_to_beat is not None and loss >= position.loss_to_beat
             position.validated_at, position.loss_to_beat = step, FALLING * (position.best_loss or 0.0)
     if (
         waited

@@ -231,7 +231,9 @@ def _announce(method: Method, state: RunState, earlier: RunRecord | None) -> Non
             if recipe.steps
             else format_duration(60 * (recipe.minutes or 0)),
             f"batch {method.describe_batch(recipe)}",
-            f"{'Polyak steps' if recipe.polyak_cap else optimizers[recipe.optimizer]} at {recipe.lr:g}",
+            f"Polyak steps at up to {recipe.lr:g}"
+            if recipe.polyak_cap
+            else f"{optimizers[recipe.optimizer]} at {recipe.lr:g}",
             recipe.adapter.describe() if recipe.adapter else None,
             "bf16 weights" if recipe.weights_dtype == "bf16" else None,
             f"frozen weights in {recipe.base_dtype}" if recipe.base_dtype else None,

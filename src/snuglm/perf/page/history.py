@@ -78,7 +78,11 @@ class History:
         values["memory_limit"] = record.execution.memory_limit and format_size(record.execution.memory_limit)
         if record.recipe.optimizer != "muon":
             values["muon_lr"] = values["muon_precision"] = None
-        values["cuts_windows"] = None
+        values["cuts_windows"] = values["whitened"] = None
+        if record.recipe.polyak_cap:
+            values["optimizer"] = "Polyak steps"
+        else:
+            values["polyak_cap"] = None
         if record.execution.nproc == 1:
             values["shard"] = None
         settings = {}
