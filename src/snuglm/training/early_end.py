@@ -22,6 +22,8 @@ WINDOWS_IN_AN_EPOCH = 10
 COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
 # Polyak steps leave no loss on a row that they have met, and shorten by themselves.
 POLYAK_TURNS, POLYAK_COOLING = 1, (0.1, 3)
+# They can learn the common answers before a rare one has come up, which fewer held-out rows would not show.
+ROWS_TO_END_IN_THE_FIRST_PASS = 24
 
 
 def last_step(recipe: Recipe, position: Position) -> int | None:
@@ -61,8 +63,9 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
     passes = step / (WINDOWS_IN_AN_EPOCH * recipe.ends_early)
     if recent < LEARNED:
         turns, cooling = (POLYAK_TURNS, POLYAK_COOLING) if recipe.polyak_cap else (TURNS, COOLING_IF_LEARNED)
+        is_hasty = recipe.polyak_cap and passes < 1 and len(nats) < ROWS_TO_END_IN_THE_FIRST_PASS
         # By the worst row, since a mean would pass a model that never gives a rare answer.
-        if max(nats) < SURE and _cool(recipe, position, *cooling):
+        if max(nats) < SURE and not is_hasty and _cool(recipe, position, *cooling):
             return f"It gets all {len(nats):,} rows right that choose the checkpoint"
         if _is_due(position):
             waited |= passes >= turns and position.loss_to_beat is not None and loss >= position.loss_to_beat
