@@ -14,7 +14,7 @@ from support import snug
 
 from snuglm.core.cache import cache_folder
 from snuglm.infer.model import load
-from snuglm.weights.locate import load_tokenizer, model_config, model_if_here, open_model
+from snuglm.weights.locate import load_tokenizer, model_if_here, open_model
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -94,7 +94,6 @@ def test_a_plan_counts_the_shards_that_a_download_left_out_and_fetches_none(tmp_
     hub.asked.clear()
     assert others and to_download() == pytest.approx(size, rel=0.05)
     assert not hub.asked
-    assert model_config(str(first.parent))[2] == 0  # Nothing is fetched into a folder that is named.
 
 
 def test_a_model_that_gguf_cannot_hold_is_refused_before_its_weights_are_fetched(tmp_path, hub):

@@ -46,7 +46,6 @@ def open_model(name: str, report: Reporter = silent, to_tune: bool = False) -> S
 def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, int]:
     """A model's spec, the type of its weights and about how many bytes of them a run would download."""
     folder = _local_folder(name)
-    is_local = folder is not None
     if find_run(name):
         stored = open_model(name, report)
         return stored.spec, stored.dtype, 0
@@ -60,7 +59,7 @@ def model_config(name: str, report: Reporter = silent) -> tuple[ModelSpec, str, 
     )
     spec = read_spec(values, folder / CONFIG, report)
     here, is_whole = weights_here(folder)
-    return spec, dtype, 0 if is_whole or is_local else max(0, spec.parameters * BYTES[dtype] - here)
+    return spec, dtype, 0 if is_whole else max(0, spec.parameters * BYTES[dtype] - here)
 
 
 def model_if_here(name: str) -> StoredModel | None:
