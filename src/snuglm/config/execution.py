@@ -106,7 +106,7 @@ class Execution:
             "weights_dtype": recipe.weights_dtype,
             "base_dtype": recipe.frozen_dtype if recipe.adapter else None,
         }
-        return vars(self) | derived
+        return vars(self) | derived | ({"polyak_cap": recipe.polyak_cap} if recipe.polyak_cap else {})
 
     def describe(self, batch_size: int) -> str:
         parts = {

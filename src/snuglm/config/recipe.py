@@ -121,9 +121,18 @@ class Recipe(AdapterRecipe):
         """How the weights under an adapter are held."""
         return self.base_dtype or self.weights_dtype
 
+    @property
+    def optimizer_name(self) -> str:
+        return "Polyak steps" if self.polyak_cap else self.optimizer
+
     def describe_optimizer(self) -> str:
-        name = "Polyak steps" if self.polyak_cap else self.optimizer
-        return f"{name}, {self.adapter.describe()}" if self.adapter else name
+        return f"{self.optimizer_name}, {self.adapter.describe()}" if self.adapter else self.optimizer_name
+
+    def describe_rates(self) -> str:
+        if self.polyak_cap:
+            return f"{self.optimizer_name} at up to {self.lr:g}"
+        names = {"muon": f"Muon at {self.muon_lr:g}, AdamW", "adamw": "AdamW", "lion": "Lion"}
+        return f"{names[self.optimizer]} at {self.lr:g}"
 
     def unit_embedding(self, spec: ModelSpec) -> bool:
         """Whether a new model's embedding starts at unit variance, which needs a rate of its own."""

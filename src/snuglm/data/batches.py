@@ -23,6 +23,13 @@ class Example:
         return replace(self, trained=np.zeros(len(self.tokens), bool))
 
 
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Of the beginning that two rows of tokens share."""
+    count = min(len(first), len(second))
+    differing = np.flatnonzero(first[:count] != second[:count])
+    return int(differing[0]) if len(differing) else count
+
+
 class BatchSource(Protocol):
     fingerprint: str
     # False if a batch is drawn from the model, and so must wait for the step before it.

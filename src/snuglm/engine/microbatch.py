@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snuglm.config.spec import ModelSpec
 from snuglm.core.dealing import evened
-from snuglm.data.batches import Example
+from snuglm.data.batches import Example, common_length
 from snuglm.engine.sampled_softmax import Shortlist
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.prefixes import Branch, branches_of
@@ -237,9 +237,7 @@ def _packed(units: Sequence[range], sizes: Sequence[int], limits: PassLimits) ->
 
 def _shared(earlier: Example, example: Example) -> int:
     """How many of its first inputs need not be computed again."""
-    count = min(len(earlier.tokens), len(example.tokens)) - 1
-    differing = np.flatnonzero(earlier.tokens[:count] != example.tokens[:count])
-    count = int(differing[0]) if len(differing) else count
+    count = common_length(earlier.tokens[:-1], example.tokens[:-1])
     return count if count >= max(FEWEST_SHARED, LEAST_SHARED * len(example.tokens)) else 0
 
 

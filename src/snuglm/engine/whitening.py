@@ -31,10 +31,8 @@ def whiten(
 ) -> None:
     """By one pass over the first examples. It is the same pass in every process, whatever the micro-batch."""
     shortest, *others = sorted(examples[:EXAMPLES], key=lambda each: len(each.tokens))
-    limits, chosen = (
-        PassLimits(EXAMPLES, max(len(each.tokens) for each in examples), shared_cost=0.0),
-        [shortest],
-    )
+    limits = PassLimits(EXAMPLES, max(len(each.tokens) for each in examples), shared_cost=0.0)
+    chosen = [shortest]
     for each in others:
         if computed_tokens([*chosen, each], limits) <= len(shortest.tokens) + WHITENING_TOKENS:
             chosen.append(each)

@@ -23,11 +23,9 @@ class AdamW(Optimizer):
     ) -> None:
         super().__init__(trainables, seed, bucket_elements)
         self.betas, self.eps, self.fused = betas, eps, fused
-        # One tensor, so that one operation advances them all.
-        self.counts = torch.zeros(len(trainables), device=next(iter(trainables.values())).weight.device)
-        for (name, trainable), count in zip(trainables.items(), self.counts, strict=True):
-            mean, square = torch.zeros_like(trainable.weight), torch.zeros_like(trainable.weight)
-            self.state[name] = {"mean": mean, "square": square, "count": count}
+        for name, trainable in trainables.items():
+            self.state[name] = {key: torch.zeros_like(trainable.weight) for key in ("mean", "square")}
+        self.counts = self._new_counts()
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
         for count in [self.state[name]["count"] for name in names] if names else [self.counts]:

@@ -4,7 +4,7 @@ They are not `torch.optim` classes: those import the compiler, which takes secon
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,24 @@ class Optimizer:
         return list(
             filter(None, dealt(self.trainables, lambda name: self.trainables[name].weight.numel(), count))
         )
+
+    def _new_counts(self) -> Tensor:
+        """Adds a count of steps to each state. They are one tensor, so one operation advances them all."""
+        counts = torch.zeros(len(self.trainables), device=next(iter(self.trainables.values())).weight.device)
+        for state, count in zip(map(self.state.__getitem__, self.trainables), counts, strict=True):
+            state["count"] = count
+        return counts
+
+    def _in_stacks(
+        self, elements: int, shares: int = 1, kind: Callable[[str], Hashable] = lambda name: None
+    ) -> Iterator[list[str]]:
+        """Matrices of one shape and `kind`, in `shares` stacks or more: up to `elements` numbers, or one."""
+        alike = defaultdict(list)
+        for name, trainable in self.trainables.items():
+            alike[trainable.parameter.shape, kind(name)].append(name)
+        for (shape, _), names in alike.items():
+            count = max(1, min(elements // shape.numel(), -(-len(names) // shares)))
+            yield from (names[start : start + count] for start in range(0, len(names), count))
 
     def _by_rates(self, names: Collection[str] | None) -> dict[tuple[float, float], list[str]]:
         """The parameters that can be updated together, by their peak rate and weight decay."""

@@ -1,6 +1,5 @@
 """Muon (Jordan et al. 2024): momentum, orthogonalised, for the matrices inside the blocks."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -46,17 +45,12 @@ class Muon(Optimizer):
         super().__init__(trainables, seed, bucket_elements)
         self.dtype, self.momentum, self.coefficients = dtype, momentum, coefficients
         self.processes, self.sharded = processes, sharded
-        by_shape = defaultdict(list)
-        for name, trainable in trainables.items():
-            by_shape[trainable.parameter.shape].append(name)
         self.stacks: dict[str, Stack] = {}
-        for shape, names in by_shape.items():
-            count = max(1, min(stack_elements // shape.numel(), -(-len(names) // (processes * lanes))))
-            for start in range(0, len(names), count):
-                chosen, like = names[start : start + count], trainables[names[0]].weight
-                stack = Stack(chosen, tuple(shape), like.new_zeros(len(chosen), *like.shape))
-                self.stacks[chosen[0]] = stack
-                self.state |= {name: {"momentum": stack.momentum[at]} for at, name in enumerate(chosen)}
+        for names in self._in_stacks(stack_elements, processes * lanes):
+            first = trainables[names[0]]
+            momenta = first.weight.new_zeros(len(names), *first.weight.shape)
+            self.stacks[names[0]] = Stack(names, tuple(first.parameter.shape), momenta)
+            self.state |= {name: {"momentum": momenta[at]} for at, name in enumerate(names)}
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
         stacks = [self.stacks[name] for name in names or self.stacks]

@@ -4,7 +4,6 @@ The direction is Adam's, orthogonalised for an adapter's second matrix. The leng
 rates (Loizou et al. 2021): that keeps a rate stable at which AdamW would diverge.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -27,6 +26,10 @@ class Stack(NamedTuple):
     squares: Tensor
 
 
+def _is_second(name: str) -> bool:
+    return name.endswith(".lora_b")
+
+
 class Polyak(Optimizer):
     """To first order, a step at the peak rate takes at most `cap` times the loss off the loss.
 
@@ -43,18 +46,15 @@ class Polyak(Optimizer):
     ) -> None:
         super().__init__(trainables, 0, 0)
         self.cap, self.betas, self.over_shards = cap, betas, over_shards
-        self.counts = torch.zeros(len(trainables), device=next(iter(trainables.values())).weight.device)
-        self.state = {name: {"count": count} for name, count in zip(trainables, self.counts, strict=True)}
-        alike = defaultdict(list)
-        for name, each in trainables.items():
-            alike[each.parameter.shape, each.lr, name.endswith(".lora_b")].append(name)
         self.stacks: list[Stack] = []
-        for (shape, *_), names in alike.items():
-            count, like = max(1, stack_elements // shape.numel()), trainables[names[0]].weight
-            for chosen in (names[start : start + count] for start in range(0, len(names), count)):
-                self.stacks.append(Stack(chosen, *(like.new_zeros(len(chosen), *like.shape) for _ in betas)))
-                for name, mean, square in zip(*self.stacks[-1], strict=True):
-                    self.state[name] |= {"mean": mean, "square": square}
+        for names in self._in_stacks(
+            stack_elements, kind=lambda name: (trainables[name].lr, _is_second(name))
+        ):
+            like = trainables[names[0]].weight
+            self.stacks.append(Stack(names, *(like.new_zeros(len(names), *like.shape) for _ in betas)))
+            for name, mean, square in zip(*self.stacks[-1], strict=True):
+                self.state[name] = {"mean": mean, "square": square}
+        self.counts = self._new_counts()
 
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
         assert update.loss is not None and len(names or self.trainables) == len(self.trainables)
@@ -78,7 +78,7 @@ class Polyak(Optimizer):
         stack.squares.lerp_(moves.square_().nan_to_num_(), update.keep * (1 - self.betas[1]))
         means = stack.means / seen[0]
         torch.div(means, torch.div(stack.squares, seen[1], out=moves).sqrt_().add_(EPS), out=moves)
-        if stack.names[0].endswith(".lora_b"):
+        if _is_second(stack.names[0]):
             moves = orthogonalise_columns(moves, self.over_shards, COEFFICIENTS)
             rate *= first.parameter.shape[0] ** 0.5  # Entries of about 1, as Adam's are.
         torch._foreach_copy_(own, moves.mul_(rate).unbind())

@@ -1,13 +1,12 @@
 """What `tune` chooses from the data and the model. docs/tune.md and docs/feedback.md have the experiments."""
 
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from snuglm.config.spec import ModelSpec
-from snuglm.data.batches import Example
+from snuglm.data.batches import Example, common_length
 
 # A task is learned in about so many steps, however few its rows. Short rows teach less, and get more.
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
@@ -69,8 +68,7 @@ def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
 
 
 def are_short(examples: Sequence[Example]) -> bool:
-    columns = zip(*(each.tokens for each in examples), strict=False)
-    common = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    common = min(common_length(examples[0].tokens, each.tokens) for each in examples)
     return (
         statistics.fmean(each.targets for each in examples) <= LONGEST_EXACT_REPLY
         and statistics.fmean(len(each.tokens) for each in examples) - common <= LONGEST_EXACT_ROW

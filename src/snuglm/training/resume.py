@@ -225,15 +225,12 @@ def _announce(method: Method, state: RunState, earlier: RunRecord | None) -> Non
     if state.checkpoint:
         report(Notice(f"Continuing {method.run.folder} from step {state.position.step:,}."))
     else:
-        optimizers = {"muon": f"Muon at {recipe.muon_lr:g}, AdamW", "adamw": "AdamW", "lion": "Lion"}
         parts = [
             f"{'at most ' * bool(recipe.ends_early)}{recipe.steps:,} steps"
             if recipe.steps
             else format_duration(60 * (recipe.minutes or 0)),
             f"batch {method.describe_batch(recipe)}",
-            f"Polyak steps at up to {recipe.lr:g}"
-            if recipe.polyak_cap
-            else f"{optimizers[recipe.optimizer]} at {recipe.lr:g}",
+            recipe.describe_rates(),
             recipe.adapter.describe() if recipe.adapter else None,
             "bf16 weights" if recipe.weights_dtype == "bf16" else None,
             f"frozen weights in {recipe.base_dtype}" if recipe.base_dtype else None,

@@ -79,10 +79,7 @@ class History:
         if record.recipe.optimizer != "muon":
             values["muon_lr"] = values["muon_precision"] = None
         values["cuts_windows"] = values["whitened"] = None
-        if record.recipe.polyak_cap:
-            values["optimizer"] = "Polyak steps"
-        else:
-            values["polyak_cap"] = None
+        values |= {"optimizer": record.recipe.optimizer_name, "polyak_cap": record.recipe.polyak_cap or None}
         if record.execution.nproc == 1:
             values["shard"] = None
         settings = {}
