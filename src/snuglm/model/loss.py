@@ -166,7 +166,8 @@ class _RunningSoftmax:
     """The softmax of some tokens, taken as the pieces of the head pass.
 
     The gradient is the rows' mean under the softmax, less the target's row. Like the softmax's own sum,
-    the first is gathered against the largest logit so far, and rescaled when that grows.
+    the first is gathered against the largest logit so far, and rescaled when that grows. The target's share
+    is left out until the end: in half precision, its rounding would be all that is left of a small gradient.
     """
 
     def __init__(self, hidden: Tensor, targets: Tensor, head: Head, dtype: torch.dtype, learn: bool) -> None:
@@ -197,6 +198,7 @@ class _RunningSoftmax:
         self.total.mul_(shrink).add_(scores.sub_(raised).exp_().sum(1, keepdim=True))
         if not self.learn:
             return
+        scores.scatter_(1, places, scores.gather(1, places).mul_(1 - here))
         if slope is not None:
             here.mul_(slope.gather(1, places))
             scores.mul_(slope)
@@ -210,7 +212,8 @@ class _RunningSoftmax:
 
     def grad_hidden(self) -> Tensor:
         """Without what the learned rows add."""
-        return self.mean_row.div_(self.total).sub_(self.target_row)
+        error = (self.picked - self.largest).exp_().div_(self.total).sub_(1)
+        return self.mean_row.div_(self.total).addcmul_(self.target_row, error)
 
     def grad_token_scores(self) -> Tensor:
         slope = _cap(self.token_scores, self.head.cap)
