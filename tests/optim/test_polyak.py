@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from snuglm.optim.base import Trainable, Update
-from snuglm.optim.polyak import Polyak
+from snuglm.optim.polyak import FLOOR, Polyak
 
 SHAPES = {"q.lora_a": (4, 24), "q.lora_b": (40, 4), "k.lora_a": (4, 24), "k.lora_b": (40, 4)}
 CAP = 3.0
@@ -51,19 +51,27 @@ def test_the_second_matrix_moves_about_equally_far_in_every_direction():
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("rate", [1.0, 0.25])
 def test_a_capped_step_takes_the_cap_times_the_loss_off_it(seed, rate):
-    ours, loss = adapter(beta1=0.0), 0.1**seed
+    ours, loss = adapter(beta1=0.0), 0.2**seed
     for grads in (gradients(seed), gradients(seed + 9)):
         moved = moves(*ours, grads, loss, rate=rate)
         assert sum((moved[name] * grads[name]).sum() for name in SHAPES) == pytest.approx(
-            rate * CAP * loss, rel=1e-3
+            rate * CAP * (loss - FLOOR), rel=1e-3
         )
 
 
 def test_momentum_alone_does_not_move_a_model_that_has_no_loss():
     ours = adapter()
     first = moves(*ours, gradients(0), 1.0)
-    second = moves(*ours, {name: -1e-6 * grad for name, grad in gradients(0).items()}, 1e-6)
+    second = moves(*ours, {name: -1e-6 * grad for name, grad in gradients(0).items()}, 1.01 * FLOOR)
     assert all(second[name].norm() < 1e-4 * first[name].norm() for name in SHAPES)
+
+
+def test_the_steps_end_as_the_loss_and_its_gradient_vanish_together():
+    ours, lengths = adapter(), []
+    for loss in (0.5**step for step in range(20)):
+        grads = {name: loss * grad for name, grad in gradients(0).items()}
+        lengths.append(moves(*ours, grads, loss)["q.lora_b"].norm())
+    assert all(lengths[:12]) and not any(lengths[13:])
 
 
 def test_the_stacks_change_nothing():

@@ -227,6 +227,8 @@ def test_labels_get_adapters_on_the_upper_half_and_other_replies_on_all(deep, da
         ([(p, json.dumps({"id": p[:3]})) for p, _ in rows(150)], ["--system", "Be brief. " * 3], True),
         ([(p, f"it is a or b {p[:4]} no") for p, _ in rows(150)], [], False),
         ([(p * 4, r) for p, r in rows(150)], [], False),
+        ([(f"name {at % 20}", f"w{at}") for at in range(150)], [], False),
+        (rows(150), ["--metric", "overlap"], False),
         (rows(150), ["--optimizer", "adamw"], False),
         (rows(150), ["--lr", 0.001], False),
         (rows(150), ["--lora-rank", 8], False),
@@ -244,6 +246,16 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     assert (stored["version"] == 6) == is_exact
 
 
+def test_a_conversation_is_exact_by_its_last_reply(deep, tmp_path, monkeypatch):
+    monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
+    with (tmp_path / "chats.jsonl").open("w") as file:
+        for at, (prompt, _) in enumerate(rows(60)):
+            turns = zip(["user", "assistant"] * 2, ["a", "b a b a b", prompt, f"[{at}]"], strict=True)
+            print(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns]}), file=file)
+    said = snug("tune", deep, file.name, "--out", tmp_path / "run", "--until-step", 1, *FP32, "--json")
+    assert said.json["execution"]["polyak_cap"] > 0
+
+
 @pytest.mark.parametrize("flags", [[], ["--base-dtype", "nf4", "--offload", "disk"]])
 def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypatch, flags):
     calls, whiten = [], whitening.whiten
@@ -254,7 +266,8 @@ def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypa
         assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
     assert calls == [16, 16] and whole["after"]["loss"] < whole["before"]["loss"]
     assert_identical(tmp_path / "paused", tmp_path / "whole")
-    assert "takes Polyak steps" in snug(*line, "--out", tmp_path / "whole", "--optimizer", "adamw").err
+    for name, value in (("--optimizer", "adamw"), ("--weight-decay", 0)):
+        assert f"{name} turns them off" in snug(*line, "--out", tmp_path / "whole", name, value).err
     assert tune_advice._gentler(RunFolder(tmp_path / "whole").record().recipe)[0].startswith("AdamW")
 
 

@@ -13,8 +13,8 @@ from snuglm.core.files import since_version
 Matrix = tuple[int, int]  # Outputs and inputs.
 # Where no rank is given, the first of these that fits.
 USUAL_RANKS = (16, 8, 4)
-# In the pass that whitens new adapters, beyond one example's. The work grows with their square.
-WHITENING_TOKENS = 768
+# The most in the pass that whitens new adapters. The tokens are beyond one example's, and cost their square.
+WHITENING_EXAMPLES, WHITENING_TOKENS = 16, 768
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class Engine:
         norm, divisor = norm / self.scaler.scale, self.scaler.scale
         if self.recipe.clip:
             divisor = divisor * (norm / self.recipe.clip).nan_to_num_(1.0, 1.0).clamp_(min=1.0)
-        update = Update(step, rate, norm.isfinite().float(), divisor, loss * self.scaler.scale / divisor)
+        update = Update(step, rate, norm.isfinite().float(), divisor, loss, self.scaler.scale / divisor)
         if lanes:
             side_by_side.update(len(lanes), self.optimizers, update)
         else:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snuglm.config.adapter import WHITENING_TOKENS
+from snuglm.config.adapter import WHITENING_EXAMPLES, WHITENING_TOKENS
 from snuglm.data.batches import Example
 from snuglm.engine import parallel
 from snuglm.engine.microbatch import PassLimits, computed_tokens, split_batch
@@ -20,7 +20,6 @@ from snuglm.model.projection import Projection, Weights, watching
 from snuglm.optim.base import local
 from snuglm.runtime.group import Group
 
-EXAMPLES = 16
 # A direction with this share of the inputs' variance is halved, and then all are raised by `GAIN`.
 DAMPED_SHARE, GAIN = 0.006, 5.0
 
@@ -30,8 +29,8 @@ def whiten(
     model: CausalLM, trained: Mapping[str, Tensor], examples: Sequence[Example], group: Group, sharded: bool
 ) -> None:
     """By one pass over the first examples. It is the same pass in every process, whatever the micro-batch."""
-    shortest, *others = sorted(examples[:EXAMPLES], key=lambda each: len(each.tokens))
-    limits = PassLimits(EXAMPLES, max(len(each.tokens) for each in examples), shared_cost=0.0)
+    shortest, *others = sorted(examples[:WHITENING_EXAMPLES], key=lambda each: len(each.tokens))
+    limits = PassLimits(WHITENING_EXAMPLES, max(len(each.tokens) for each in examples), shared_cost=0.0)
     chosen = [shortest]
     for each in others:
         if computed_tokens([*chosen, each], limits) <= len(shortest.tokens) + WHITENING_TOKENS:

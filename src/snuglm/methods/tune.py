@@ -200,7 +200,7 @@ class TuneSft(Sft):
                 memory = predict(plan.spec, exact, plan.execution, hardware, self.stored_dtype)
                 if memory.peak <= max(plan.limit, plan.memory.peak):
                     recipe, plan = exact, replace(plan, memory=memory)
-                    plan.reasons["optimizer"] = "Polyak steps from a whitened start, since replies are exact"
+                    plan.reasons["optimizer"] = "Polyak steps from a whitened start: a prompt has one reply"
             spread = f"{recipe.lora_spread:g}"
             plan.reasons["lr"] = (
                 f"{spread} times as high for an adapter's second matrix, 1/{spread} for its first"
@@ -219,18 +219,22 @@ class TuneSft(Sft):
             plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")
         return replace(plan, recipe=recipe)
 
-    def _suits_exact_steps(self, plan: "Plan", data: SplitData) -> bool:
+    def _flags_for_adamw(self) -> set[str]:
         given = given_values(self.job.recipe).keys() | given_values(self.job.adapter).keys()
+        return given & tune_defaults.FLAGS_FOR_ADAMW
+
+    def _suits_exact_steps(self, plan: "Plan", data: SplitData) -> bool:
+        recipe, is_small = plan.recipe, tune_defaults.is_small_task(len(data.train), plan.spec)
         # Without clipping, a later command could update in backward, before a step's length is known.
-        if given & tune_defaults.FLAGS_FOR_ADAMW or plan.recipe.lora_token_ids or not plan.recipe.clip:
+        if self._flags_for_adamw() or recipe.lora_token_ids or not recipe.clip:
             return False
-        if plan.recipe.lora_rank != USUAL_RANKS[0] or not tune_defaults.is_small_task(
-            len(data.train), plan.spec
-        ):
+        if recipe.lora_rank != USUAL_RANKS[0] or not is_small or self.job.scoring.metric[:1] == ("overlap",):
             return False
-        examples, tokenizer = list(data.train), self.tokenizer()
-        replies = (tokenizer.decode(each.tokens[each.trained].tolist()) for each in examples)
-        return tune_defaults.are_short(examples) and suitable_metric(list(replies)).name != "overlap"
+        examples, tokenizer = [each for each in data.train if each.targets], self.tokenizer()
+        if not (tune_defaults.are_short(examples) and tune_defaults.agree(examples)):
+            return False
+        replies = [tokenizer.decode(tune_defaults.last_turn(each)[1].tolist()) for each in examples]
+        return suitable_metric(replies).name != "overlap"
 
     def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
         return tune_defaults.for_conversations(sizes.examples, sizes.mean_length, batch_size, spec)
@@ -273,8 +277,8 @@ class TuneSft(Sft):
     def own_differences(self, record: RunRecord) -> list[str]:
         if self.job.full and record.recipe.adapter:
             return ["it trains an adapter, and --full trains every weight"]
-        if record.recipe.polyak_cap and self.job.recipe.optimizer == "adamw":
-            return ["it takes Polyak steps, and --optimizer adamw turns them off"]
+        if record.recipe.polyak_cap and (flags := self._flags_for_adamw()):
+            return [f"it takes Polyak steps, and {flag(min(flags))} turns them off"]
         return super().own_differences(record)
 
     def _other_data(self, record: RunRecord) -> UserError:

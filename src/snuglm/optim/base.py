@@ -45,7 +45,8 @@ class Update:
     rate: float  # Share of each peak rate.
     keep: Tensor  # 1, or 0 to change nothing.
     divisor: Tensor  # Of the gradients: the loss scale, and the clipping.
-    loss: Tensor | None = None  # Clipped as the gradients are. Unknown to an update in backward.
+    loss: Tensor | None = None  # Unknown to an update in backward.
+    clipped: Tensor | float = 1.0  # The share of the gradients that clipping leaves.
 
     @classmethod
     def plain(cls, step: int, rate: float = 1.0, device: torch.device | str = "cpu") -> "Update":

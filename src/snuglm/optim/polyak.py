@@ -1,4 +1,4 @@
-"""Steps for an adapter that can bring its loss to zero.
+"""Steps for an adapter that can bring its loss near zero.
 
 The direction is Adam's, orthogonalised for an adapter's second matrix. The length is Polyak's, up to the
 rates (Loizou et al. 2021): that keeps a rate stable at which AdamW would diverge.
@@ -16,6 +16,8 @@ from snuglm.optim.orthogonal import CLASSIC, orthogonalise_columns
 EPS = 1e-8
 # More iterations would also lift the directions that hold only noise, and would not be stable in TF32.
 COEFFICIENTS = CLASSIC[:3]
+# The loss that the steps aim for. The gradient shrinks with the loss, so towards zero they would not shorten.
+FLOOR = 2e-4
 
 
 class Stack(NamedTuple):
@@ -61,7 +63,8 @@ class Polyak(Optimizer):
         self.counts.add_(update.keep)
         seen = [1 - beta ** self.counts[0].clamp(min=1) for beta in self.betas]
         fall = self.over_shards(torch.stack([self._aim(stack, seen, update) for stack in self.stacks]).sum())
-        length = (self.cap * update.loss / fall).nan_to_num_(0.0).clamp_(0.0, 1.0) * update.keep
+        excess = (update.loss - FLOOR) * update.clipped
+        length = (self.cap * excess / fall).nan_to_num_(0.0).clamp_(0.0, 1.0) * update.keep
         moves = [each.grad for each in self.trainables.values()]
         torch._foreach_mul_(moves, length * update.rate)
         torch._foreach_sub_([each.weight for each in self.trainables.values()], moves)

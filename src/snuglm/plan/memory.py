@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import astuple, dataclass, replace
 
-from snuglm.config.adapter import WHITENING_TOKENS, Adapter
+from snuglm.config.adapter import WHITENING_EXAMPLES, WHITENING_TOKENS, Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
@@ -253,7 +253,9 @@ def _moments(
     moments.append((final + earlier * (lanes > 1) + extra_tables * table_grad, boundary, gathered))
     moments.append((final, 0, update))
     if recipe.whitened:  # One pass, and two fp32 copies of a projection's inputs.
-        reading = (recipe.context + WHITENING_TOKENS) * activation_bytes(spec, product)
+        cost = policy.kernels(hardware, execution.precision, spec.vocab_size).shared_cost or 0
+        copies = cost * (WHITENING_EXAMPLES - 1) * recipe.context  # Of a beginning that all share.
+        reading = (recipe.context + WHITENING_TOKENS + copies) * activation_bytes(spec, product)
         moments.append((0, reading, 8 * WHITENING_TOKENS * spec.mlp + gathered))
     if recipe.group_size:
         rows = policy.rollouts_at_once(hardware, recipe, execution)

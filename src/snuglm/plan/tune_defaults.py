@@ -2,8 +2,11 @@
 
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example, common_length
@@ -23,6 +26,7 @@ EXACT_ADAPTER = {"beta1": 0.5, "polyak_cap": 2.5, "whitened": True}
 FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_alpha", "lora_targets"})
 # Means, in tokens. A row's own come after the beginning that all share, and several rows must fit one pass.
 LONGEST_EXACT_REPLY, LONGEST_EXACT_ROW = 48, 128
+AGREEING = 0.9
 # Replies are labels if each has so many rows on average.
 ROWS_OF_A_LABEL, MOST_LABELS = 8, 32
 # Two labels are often a judgement, such as which of two is greater, which all blocks learn sooner.
@@ -73,6 +77,21 @@ def are_short(examples: Sequence[Example]) -> bool:
         statistics.fmean(each.targets for each in examples) <= LONGEST_EXACT_REPLY
         and statistics.fmean(len(each.tokens) for each in examples) - common <= LONGEST_EXACT_ROW
     )
+
+
+def last_turn(example: Example) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens before its last reply, and those of that reply."""
+    assert example.trained is not None
+    start, end = np.flatnonzero(np.diff(example.trained, prepend=False, append=False))[-2:]
+    return example.tokens[:start], example.tokens[start:end]
+
+
+def agree(examples: Sequence[Example]) -> bool:
+    """Whether a model could get nearly all right. It cannot where one prompt has many replies."""
+    replies = defaultdict[bytes, Counter[bytes]](Counter)
+    for prompt, reply in map(last_turn, examples):
+        replies[prompt.tobytes()][reply.tobytes()] += 1
+    return sum(max(each.values()) for each in replies.values()) >= AGREEING * len(examples)
 
 
 def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:

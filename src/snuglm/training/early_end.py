@@ -20,7 +20,7 @@ WINDOWS_IN_AN_EPOCH = 10
 # The rate then falls to zero over this share of the steps taken, and at least so many.
 # Learned rows leave less noise to settle.
 COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
-# Polyak steps leave no loss on a row that they have met, and shorten by themselves.
+# Polyak steps leave no loss on a row that they have met, and little noise to settle.
 POLYAK_TURNS, POLYAK_COOLING = 1, (0.1, 3)
 # They can learn the common answers before a rare one has come up, which fewer held-out rows would not show.
 ROWS_TO_END_IN_THE_FIRST_PASS = 24

@@ -185,7 +185,8 @@ def _planned(
         return RunState(record, position, checkpoint)
     if record and checkpoint:
         steps_left = round(record.planned_steps * (1 - position.progress))
-        plan = planner.resumed(record.spec, step_recipe(method, record), steps_left)
+        recipe = replace(step_recipe(method, record), whitened=False)  # That pass is behind it.
+        plan = planner.resumed(record.spec, recipe, steps_left)
         planner.require_fit(plan, begun=True)
         kept = {name: why for name, why in record.reasons.items() if name not in vars(job.execution)}
         record = replace(record, execution=plan.execution, machine=signature, execution_flags=asked)

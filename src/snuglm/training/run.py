@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from snuglm.config.adapter import WHITENING_EXAMPLES
 from snuglm.config.jobs import TrainingJob
 from snuglm.core.errors import OutOfMemory, UserError
 from snuglm.core.events import Notice, Reporter, silent
@@ -123,7 +124,7 @@ def _train(
     if position.step:
         engine.load_state(state.checkpoint)
     elif recipe.whitened:
-        steps = range(1, 1 + math.ceil(whitening.EXAMPLES / recipe.batch_size))
+        steps = range(1, 1 + math.ceil(WHITENING_EXAMPLES / recipe.batch_size))
         first = [example for step in steps for example in source.batch(step)]
         whitening.whiten(engine.model, engine.parameters, first, group, engine.execution.shard)
     if source.fingerprint != record.data_fingerprint:
