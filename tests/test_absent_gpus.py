@@ -133,6 +133,13 @@ def adapting(spec=TWO_PIECES, **settings):
     return training(CHATS[:2], spec=spec, optimizer="adamw", lora_rank=16, **settings)
 
 
+def on_a_trunk(hardware):
+    engine = engine_on(hardware, lora_layers=1, **LORA)
+    engine.expect([CHATS[:3]])
+    assert (engine.trunk is None) == (hardware.kind == "mps" or bool(engine.model.kernels.replayed_tokens))
+    return lambda: engine.step(engine.load(CHATS, 2), 2)
+
+
 def whitening(hardware):
     engine = engine_on(hardware, **LORA)
     return lambda: whitened(engine, CHATS)
@@ -158,6 +165,7 @@ PATHS = {
     "LoRA": (training(CHATS, optimizer="adamw", lora_rank=16, recompute_layers=1), 1100),
     "Polyak steps": (training(CHATS, polyak_cap=3.0, **LORA), 1100),
     "whitening": (whitening, 400),
+    "the upper blocks": (on_a_trunk, 1100),
     "updating in backward": (training(TEXT, optimizer="adamw", in_backward=True, clip=0.0), 2300),
     "decoding": (decoding, 250),
     "DPO": (training(PAIRS, objective=DpoLoss(0.1), **LORA), 1100),

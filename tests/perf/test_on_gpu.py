@@ -42,6 +42,15 @@ def test_whitening_and_polyak_steps_follow_the_cpus():
     assert (seconds[0] - seconds[1]).norm() < 0.2 * seconds[1].norm()
 
 
+def test_keeping_what_the_lower_blocks_make_changes_no_loss():
+    losses, rows = [], examples(lengths=(17, 9, 12, 17))
+    for expected in ([], [rows]):
+        trained = engine(device=DEVICE, optimizer="adamw", lora_rank=4, lora_layers=1)
+        trained.expect(expected)
+        losses.append([float(each.loss) for each in steps(trained, [rows, rows[::-1], rows])])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
 def test_decoding_agrees_with_the_cpu(prose_data, tmp_path):
     run = tmp_path / "run"
     assert (

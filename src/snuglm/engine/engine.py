@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, 
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
 from snuglm.engine.subtotals import Subtotals
+from snuglm.engine.trunk import Trunk
+from snuglm.model.transformer import Transformer
 from snuglm.model.weights import WeightSource
 from snuglm.optim.base import Optimizer, Update, local
 from snuglm.optim.scaler import LossScaler
@@ -96,6 +98,22 @@ class Engine:
         replicated = group.size > 1 and not execution.shard
         self._forward = parallel.replicate(self.model) if replicated else self.model
         self._early = _EarlyUpdates(self.optimizers, self.scaler, group) if execution.in_backward else None
+        self.trunk: Trunk | None = None
+
+    def expect(self, batches: Iterable[Sequence[Example]]) -> None:
+        """Examples that will come again. What no step can change of their passes is then kept."""
+        model, adapter = self.model, self.recipe.adapter
+        room = policy.trunk_tokens(model.spec, self.recipe, self.execution, self.hardware)
+        if room and adapter and isinstance(model, Transformer):
+            self.trunk = Trunk(model, adapter.blocks_skipped(model.spec.matrices()), room, self._split)
+            self.trunk.expect(batches)
+
+    def _split(self, examples: Sequence[Example]) -> side_by_side.Passes:
+        """One lane, if they do not run side by side."""
+        return self._in_lanes(examples) or [split_batch(examples, self._limits, self.group, self.device)]
+
+    def _on_trunk(self, lanes: side_by_side.Passes) -> side_by_side.Passes:
+        return self.trunk.under(lanes) if self.trunk else lanes
 
     def load(self, examples: Sequence[Example], step: int, negatives: int = 0) -> Batch:
         """Send a step's batch to the device. It does not wait, so it can overlap the step before."""
@@ -134,9 +152,11 @@ class Engine:
         if batch.lanes:
             with self.phase("backward"):
                 trained: list[Tensor] = list(self.parameters.values())
-                total, norm = side_by_side.backward(batch.lanes, self._loss_of, weight, trained)
+                total, norm = side_by_side.backward(
+                    self._on_trunk(batch.lanes), self._loss_of, weight, trained
+                )
         else:
-            total = self._backward(batch.parts, weight)
+            total = self._backward(self._on_trunk([batch.parts])[0], weight)
         loss = self.group.sum(total) / batch.divisor
         with self.phase("optimizer"):
             norm = self._early.norm() if self._early else self._update(step, rate, loss, norm, batch.lanes)
@@ -147,7 +167,7 @@ class Engine:
     def _loss_of(self, part: MicroBatch) -> Tensor:
         return self._forward(self.objective.loss, part)
 
-    def _backward(self, parts: list[MicroBatch], weight: Tensor) -> Tensor:
+    def _backward(self, parts: Sequence[MicroBatch], weight: Tensor) -> Tensor:
         total = torch.zeros((), device=self.device)
         subtotals = Subtotals(self.parameters.values(), len(parts))
         for done, part in enumerate(parts):
@@ -186,10 +206,11 @@ class Engine:
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
         """The objective's summed loss, in passes no larger than training's."""
-        if lanes := self._in_lanes(examples):
+        lanes = self._on_trunk(self._split(examples))
+        if len(lanes) > 1:
             return side_by_side.summed(lanes, self._loss_of)
         total = torch.zeros((), device=self.device)
-        for part in split_batch(examples, self._limits, self.group, self.device):
+        for part in lanes[0]:
             total += self.model(self.objective.loss, part)
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]
@@ -211,10 +232,11 @@ class Engine:
                     whole[starts[id(example)] :][: example.targets] = found[: example.targets]
                     found = found[example.targets :]
 
-        if lanes := self._in_lanes(examples):
+        lanes = self._on_trunk(self._split(examples))
+        if len(lanes) > 1:
             in_lanes(len(lanes), score, lanes)
         else:
-            score(split_batch(examples, self._limits, self.group, self.device))
+            score(lanes[0])
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]
         return np.split(self.group.sum(whole).numpy(), ends[:-1])

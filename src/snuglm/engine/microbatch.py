@@ -16,6 +16,7 @@ from snuglm.engine.sampled_softmax import Shortlist
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.prefixes import Branch, branches_of
 from snuglm.model.shapes import size_above, size_below
+from snuglm.model.transformer import Entry
 from snuglm.runtime.device import send
 from snuglm.runtime.group import Group
 
@@ -40,11 +41,19 @@ class MicroBatch:
     shortlist: tuple[Tensor, Tensor] | None  # The only ids to score, and their log weights.
     counted: Tensor | None  # False for the targets at the end that are only padding, if there may be any.
     branches: Sequence[Branch] = ()  # If given, a beginning that examples share is in the one row once.
+    entry: Entry | None = None
 
     def hidden(self, model: CausalLM) -> Tensor:
         """What the head reads, one row for each target."""
         layout: dict[str, Any] = {"branches": self.branches} if self.branches else {"lengths": self.lengths}
+        if self.entry:
+            layout["entry"] = self.entry
         return model.hidden(self.tokens, noise=self.noise, where=self.where, **layout)
+
+    def tree(self) -> Sequence[Branch]:
+        """Where each example's tokens are in the pass, if it is not padded."""
+        lengths = [len(example.tokens) - 1 for example in self.examples]
+        return self.branches or branches_of(lengths, [0] * len(lengths))
 
     def log_probs(self, model: CausalLM, temperature: float = 1.0) -> Tensor:
         """One for each target."""

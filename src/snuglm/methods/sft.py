@@ -167,7 +167,9 @@ class Sft(Method):
         return chat_tokenizer(base.tokenizer) if self.chats else base.tokenizer
 
     def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
-        return ChatBatches(self.data(recipe.context), recipe.batch_size, recipe.seed)
+        source = ChatBatches(self.data(recipe.context), recipe.batch_size, recipe.seed)
+        engine.expect(source.all_once())
+        return source
 
     def describe_batch(self, recipe: Recipe) -> str:
         return f"{recipe.batch_size} conversations"
@@ -212,9 +214,8 @@ class Sft(Method):
             plan = self._tuning(planner, traits, sizes, tokens)
             if self.trains_on_its_rows:
                 source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
-                plan = at_usual_speed(
-                    plan, [source.batch(step) for step in (1, 2, 3, 4)], planner.machine.hardware
-                )
+                batches = [source.batch(step) for step in (1, 2, 3, 4)]
+                plan = at_usual_speed(plan, batches, len(data.train), planner.machine.hardware)
                 if plan.recipe.minutes:
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))

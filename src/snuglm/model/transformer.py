@@ -6,7 +6,7 @@ The residual stream is fp32 and flat, (tokens, width); matrix products run in `T
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +38,13 @@ class BlockInputs:
     packing: Packing | Prefixes | Gathering | None = None
     cache: KVCache | Together | EveryRow | None = None
     where: Tensor | None = None  # For the last block: of the other tokens it needs only keys and values.
+
+
+class Entry(NamedTuple):
+    """The residual stream as it comes to a block, if that is known already."""
+
+    block: int
+    stream: Tensor
 
 
 class Gain(nn.Module):
@@ -187,28 +194,43 @@ class Transformer(CausalLM):
         noise: Tensor | None = None,
         where: Tensor | None = None,
         branches: Sequence[Branch] = (),
+        entry: Entry | None = None,
     ) -> Tensor:
-        ids, table = tokens.flatten(), self.model.embed_tokens
-        x = table.frozen.lookup(ids) if table.frozen else F.embedding(ids, table.weight).float()
-        x = self.with_learned_tokens(x, ids)
+        first, x = entry or (0, self._embedded(tokens))
         if cache is None and self.adapted and self.replayed.takes(len(x), branches, self.kernels):
             lengths = lengths or [tokens.shape[1]] * len(tokens)
             x = self.replayed(self, x, branches or branches_of(lengths, [0] * len(lengths)), noise)
             x = x if where is None else x.index_select(0, where)
         else:
-            x = self._through(x, self._block_inputs(tokens, lengths, cache, branches), noise, where)
+            x = self._through(x, self._block_inputs(tokens, lengths, cache, branches), noise, where, first)
         if isinstance(cache, KVCache):
             cache.length += tokens.shape[1]
         return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
+
+    def below(
+        self, block: int, tokens: Tensor, lengths: list[int] | None, branches: Sequence[Branch]
+    ) -> Tensor:
+        """The stream of an `Entry` at that block."""
+        x, inputs = self._embedded(tokens), self._block_inputs(tokens, lengths, None, branches)
+        for each in self.blocks[:block]:
+            x = each.compute(x, inputs, [])
+        return x
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        ids, table = tokens.flatten(), self.model.embed_tokens
+        x = table.frozen.lookup(ids) if table.frozen else F.embedding(ids, table.weight).float()
+        return self.with_learned_tokens(x, ids)
 
     def through_blocks(
         self, x: Tensor, cos: Tensor, sin: Tensor, packing: Packing | Gathering, noise: Tensor | None
     ) -> Tensor:
         return self._through(x, BlockInputs(cos, sin, self.dtype, self.kernels, packing), noise, None)
 
-    def _through(self, x: Tensor, inputs: BlockInputs, noise: Tensor | None, where: Tensor | None) -> Tensor:
+    def _through(
+        self, x: Tensor, inputs: BlockInputs, noise: Tensor | None, where: Tensor | None, first: int = 0
+    ) -> Tensor:
         dropout = self.dropout
-        for block in self.blocks:
+        for block in self.blocks[first:]:
             sites = (2 * block.index, 2 * block.index + 1)
             masks = [dropout.mask(noise, site) for site in sites] if dropout and noise is not None else []
             if block.index == self.spec.layers - 1 and not (masks or self.compiled):

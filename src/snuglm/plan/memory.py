@@ -103,6 +103,8 @@ def predict(
     else:
         workspace += slack * churned
     workspace += _in_graphs(spec, recipe, execution, hardware)
+    met = (recipe.steps or math.inf) * recipe.batch_tokens
+    activations += 4 * spec.width * min(met, policy.trunk_tokens(spec, recipe, execution, hardware))
     lanes = policy.lanes(spec, recipe, execution, hardware)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes

@@ -19,8 +19,11 @@ def _work(batch: Sequence[Example], limits: PassLimits, lanes: int) -> int:
     return lanes * fullest or computed_tokens(batch, limits)
 
 
-def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: Hardware) -> Plan:
-    """The plan with the tokens a second of these batches, where rows may share tokens and few are targets."""
+def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int, hardware: Hardware) -> Plan:
+    """The plan with the tokens a second of these batches, where rows may share tokens and few are targets.
+
+    They are drawn from `count` examples.
+    """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     shared_cost = None if spec.foreign or recipe.dropout else kernels.shared_cost
@@ -32,9 +35,11 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], hardware: H
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     usual = SpeedModel(hardware, targets=sum(example.targets for example in examples) / computed)
-    seconds = usual.step_seconds(
-        spec, replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
-    )
+    how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
+    seconds = usual.step_seconds(spec, *how)
+    if room := policy.trunk_tokens(spec, recipe, execution, hardware):
+        again = min(1, room / (count * length)) * max(0, 1 - count / (plan.steps * recipe.batch_size))
+        seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
     seconds *= plan.step_seconds / SpeedModel(hardware).step_seconds(spec, recipe, execution)
     mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)
     return replace(plan, step_seconds=seconds * recipe.context / mean_length)

@@ -25,6 +25,8 @@ LEAST_WORK_OF_A_LANE = 2**22
 LONGEST_PRODUCT_ATTENTION = 1024
 # In tokens. With AMX, laying the weights out for a pass and interpreting it take as long as so many do.
 AMX_PASS_COST = 170
+# Several hundred short rows. A run meets each of more rows too seldom to repay their memory.
+TRUNK_TOKENS = 2**14
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -111,6 +113,17 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     most = int(OPERATORS_PER_BLOCK * rates.operator_seconds / seconds)
     roomy = _allocated(spec, recipe, execution) <= (execution.memory_limit or hardware.total_memory) / 3
     return most if roomy else 0
+
+
+def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+    """Of so many tokens, what the blocks below the first adapter make is kept. Not where memory is short."""
+    varies = recipe.lora_token_ids or recipe.dropout or recipe.group_size
+    if varies or (recipe.lora_layers or spec.layers) >= spec.layers:
+        return 0
+    roomy = execution.offload == "none" and not execution.recompute_layers
+    plain = not (spec.foreign or execution.compile or replayed_tokens(spec, recipe, execution, hardware))
+    unpadded = not kernels(hardware, execution.precision, spec.vocab_size).few_shapes
+    return TRUNK_TOKENS if roomy and plain and unpadded and execution.nproc == 1 else 0
 
 
 def replayed_decoding(hardware: Hardware, offload: str, processes: int = 1) -> bool:

@@ -94,6 +94,7 @@ class Validator:
         engine, base = self.engine, self.base
         if base is None or engine.recipe.frozen_dtype in BYTES or not engine.objective.is_cross_entropy:
             return None
+        engine.trunk = None
         hold_frozen(engine.model, base, base.dtype, "disk", engine.device, silent)
         return self.score(True, interrupted)
 

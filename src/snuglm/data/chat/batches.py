@@ -1,7 +1,8 @@
 """Conversations as training examples: counted, split and served in batches."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -141,3 +142,9 @@ class ChatBatches(BatchSource):
     def validation(self, tokens: int) -> list[Example]:
         totals = np.cumsum(self.data.val.column("length"))
         return list(self.data.val[: 1 + int(np.sum(totals < tokens))])
+
+    def all_once(self) -> Iterator[list[Example]]:
+        """The held-out examples, which come most often, and then the batches of the first epoch."""
+        val, size = self.data.val, 4 * self.batch_size  # More rows share more of their beginnings.
+        yield from (list(val[start : start + size]) for start in range(0, len(val), size))
+        yield from map(self.batch, range(1, 1 + math.ceil(len(self.data.train) / self.batch_size)))
