@@ -48,6 +48,19 @@ def test_the_cap_is_of_the_loss_and_gradient_before_clipping():
         assert first - second == pytest.approx(1e-3 * first, rel=0.05)
 
 
+def test_by_depth_the_first_of_two_blocks_moves_half_as_far():
+    flat, by_depth = (
+        whitened(engine(**EXACT | {"polyak_cap": 1e9}, rates_by_depth=each), examples())
+        for each in (False, True)
+    )
+    for each in (flat, by_depth):
+        steps(each, [examples()])
+    for name in filter(lambda name: name.endswith(".lora_b"), flat.parameters):
+        share = 0.5 if ".layers.0." in name else 1.0
+        assert flat.parameters[name].any()
+        torch.testing.assert_close(by_depth.parameters[name], share * flat.parameters[name])
+
+
 def test_the_pass_is_bounded_and_a_shared_beginning_counts_once(monkeypatch):
     seen = []
     monkeypatch.setattr(whitening, "WHITENING_TOKENS", 20)

@@ -243,7 +243,9 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     said, stored = snug("tune", *line, *flags), json.loads((tmp_path / "run/run.json").read_text())
     assert said.code == 0 and ("Polyak steps at up to" in said.err) == is_exact
     assert ("polyak_cap" in stored["recipe"]) == ("whitened" in stored["recipe"]) == is_exact
-    assert (stored["version"] == 6) == is_exact
+    by_depth = is_exact and "lora_layers" not in stored["recipe"]
+    assert stored["recipe"].get("rates_by_depth", False) == by_depth
+    assert max(5, stored["version"]) == 5 + is_exact + by_depth
 
 
 def test_a_conversation_is_exact_by_its_last_reply(deep, tmp_path, monkeypatch):
@@ -269,6 +271,18 @@ def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypa
     for name, value in (("--optimizer", "adamw"), ("--weight-decay", 0)):
         assert f"{name} turns them off" in snug(*line, "--out", tmp_path / "whole", name, value).err
     assert tune_advice._gentler(RunFolder(tmp_path / "whole").record().recipe)[0].startswith("AdamW")
+
+
+def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep, tmp_path, monkeypatch):
+    monkeypatch.setattr(early_end, "BY_HEART", 1e9)
+    monkeypatch.setattr(tune_advice, "FEW_ENDED", 0)
+    line = ["tune", deep, write(tmp_path / "few.csv", rows(40)), "--max-tokens", 2, *FP32, "--json"]
+    whole = snug(*line, "--out", tmp_path / "whole")
+    assert "It knows every training row" in whole.err and whole.json["step"] == 8 + 3
+    assert not any("--steps" in each["command"] for each in whole.json["advice"])
+    for more in (["--until-step", 5], ["--until-step", 9], []):
+        assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
+    assert_identical(tmp_path / "paused", tmp_path / "whole")
 
 
 def test_adamw_is_kept_where_the_whitening_pass_would_not_fit(deep, data, tmp_path, monkeypatch):

@@ -64,6 +64,18 @@ def test_polyak_steps_wait_for_one_pass_and_cool_sooner():
     assert 130 < followed([0.01] * 150, lambda step: [max(1.0, 1.07 ** (120 - step))], recipe) < 200
 
 
+@pytest.mark.parametrize(
+    ("losses", "last"),
+    [([3.0] * 30 + [0.001] * 20, 40), (([0.001] * 5 + [0.5]) * 30, 200), ([0.05] * 99, 200)],
+)
+def test_without_held_out_rows_a_whole_pass_must_be_known_by_heart(losses, last):
+    position = Position()
+    for position.step, loss in enumerate(losses, start=1):
+        early_end.after_step(RECIPE, position, loss)
+        early_end.without_held_out_rows(RECIPE, position)
+    assert early_end.last_step(RECIPE, position) == last
+
+
 def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
     cooled = Position(best_loss=0.2, cooling=[50, 58])
     assert early_end.keeps_last(cooled, [0.1] * 9 + [4.1], 0.5)

@@ -74,13 +74,13 @@ class Adapter:
     def adapted(self, matrices: Mapping[str, Matrix]) -> dict[str, Matrix]:
         """Those of a model's matrices that it applies to. Refuses a target that names none."""
         if self.layers:
-            blocks = sorted(set(map(_block_of, matrices)) - {-1})
+            blocks = sorted(set(map(block_of, matrices)) - {-1})
             if self.layers > len(blocks):
                 raise UserError(
                     f"--lora-layers {self.layers} is too many: this model has {len(blocks)} blocks."
                 )
             last = blocks[-self.layers :]
-            matrices = {name: shape for name, shape in matrices.items() if _block_of(name) in last}
+            matrices = {name: shape for name, shape in matrices.items() if block_of(name) in last}
         if self.targets in ((), ("all-linear",)):
             return dict(matrices)
         found: dict[str, Matrix] = {}
@@ -97,7 +97,7 @@ class Adapter:
 
     def blocks_skipped(self, matrices: Mapping[str, Matrix]) -> int:
         """How many of the first blocks the backward pass never reaches."""
-        return 0 if self.tokens else max(0, min(map(_block_of, self.adapted(matrices)), default=0))
+        return 0 if self.tokens else max(0, min(map(block_of, self.adapted(matrices)), default=0))
 
     def shapes(self, outputs: int, inputs: int) -> tuple[Matrix, Matrix]:
         """Of A and B."""
@@ -134,7 +134,7 @@ class AdapterRecipe:
         return Adapter(self.lora_rank, alpha, self.lora_targets, self.lora_token_ids, self.lora_layers)
 
 
-def _block_of(module: str) -> int:
+def block_of(module: str) -> int:
     """The first number among the parts of its name, as in peft. Without one it is taken to come first."""
     number = re.search(r"\.(\d+)\.", module)
     return int(number[1]) if number else -1

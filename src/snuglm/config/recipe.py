@@ -111,6 +111,8 @@ class Recipe(AdapterRecipe):
     polyak_cap: float = since_version(6, 0.0)
     # Whether the adapters' first matrices begin whitened by the first rows.
     whitened: bool = since_version(6, False)
+    # Whether an adapter's rate is in proportion to its block's depth, so that only the last has all of `lr`.
+    rates_by_depth: bool = since_version(7, False)
 
     @property
     def batch_tokens(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from snuglm.config.adapter import block_of
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import BLOCK_ROLES, ModelSpec
@@ -40,6 +41,8 @@ def build_optimizers(
             rest[name] = Trainable(parameter, recipe.embedding_lr)
         else:
             lr = recipe.lr * recipe.lora_spread ** (name.endswith(".lora_b") - name.endswith(".lora_a"))
+            if recipe.rates_by_depth:
+                lr *= (block_of(name) + 1) / spec.layers
             rest[name] = Trainable(parameter, lr, recipe.weight_decay if is_matrix else 0.0)
     trained = sum(parameter.numel() for parameter in parameters.values())
     bucket = policy.bucket_elements(hardware, trained, execution.in_backward)

@@ -196,7 +196,7 @@ class TuneSft(Sft):
         if recipe.adapter and recipe.optimizer == "adamw":
             recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
             if self._suits_exact_steps(plan, data):
-                exact = replace(recipe, **tune_defaults.EXACT_ADAPTER)  # type: ignore[arg-type]
+                exact = tune_defaults.for_exact_replies(recipe, plan.spec)
                 memory = predict(plan.spec, exact, plan.execution, hardware, self.stored_dtype)
                 if memory.peak <= max(plan.limit, plan.memory.peak):
                     recipe, plan = exact, replace(plan, memory=memory)
@@ -205,16 +205,19 @@ class TuneSft(Sft):
             plan.reasons["lr"] = (
                 f"{spread} times as high for an adapter's second matrix, 1/{spread} for its first"
             )
+            if recipe.rates_by_depth:
+                plan.reasons["lr"] += ", and less in lower blocks"
             if job.recipe.warmup_steps is None:
                 recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
         has_length = (
             job.epochs or job.recipe.steps or job.recipe.minutes or job.recipe.decay_fraction is not None
         )
         # The rows that an earlier run learned would hide the new ones.
-        if data.val_is_held_out and not (has_length or job.extend or self._earlier_sides):
-            recipe = replace(
-                recipe, ends_early=tune_defaults.steps_of_evidence(len(data.train), recipe.batch_size)
-            )
+        if (data.val_is_held_out or recipe.polyak_cap) and not (
+            has_length or job.extend or self._earlier_sides
+        ):
+            steps = tune_defaults.steps_of_evidence(len(data.train), recipe.batch_size, data.val_is_held_out)
+            recipe = replace(recipe, ends_early=steps)
             plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
             plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")
         return replace(plan, recipe=recipe)

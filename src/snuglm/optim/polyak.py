@@ -21,9 +21,10 @@ FLOOR = 2e-4
 
 
 class Stack(NamedTuple):
-    """Matrices of one shape and rate, with Adam's moments."""
+    """Matrices of one shape, with Adam's moments."""
 
     names: list[str]
+    rates: Tensor
     means: Tensor
     squares: Tensor
 
@@ -49,12 +50,14 @@ class Polyak(Optimizer):
         super().__init__(trainables, 0, 0)
         self.cap, self.betas, self.over_shards = cap, betas, over_shards
         self.stacks: list[Stack] = []
-        for names in self._in_stacks(
-            stack_elements, kind=lambda name: (trainables[name].lr, _is_second(name))
-        ):
-            like = trainables[names[0]].weight
-            self.stacks.append(Stack(names, *(like.new_zeros(len(names), *like.shape) for _ in betas)))
-            for name, mean, square in zip(*self.stacks[-1], strict=True):
+        for names in self._in_stacks(stack_elements, kind=_is_second):
+            first = trainables[names[0]]
+            # Orthogonalised, its entries would be smaller than Adam's, which are about 1.
+            gain = first.parameter.shape[0] ** 0.5 if _is_second(names[0]) else 1
+            rates = first.weight.new_tensor([gain * trainables[name].lr for name in names])[:, None, None]
+            means, squares = (first.weight.new_zeros(len(names), *first.weight.shape) for _ in betas)
+            self.stacks.append(Stack(names, rates, means, squares))
+            for name, mean, square in zip(names, means, squares, strict=True):
                 self.state[name] = {"mean": mean, "square": square}
         self.counts = self._new_counts()
 
@@ -75,15 +78,14 @@ class Polyak(Optimizer):
 
     def _aim(self, stack: Stack, seen: list[Tensor], update: Update) -> Tensor:
         """Puts each move at the peak rate in its gradient's place. Returns what they take off the loss."""
-        first, own = self.trainables[stack.names[0]], [self.trainables[name].grad for name in stack.names]
-        moves, rate = update.usable(torch.stack(own)), first.lr
+        own = [self.trainables[name].grad for name in stack.names]
+        moves = update.usable(torch.stack(own))
         stack.means.lerp_(moves, update.keep * (1 - self.betas[0]))
         stack.squares.lerp_(moves.square_().nan_to_num_(), update.keep * (1 - self.betas[1]))
         means = stack.means / seen[0]
         torch.div(means, torch.div(stack.squares, seen[1], out=moves).sqrt_().add_(EPS), out=moves)
         if _is_second(stack.names[0]):
             moves = orthogonalise_columns(moves, self.over_shards, COEFFICIENTS)
-            rate *= first.parameter.shape[0] ** 0.5  # Entries of about 1, as Adam's are.
-        torch._foreach_copy_(own, moves.mul_(rate).unbind())
+        torch._foreach_copy_(own, moves.mul_(stack.rates).unbind())
         # By the mean: against a gradient that points elsewhere, the step would have no cap.
         return means.mul_(moves).sum()

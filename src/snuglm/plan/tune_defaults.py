@@ -4,10 +4,12 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example, common_length
 
@@ -21,14 +23,13 @@ PROMPTS_PER_STEP = 4
 # For an adapter under AdamW, on conversations.
 QUICK_ADAPTER = {"beta1": 0.3, "lora_spread": 3.0}
 QUICK_WARMUP = 3
-# Beside that where replies are short and there is one right one. Open replies end worse with it.
-EXACT_ADAPTER = {"beta1": 0.5, "polyak_cap": 2.5, "whitened": True}
+# Each of these turns Polyak steps off.
 FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_alpha", "lora_targets"})
 # Means, in tokens. A row's own come after the beginning that all share, and several rows must fit one pass.
 LONGEST_EXACT_REPLY, LONGEST_EXACT_ROW = 48, 128
 AGREEING = 0.9
 # Replies are labels if each has so many rows on average.
-ROWS_OF_A_LABEL, MOST_LABELS = 8, 32
+ROWS_OF_A_LABEL, MOST_LABELS = 3, 32
 # Two labels are often a judgement, such as which of two is greater, which all blocks learn sooner.
 FEWEST_LABELS = 3
 LONGEST_LABEL = 12  # In tokens, with the end of the turn.
@@ -79,6 +80,15 @@ def are_short(examples: Sequence[Example]) -> bool:
     )
 
 
+def for_exact_replies(recipe: Recipe, spec: ModelSpec) -> Recipe:
+    """Open replies end worse with this.
+
+    A step's length is shared. At one rate the lower blocks would take most of it, and disturb the upper ones.
+    """
+    by_depth = (recipe.lora_layers or spec.layers) > spec.layers // 2
+    return replace(recipe, beta1=0.5, polyak_cap=2.5, whitened=True, rates_by_depth=by_depth)
+
+
 def last_turn(example: Example) -> tuple[np.ndarray, np.ndarray]:
     """The tokens before its last reply, and those of that reply."""
     assert example.trained is not None
@@ -99,8 +109,10 @@ def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:
     return float(f"{lr * min(2, max(1, spec.layers / layers)):.2g}") if layers else lr
 
 
-def steps_of_evidence(examples: int, batch_size: int) -> int:
+def steps_of_evidence(examples: int, batch_size: int, has_held_out: bool = True) -> int:
     """For ending early. Among more rows there are rarer kinds, which must have their turn."""
+    if not has_held_out:
+        return math.ceil(examples / batch_size)
     return min(100, math.ceil(max(24, examples / 10) / batch_size))
 
 

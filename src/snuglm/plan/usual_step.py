@@ -37,7 +37,7 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int,
     usual = SpeedModel(hardware, targets=sum(example.targets for example in examples) / computed)
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
     seconds = usual.step_seconds(spec, *how)
-    if room := policy.trunk_tokens(spec, recipe, execution, hardware):
+    if recipe.lora_layers and (room := policy.trunk_tokens(spec, recipe, execution, hardware)):
         again = min(1, room / (count * length)) * max(0, 1 - count / (plan.steps * recipe.batch_size))
         seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
     seconds *= plan.step_seconds / SpeedModel(hardware).step_seconds(spec, recipe, execution)

@@ -76,7 +76,7 @@ class RunClock:
         if self.flags.eval_every is not None:
             return bool(self.flags.eval_every) and position.step % self.flags.eval_every == 0
         crossed = int(after * VALIDATIONS + 1e-9) > int(position.progress * VALIDATIONS + 1e-9)
-        crossed = crossed or wants_validation(self.record.recipe, position)
+        crossed = crossed or (self.record.keep_best and wants_validation(self.record.recipe, position))
         return crossed and self.validates and not position.cooling
 
     def save_due(self, step: int) -> bool:

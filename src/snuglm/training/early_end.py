@@ -24,6 +24,8 @@ COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
 POLYAK_TURNS, POLYAK_COOLING = 1, (0.1, 3)
 # They can learn the common answers before a rare one has come up, which fewer held-out rows would not show.
 ROWS_TO_END_IN_THE_FIRST_PASS = 24
+# Nats for an example, over a whole pass. Polyak steps are then at their floor, and move next to nothing.
+BY_HEART = 0.02
 
 
 def last_step(recipe: Recipe, position: Position) -> int | None:
@@ -43,6 +45,13 @@ def after_step(recipe: Recipe, position: Position, nats: float) -> None:
     """Takes note of the last step's mean loss for an example."""
     if recipe.ends_early and not position.cooling and math.isfinite(nats):
         position.recent_nats = [*(position.recent_nats or ()), nats][-recipe.ends_early :]
+
+
+def without_held_out_rows(recipe: Recipe, position: Position) -> str | None:
+    """The recent steps are then a whole pass. Returns the reason if the end has begun."""
+    if _recent(recipe, position) < BY_HEART and _cool(recipe, position, *POLYAK_COOLING):
+        return "It knows every training row, and further steps would change little"
+    return None
 
 
 def _is_due(position: Position) -> bool:
