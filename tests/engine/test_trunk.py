@@ -51,7 +51,7 @@ def computed(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("lanes", "micro_batch", "room"), [(1, 6, 999), (1, 1, 999), (2, 6, 999), (2, 6, 70)]
+    ("lanes", "micro_batch", "room"), [(1, 6, 999), (1, 1, 999), (2, 6, 999), (2, 6, 100)]
 )
 def test_losses_and_weights_are_those_of_whole_passes(seed, lanes, micro_batch, room, monkeypatch):
     monkeypatch.setattr(policy, "TRUNK_TOKENS", room)

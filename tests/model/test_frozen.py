@@ -117,14 +117,15 @@ def test_the_loss_by_pieces_of_the_vocabulary_equals_the_plain_one(count, vocabu
 
 
 @pytest.mark.parametrize("sureness", [4, 8, 12])
-def test_a_small_loss_in_bf16_has_as_exact_a_gradient_as_a_large_one(sureness):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_small_loss_in_half_precision_has_as_exact_a_gradient_as_a_large_one(sureness, dtype):
     torch.manual_seed(0)
-    weight, targets = F.normalize(torch.randn(512, 64)).bfloat16(), torch.randint(512, (16,))
+    weight, targets = F.normalize(torch.randn(512, 64)).to(dtype), torch.randint(512, (16,))
     hidden = ((sureness + 6) * weight[targets]).float().requires_grad_()
-    ours = summed_loss(hidden, Head(DenseWeight(weight)), targets, torch.bfloat16, 16)
-    plain = F.cross_entropy(F.linear(hidden.bfloat16(), weight).float(), targets, reduction="sum")
+    ours = summed_loss(hidden, Head(DenseWeight(weight)), targets, dtype, 16)
+    plain = F.cross_entropy(F.linear(hidden, weight.float()), targets, reduction="sum")
     ours, plain = (torch.autograd.grad(each, hidden)[0] for each in (ours, plain))
-    assert (ours - plain).norm() < 0.02 * plain.norm()
+    assert (ours - plain).norm() < 0.05 * plain.norm()
 
 
 def test_neither_the_logits_nor_a_widened_head_ever_exist():

@@ -74,6 +74,11 @@ def test_the_steps_end_as_the_loss_and_its_gradient_vanish_together():
     assert all(lengths[:12]) and not any(lengths[13:])
 
 
+def test_under_the_floor_nothing_moves_wherever_the_direction_points(monkeypatch):
+    monkeypatch.setattr("snuglm.optim.polyak.orthogonalise_columns", lambda moves, *rest: -moves)
+    assert not any(move.any() for move in moves(*adapter(), gradients(0), FLOOR / 2).values())
+
+
 def test_the_stacks_change_nothing():
     torch.testing.assert_close(*(moves(*adapter(stack_elements=n), gradients(0), 1.0) for n in (0, 2**20)))
 

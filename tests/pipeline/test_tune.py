@@ -275,12 +275,12 @@ def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypa
 
 def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(early_end, "BY_HEART", 1e9)
-    monkeypatch.setattr(tune_advice, "FEW_ENDED", 0)
+    loosened(monkeypatch, 1e9)
     line = ["tune", deep, write(tmp_path / "few.csv", rows(40)), "--max-tokens", 2, *FP32, "--json"]
     whole = snug(*line, "--out", tmp_path / "whole")
-    assert "It knows every training row" in whole.err and whole.json["step"] == 8 + 3
+    assert "It knows every training row" in whole.err and whole.json["step"] == 2 * 8 + 3
     assert not any("--steps" in each["command"] for each in whole.json["advice"])
-    for more in (["--until-step", 5], ["--until-step", 9], []):
+    for more in (["--until-step", 5], ["--until-step", 17], []):
         assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
     assert_identical(tmp_path / "paused", tmp_path / "whole")
 

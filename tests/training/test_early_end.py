@@ -66,9 +66,14 @@ def test_polyak_steps_wait_for_one_pass_and_cool_sooner():
 
 @pytest.mark.parametrize(
     ("losses", "last"),
-    [([3.0] * 30 + [0.001] * 20, 40), (([0.001] * 5 + [0.5]) * 30, 200), ([0.05] * 99, 200)],
+    [
+        ([3.0] * 30 + [0.001] * 20, 40),
+        ([3.0] * 30 + [0.1] * 9 + [0.001] * 20, 46),
+        (([0.001] * 5 + [0.18]) * 30, 200),
+        ([0.05] * 99, 200),
+    ],
 )
-def test_without_held_out_rows_a_whole_pass_must_be_known_by_heart(losses, last):
+def test_without_held_out_rows_two_passes_must_be_right_and_the_last_known_by_heart(losses, last):
     position = Position()
     for position.step, loss in enumerate(losses, start=1):
         early_end.after_step(RECIPE, position, loss)

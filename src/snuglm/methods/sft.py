@@ -215,7 +215,9 @@ class Sft(Method):
             if self.trains_on_its_rows:
                 source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
                 batches = [source.batch(step) for step in (1, 2, 3, 4)]
-                plan = at_usual_speed(plan, batches, len(data.train), planner.machine.hardware)
+                plan = at_usual_speed(
+                    plan, batches, len(data.train) + len(data.val), planner.machine.hardware
+                )
                 if plan.recipe.minutes:
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))

@@ -236,7 +236,7 @@ class TuneSft(Sft):
         examples, tokenizer = [each for each in data.train if each.targets], self.tokenizer()
         if not (tune_defaults.are_short(examples) and tune_defaults.agree(examples)):
             return False
-        replies = [tokenizer.decode(tune_defaults.last_turn(each)[1].tolist()) for each in examples]
+        replies = [tokenizer.decode(tune_defaults.turns(each)[-1][1].tolist()) for each in examples]
         return suitable_metric(replies).name != "overlap"
 
     def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:

@@ -203,9 +203,10 @@ class _RunningSoftmax:
             here.mul_(slope.gather(1, places))
             scores.mul_(slope)
         self.target_row.addcmul_(piece.index_select(0, places[:, 0]), here)
-        # Over the sum so far, the product is a mean of rows, which fp16 can hold.
-        mixed = mm(scores.div_(self.total).to(piece.dtype), piece)
-        self.mean_row.mul_(shrink).addcmul_(mixed, self.total)
+        # Over their own sum, fp16 can hold the shares however small they are, and their product too.
+        others = scores.sum(1, keepdim=True).clamp_(min=1e-30)
+        mixed = mm(scores.div_(others).to(piece.dtype), piece)
+        self.mean_row.mul_(shrink).addcmul_(mixed, others)
 
     def losses(self) -> Tensor:
         return self.largest + self.total.log() - self.picked

@@ -66,7 +66,7 @@ class Polyak(Optimizer):
         self.counts.add_(update.keep)
         seen = [1 - beta ** self.counts[0].clamp(min=1) for beta in self.betas]
         fall = self.over_shards(torch.stack([self._aim(stack, seen, update) for stack in self.stacks]).sum())
-        excess = (update.loss - FLOOR) * update.clipped
+        excess = (update.loss - FLOOR).clamp_(min=0.0) * update.clipped
         length = (self.cap * excess / fall).nan_to_num_(0.0).clamp_(0.0, 1.0) * update.keep
         moves = [each.grad for each in self.trainables.values()]
         torch._foreach_mul_(moves, length * update.rate)

@@ -103,8 +103,9 @@ def predict(
     else:
         workspace += slack * churned
     workspace += _in_graphs(spec, recipe, execution, hardware)
-    met = (recipe.steps or math.inf) * recipe.batch_tokens
-    activations += 4 * spec.width * min(met, policy.trunk_tokens(spec, recipe, execution, hardware))
+    if room := policy.trunk_tokens(spec, recipe, execution, hardware):
+        kept = min(room, (recipe.steps or math.inf) * recipe.batch_tokens)
+        activations += 4 * spec.width * (kept + 2 * recipe.batch_tokens)  # And a batch's, made and gathered.
     lanes = policy.lanes(spec, recipe, execution, hardware)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes

@@ -89,19 +89,20 @@ def for_exact_replies(recipe: Recipe, spec: ModelSpec) -> Recipe:
     return replace(recipe, beta1=0.5, polyak_cap=2.5, whitened=True, rates_by_depth=by_depth)
 
 
-def last_turn(example: Example) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens before its last reply, and those of that reply."""
+def turns(example: Example) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each reply, the tokens before it and its own."""
     assert example.trained is not None
-    start, end = np.flatnonzero(np.diff(example.trained, prepend=False, append=False))[-2:]
-    return example.tokens[:start], example.tokens[start:end]
+    spans = np.flatnonzero(np.diff(example.trained, prepend=False, append=False)).reshape(-1, 2)
+    return [(example.tokens[:start], example.tokens[start:end]) for start, end in spans]
 
 
 def agree(examples: Sequence[Example]) -> bool:
-    """Whether a model could get nearly all right. It cannot where one prompt has many replies."""
+    """Whether a model could get nearly all replies right. It cannot where one prompt has many."""
     replies = defaultdict[bytes, Counter[bytes]](Counter)
-    for prompt, reply in map(last_turn, examples):
+    for prompt, reply in (turn for each in examples for turn in turns(each)):
         replies[prompt.tobytes()][reply.tobytes()] += 1
-    return sum(max(each.values()) for each in replies.values()) >= AGREEING * len(examples)
+    counts = replies.values()
+    return sum(max(each.values()) for each in counts) >= AGREEING * sum(each.total() for each in counts)
 
 
 def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:
@@ -112,7 +113,7 @@ def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:
 def steps_of_evidence(examples: int, batch_size: int, has_held_out: bool = True) -> int:
     """For ending early. Among more rows there are rarer kinds, which must have their turn."""
     if not has_held_out:
-        return math.ceil(examples / batch_size)
+        return 2 * math.ceil(examples / batch_size)
     return min(100, math.ceil(max(24, examples / 10) / batch_size))
 
 

@@ -22,7 +22,7 @@ def _work(batch: Sequence[Example], limits: PassLimits, lanes: int) -> int:
 def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int, hardware: Hardware) -> Plan:
     """The plan with the tokens a second of these batches, where rows may share tokens and few are targets.
 
-    They are drawn from `count` examples.
+    There are `count` examples, with those that are held out.
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)

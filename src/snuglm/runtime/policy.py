@@ -120,7 +120,9 @@ def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware
     varies = recipe.lora_token_ids or recipe.dropout or recipe.group_size
     if varies or (recipe.lora_layers or spec.layers) >= spec.layers:
         return 0
-    roomy = execution.offload == "none" and not execution.recompute_layers
+    roomy = (
+        execution.offload == "none" and not execution.recompute_layers and recipe.batch_tokens <= TRUNK_TOKENS
+    )
     plain = not (spec.foreign or execution.compile or replayed_tokens(spec, recipe, execution, hardware))
     unpadded = not kernels(hardware, execution.precision, spec.vocab_size).few_shapes
     return TRUNK_TOKENS if roomy and plain and unpadded and execution.nproc == 1 else 0

@@ -24,7 +24,7 @@ COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
 POLYAK_TURNS, POLYAK_COOLING = 1, (0.1, 3)
 # They can learn the common answers before a rare one has come up, which fewer held-out rows would not show.
 ROWS_TO_END_IN_THE_FIRST_PASS = 24
-# Nats for an example, over a whole pass. Polyak steps are then at their floor, and move next to nothing.
+# Nats for an example, over the last pass. Polyak steps are then at their floor, and move next to nothing.
 BY_HEART = 0.02
 
 
@@ -48,8 +48,13 @@ def after_step(recipe: Recipe, position: Position, nats: float) -> None:
 
 
 def without_held_out_rows(recipe: Recipe, position: Position) -> str | None:
-    """The recent steps are then a whole pass. Returns the reason if the end has begun."""
-    if _recent(recipe, position) < BY_HEART and _cool(recipe, position, *POLYAK_COOLING):
+    """The recent steps are then two passes, and have every row. Returns the reason if the end has begun."""
+    if _recent(recipe, position) == math.inf or not (recent := position.recent_nats):
+        return None
+    is_known = (
+        recipe.batch_size * max(recent) < SURE and statistics.fmean(recent[len(recent) // 2 :]) < BY_HEART
+    )
+    if is_known and _cool(recipe, position, *POLYAK_COOLING):
         return "It knows every training row, and further steps would change little"
     return None
 

@@ -22,6 +22,7 @@ LONGEST_DEFAULT_CONTEXT = 2048
 VALIDATION_SHARE, MOST_VALIDATION = 0.05, 500
 # With fewer distinct conversations, each one is worth more as a lesson than as a test.
 FEWEST_TO_SPLIT = 40
+OFTEN_VALIDATED = 100  # Any further ones may be scored only at the end.
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class ChatBatches(BatchSource):
         return list(self.data.val[: 1 + int(np.sum(totals < tokens))])
 
     def all_once(self) -> Iterator[list[Example]]:
-        """The held-out examples, which come most often, and then the batches of the first epoch."""
-        val, size = self.data.val, 4 * self.batch_size  # More rows share more of their beginnings.
+        """The first held-out examples, which come most often, and then the batches of the first epoch."""
+        val, size = self.data.val[:OFTEN_VALIDATED], 4 * self.batch_size  # More rows share more.
         yield from (list(val[start : start + size]) for start in range(0, len(val), size))
         yield from map(self.batch, range(1, 1 + math.ceil(len(self.data.train) / self.batch_size)))
