@@ -152,6 +152,12 @@ def test_the_rate_warms_up_holds_and_decays():
     assert shares == pytest.approx([0.1, 1, 1, 0.5, 0.02])
 
 
+def test_a_short_peak_falls_to_a_tenth_before_the_decay():
+    recipe = Recipe(1, 8, steps=400, warmup_steps=4, peak_steps=6, decay_fraction=0.5)
+    shares = [rate(recipe, step, (step - 1) / 400) for step in (2, 4, 10, 20, 100, 301)]
+    assert shares == pytest.approx([0.5, 1, 1, 0.25, 0.1, 0.05])
+
+
 def test_the_loss_scale_halves_on_overflow_and_grows_when_calm():
     scaler = LossScaler(True, torch.device("cpu"))
     scaler.update(torch.zeros(()))

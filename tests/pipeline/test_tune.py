@@ -245,7 +245,7 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     assert ("polyak_cap" in stored["recipe"]) == ("whitened" in stored["recipe"]) == is_exact
     by_depth = is_exact and "lora_layers" not in stored["recipe"]
     assert stored["recipe"].get("rates_by_depth", False) == by_depth
-    assert max(5, stored["version"]) == 5 + is_exact + by_depth
+    assert (stored["version"] == 7) == ("peak_steps" in stored["recipe"]) == is_exact
 
 
 def test_a_conversation_is_exact_by_its_last_reply(deep, tmp_path, monkeypatch):

@@ -113,6 +113,8 @@ class Recipe(AdapterRecipe):
     whitened: bool = since_version(6, False)
     # Whether an adapter's rate is in proportion to its block's depth, so that only the last has all of `lr`.
     rates_by_depth: bool = since_version(7, False)
+    # If set, the rate begins to fall so many steps after the warm-up, however long the run is.
+    peak_steps: int = since_version(7, 0)
 
     @property
     def batch_tokens(self) -> int:

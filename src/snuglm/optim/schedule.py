@@ -8,13 +8,17 @@ SHORTEST_SEQUENCE = 32
 # Up to this share of the context's warm-up, each sequence is replaced by so many shorter ones.
 PIECES = ((0.5, 8), (0.8, 4), (1.0, 2))
 SAMPLED_SHARE = 0.9
+# After `peak_steps` the rate falls with the inverse square of the step, to this share.
+AFTER_PEAK = 0.1
 
 
 def rate(recipe: Recipe, step: int, progress: float) -> float:
     """The share of the peak rate: warm up, hold, then decay linearly. `progress` is the share behind us."""
-    warm = min(1.0, step / recipe.warmup_steps) if recipe.warmup_steps else 1.0
+    share = min(1.0, step / recipe.warmup_steps) if recipe.warmup_steps else 1.0
+    if recipe.peak_steps and step > (last := recipe.warmup_steps + recipe.peak_steps):
+        share = max(AFTER_PEAK, (last / step) ** 2)
     left = max(0.0, 1 - progress)
-    return warm * (min(1.0, left / recipe.decay_fraction) if recipe.decay_fraction else 1.0)
+    return share * (min(1.0, left / recipe.decay_fraction) if recipe.decay_fraction else 1.0)
 
 
 def pieces_in_step(recipe: Recipe, step: int, progress: float) -> int:

@@ -84,9 +84,10 @@ def for_exact_replies(recipe: Recipe, spec: ModelSpec) -> Recipe:
     """Open replies end worse with this.
 
     A step's length is shared. At one rate the lower blocks would take most of it, and disturb the upper ones.
+    A row that is wrong or unclear keeps the steps long, and each would undo others, so the peak is short.
     """
     by_depth = (recipe.lora_layers or spec.layers) > spec.layers // 2
-    return replace(recipe, beta1=0.5, polyak_cap=2.5, whitened=True, rates_by_depth=by_depth)
+    return replace(recipe, beta1=0.5, polyak_cap=2.5, whitened=True, rates_by_depth=by_depth, peak_steps=21)
 
 
 def turns(example: Example) -> list[tuple[np.ndarray, np.ndarray]]:
