@@ -248,6 +248,20 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     assert (stored["version"] == 7) == ("peak_steps" in stored["recipe"]) == is_exact
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_long_beginning_is_shared_where_one_row_would_fill_a_pass(base, tmp_path, monkeypatch, is_shared):
+    monkeypatch.setattr("snuglm.runtime.policy.micro_batch_tokens", lambda *given: 16)
+    monkeypatch.setattr("snuglm.runtime.policy.most_lanes", lambda hardware: 1)
+    monkeypatch.setattr(answers, "batch_tokens_for", lambda loaded, longest: longest)
+    sizes, each_loss = [], answers.each_loss
+    monkeypatch.setattr(answers, "each_loss", lambda *given: sizes.append(len(given[1])) or each_loss(*given))
+    pairs = [("x" * 60 + p if is_shared else p + "x" * 60, reply) for p, reply in rows(100)]
+    line = [base, write(tmp_path / "rows.csv", pairs), "--out", tmp_path / "run", "--max-tokens", 2, *FP32]
+    for more in (["--until-step", 1], ["--until-step", 2, "--no-compile"]):  # Another flag plans anew.
+        assert snug("tune", *line, *more, "--json").json["execution"]["micro_batch"] == 1 + is_shared
+    assert (max(sizes) > 2) == is_shared
+
+
 def test_a_conversation_is_exact_by_its_last_reply(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
     with (tmp_path / "chats.jsonl").open("w") as file:

@@ -1,5 +1,6 @@
 """Batches as functions of (seed, step): resuming needs no loader state, and devices only slice them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -28,6 +29,10 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     count = min(len(first), len(second))
     differing = np.flatnonzero(first[:count] != second[:count])
     return int(differing[0]) if len(differing) else count
+
+
+def common_to_all(examples: Sequence[Example]) -> int:
+    return min((common_length(examples[0].tokens, each.tokens) for each in examples), default=0)
 
 
 class BatchSource(Protocol):

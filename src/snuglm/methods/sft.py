@@ -177,6 +177,9 @@ class Sft(Method):
     def longest_example(self, record: RunRecord) -> int:
         return self.sizes(self.data(record.recipe.context), record.spec).longest
 
+    def mostly_shared(self, context: int) -> bool:
+        return self.trains_on_its_rows and self.data(context).mostly_shared
+
     def sizes(self, data: ChatData, spec: ModelSpec) -> Sizes:
         return Sizes(len(data.train), data.longest, data.mean_length)
 
@@ -222,6 +225,7 @@ class Sft(Method):
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
+        planner = replace(planner, mostly_shared=self.mostly_shared(context))
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)
         if most_seconds and plan.steps * plan.step_seconds * share > most_seconds:
             steps = max(FEWEST_STEPS, int(most_seconds / (plan.step_seconds * share)))

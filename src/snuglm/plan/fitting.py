@@ -67,6 +67,7 @@ class Fitter:
     speed: SpeedModel
     worth_compiling: bool = False
     stored_dtype: str = "fp32"  # Of the weights that the run begins from.
+    mostly_shared: bool = False
 
     def fit(self, recipe: Recipe, changeable: frozenset[str] = frozenset()) -> Plan:
         """The plan that changes the least about what is learned, or if none fits, the smallest."""
@@ -201,7 +202,9 @@ class Fitter:
             yield recipe.batch_size, min(given or share, share)
         else:
             ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
-            most = max(1, policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context)
+            most = policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context
+            # A pass that one row fills would compute the shared beginning again for each.
+            most = max(most, 2 if self.mostly_shared else 1)
             lanes = policy.most_lanes(self.machine.hardware)
             if most < lanes == policy.lanes(self.spec, recipe, self.plain(lanes), self.machine.hardware):
                 most = lanes

@@ -43,6 +43,7 @@ class Planner:
     flags_give_way: bool = False  # Whether execution flags that cannot fit give way.
     measuring_seconds: float | None = None  # None: as long as the run's length repays.
     stored_dtype: str = "fp32"  # Of the weights that the run begins from.
+    mostly_shared: bool = False  # Whether the examples are mostly a beginning that they share.
 
     def __post_init__(self) -> None:
         check_together(self.recipe, self.flags, self.machine.nproc)
@@ -221,7 +222,8 @@ class Planner:
     def _fitter(self, spec: ModelSpec, speed: SpeedModel, seconds: float) -> Fitter:
         hardware = self.machine.hardware
         worth = hardware.can_compile and seconds >= policy.seconds_to_repay_compiling(hardware)
-        return Fitter(spec, self.flags, self.machine, speed, worth and not spec.foreign, self.stored_dtype)
+        compiles, shares = worth and not spec.foreign, self.mostly_shared and not spec.foreign
+        return Fitter(spec, self.flags, self.machine, speed, compiles, self.stored_dtype, shares)
 
     def _measured(self, fitter: Fitter, draft: Recipe) -> SpeedModel:
         hardware, seconds = self.machine.hardware, self.measuring_seconds

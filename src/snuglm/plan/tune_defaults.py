@@ -11,7 +11,7 @@ import numpy as np
 
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
-from snuglm.data.batches import Example, common_length
+from snuglm.data.batches import Example, common_to_all
 
 # A task is learned in about so many steps, however few its rows. Short rows teach less, and get more.
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
@@ -73,7 +73,7 @@ def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
 
 
 def are_short(examples: Sequence[Example]) -> bool:
-    common = min(common_length(examples[0].tokens, each.tokens) for each in examples)
+    common = common_to_all(examples)
     return (
         statistics.fmean(each.targets for each in examples) <= LONGEST_EXACT_REPLY
         and statistics.fmean(len(each.tokens) for each in examples) - common <= LONGEST_EXACT_ROW

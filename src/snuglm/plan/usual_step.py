@@ -4,19 +4,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
 from snuglm.data.batches import Example
-from snuglm.engine.microbatch import PassLimits, computed_tokens, split_among_lanes, target_cost
+from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, split_batch, target_cost
 from snuglm.plan.fitting import Plan
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
+from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
+
+
+def _tokens(passes: Sequence[MicroBatch]) -> int:
+    return sum(each.tokens.numel() for each in passes)
 
 
 def _work(batch: Sequence[Example], limits: PassLimits, lanes: int) -> int:
     """In tokens. A step waits for its fullest lane."""
     shares = split_among_lanes(batch, limits, lanes) if lanes > 1 else []
-    fullest = max((sum(part.tokens.numel() for part in share) for share in shares), default=0)
-    return lanes * fullest or computed_tokens(batch, limits)
+    fullest = max(map(_tokens, shares), default=0)
+    return lanes * fullest or _tokens(split_batch(batch, limits, Group(), torch.device("cpu")))
 
 
 def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int, hardware: Hardware) -> Plan:

@@ -93,6 +93,10 @@ class Method(ABC):
         """What memory must have room for. It may be well below the recipe's limit."""
         return record.recipe.context
 
+    def mostly_shared(self, context: int) -> bool:
+        """Whether the examples are mostly a beginning that they share."""
+        return False
+
     def first_weights(self, record: RunRecord) -> "WeightSource | None":
         """Of a run with no base. None leaves them random."""
         return None

@@ -186,6 +186,7 @@ def _planned(
     if record and checkpoint:
         steps_left = round(record.planned_steps * (1 - position.progress))
         recipe = replace(step_recipe(method, record), whitened=False)  # That pass is behind it.
+        planner = replace(planner, mostly_shared=method.mostly_shared(record.recipe.context))
         plan = planner.resumed(record.spec, recipe, steps_left)
         planner.require_fit(plan, begun=True)
         kept = {name: why for name, why in record.reasons.items() if name not in vars(job.execution)}

@@ -10,7 +10,7 @@ import numpy as np
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter, silent
-from snuglm.data.batches import BatchSource, Example, visited
+from snuglm.data.batches import BatchSource, Example, common_length, visited
 from snuglm.data.chat.cache import open_examples
 from snuglm.data.chat.encoding import Encoding
 from snuglm.data.chat.example_file import Manifest, Selection
@@ -40,6 +40,13 @@ class ChatData:
     val_summary: Summary | None  # Of --val.
     refusal: Refusal | None  # Why a new run should not begin on this data.
     notices: list[Notice]
+
+    @property
+    def mostly_shared(self) -> bool:
+        """Whether, in a batch, a row usually has half the longest row's length in common with another."""
+        batch = ChatBatches(self, min(8, len(self.train)), 0).batch(1)
+        rows = sorted((each.tokens for each in batch), key=np.ndarray.tobytes)
+        return 2 * sum(map(common_length, rows, rows[1:])) > self.longest * (len(rows) - 1)
 
 
 def default_context(spec: ModelSpec) -> int:
