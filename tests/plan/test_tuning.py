@@ -106,14 +106,15 @@ def test_a_cpu_with_room_for_the_weights_does_not_stream_them(context):
 
 @pytest.mark.parametrize("threads", [1, 8])
 def test_a_pass_has_room_beside_a_long_shared_beginning_unless_memory_is_short(threads):
-    def planned(mostly_shared, **flags):
+    def planned(mostly_shared, dropout=None, **flags):
         cpu = Hardware("cpu", "CPU", 1, 64 * GIB, 64 * GIB, native=("fp32", "bf16"), threads=threads)
-        given = RecipeFlags(batch_size=8), ExecutionFlags(compile=False, **flags), Machine(cpu)
+        recipe = RecipeFlags(batch_size=8, dropout=dropout)
+        given = recipe, ExecutionFlags(compile=False, **flags), Machine(cpu)
         planner = Planner(*given, measuring_seconds=0, stored_dtype="bf16", mostly_shared=mostly_shared)
         traits = BaseTraits(read_spec(LLAMA_8B, "config.json", silent), False, 0.02)
         return planner.tuning(traits, 1000, 1000, None, AdapterFlags(), full=False)
 
     alone = planned(False)
     assert (alone.execution.micro_batch, planned(True).execution.micro_batch) == (1, 2)
-    assert planned(True, micro_batch=1).execution.micro_batch == 1
+    assert planned(True, micro_batch=1).execution.micro_batch == planned(True, 0.1).execution.micro_batch == 1
     assert planned(True, memory_limit=alone.memory.peak).fits

@@ -9,7 +9,7 @@ from snuglm.core.errors import SnugError
 from snuglm.core.events import Progress, Reporter
 from snuglm.data.batches import Example, common_to_all
 from snuglm.data.chat.renderer import chat_tokenizer, stop_ids
-from snuglm.engine.microbatch import PassLimits
+from snuglm.engine.microbatch import FEWEST_SHARED, PassLimits
 from snuglm.evals.questions import Question
 from snuglm.evals.text import batch_tokens_for, each_loss
 from snuglm.infer.completions import complete_all
@@ -102,8 +102,8 @@ def _pair_losses(
 def _batches(loaded: LoadedModel, examples: Sequence[Example]) -> list[list[Example]]:
     room = batch_tokens_for(loaded, max(len(example.tokens) for example in examples) if examples else 1)
     # A beginning that all share is computed once in a batch, and takes little of the room after that.
-    cost = PassLimits.of(loaded.network, 1, room).shared_cost
-    spared = 0 if cost is None else common_to_all(examples) * (1 - cost)
+    cost, common = PassLimits.of(loaded.network, 1, room).shared_cost, common_to_all(examples)
+    spared = 0 if cost is None or common < FEWEST_SHARED else common * (1 - cost)
     batches: list[list[Example]] = []
     for example in sorted(examples, key=lambda example: len(example.tokens)):
         if not batches or (len(batches[-1]) + 1) * (len(example.tokens) - spared) > room:

@@ -17,7 +17,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
 from snuglm.data.batches import BatchSource
-from snuglm.data.chat.batches import ChatBatches, ChatData, default_context, load_chat_data
+from snuglm.data.chat.batches import OFTEN_VALIDATED, ChatBatches, ChatData, default_context, load_chat_data
 from snuglm.data.chat.encoding import Encoding
 from snuglm.data.chat.preview import Preview, preview
 from snuglm.data.chat.renderer import SPLIT, chat_tokenizer
@@ -218,9 +218,8 @@ class Sft(Method):
             if self.trains_on_its_rows:
                 source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
                 batches = [source.batch(step) for step in (1, 2, 3, 4)]
-                plan = at_usual_speed(
-                    plan, batches, len(data.train) + len(data.val), planner.machine.hardware
-                )
+                count = len(data.train) + min(len(data.val), OFTEN_VALIDATED)
+                plan = at_usual_speed(plan, batches, count, planner.machine.hardware)
                 if plan.recipe.minutes:
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))

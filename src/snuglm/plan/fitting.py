@@ -204,7 +204,8 @@ class Fitter:
             ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
             most = policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context
             # A pass that one row fills would compute the shared beginning again for each.
-            most = max(most, 2 if self.mostly_shared else 1)
+            cost = policy.shared_cost(self.spec, recipe, self.plain(1), self.machine.hardware)
+            most = max(most, 2 if self.mostly_shared and cost is not None else 1)
             lanes = policy.most_lanes(self.machine.hardware)
             if most < lanes == policy.lanes(self.spec, recipe, self.plain(lanes), self.machine.hardware):
                 most = lanes

@@ -222,8 +222,8 @@ class Planner:
     def _fitter(self, spec: ModelSpec, speed: SpeedModel, seconds: float) -> Fitter:
         hardware = self.machine.hardware
         worth = hardware.can_compile and seconds >= policy.seconds_to_repay_compiling(hardware)
-        compiles, shares = worth and not spec.foreign, self.mostly_shared and not spec.foreign
-        return Fitter(spec, self.flags, self.machine, speed, compiles, self.stored_dtype, shares)
+        compiles = worth and not spec.foreign
+        return Fitter(spec, self.flags, self.machine, speed, compiles, self.stored_dtype, self.mostly_shared)
 
     def _measured(self, fitter: Fitter, draft: Recipe) -> SpeedModel:
         hardware, seconds = self.machine.hardware, self.measuring_seconds

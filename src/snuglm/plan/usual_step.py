@@ -33,7 +33,7 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int,
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
-    shared_cost = None if spec.foreign or recipe.dropout else kernels.shared_cost
+    shared_cost = policy.shared_cost(spec, recipe, execution, hardware)
     limits = PassLimits(execution.micro_batch, recipe.context, shared_cost=shared_cost)
     limits = replace(limits, target_cost=target_cost(spec), pass_cost=kernels.pass_cost)
     examples = [example for batch in batches for example in batch]

@@ -158,6 +158,13 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
     )
 
 
+def shared_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> float | None:
+    """`Kernels.shared_cost` in a training pass. Dropout differs between examples."""
+    if spec.foreign or recipe.dropout:
+        return None
+    return kernels(hardware, execution.precision, spec.vocab_size).shared_cost
+
+
 def micro_batch_tokens(hardware: Hardware, frozen: bool = False) -> int:
     """Beyond this a pass costs memory and gains no speed. It is less where weights lie ready and `frozen`."""
     if hardware.is_cpu:
