@@ -20,8 +20,8 @@ WINDOWS_IN_AN_EPOCH = 10
 # The rate then falls to zero over this share of the steps taken, and at least so many.
 # Learned rows leave less noise to settle.
 COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
-# Polyak steps leave no loss on a row that they have met, and little noise to settle.
-POLYAK_TURNS, POLYAK_COOLING = 1, (0.1, 3)
+# Polyak steps learn a row as they meet it, but later rows undo some. They leave little noise to settle.
+POLYAK_TURNS, POLYAK_COOLING = 2, (0.1, 3)
 # They can learn the common answers before a rare one has come up, which fewer held-out rows would not show.
 ROWS_TO_END_IN_THE_FIRST_PASS = 24
 # Nats for an example, over the last pass. Polyak steps are then at their floor, and move next to nothing.
