@@ -56,11 +56,12 @@ def test_once_the_rows_are_learned_it_waits_only_for_a_held_out_loss_that_falls_
         assert 130 < followed(losses, lambda step: [max(1.0, 1.07 ** (120 - step))], recipe, every) < 200
 
 
-def test_polyak_steps_wait_for_one_pass_and_cool_sooner():
+def test_polyak_steps_wait_for_two_passes_and_cool_sooner():
     recipe = Recipe(4, 32, steps=200, ends_early=3, polyak_cap=2.5)
     assert followed([0.01] * 6, recipe=recipe) == 4 + 3
     assert 30 + 3 <= followed([0.01] * 150, lambda step: RIGHT[:10], recipe) < 40
     assert 30 < followed([0.01] * 150, lambda step: [3.0], recipe) < 40
+    assert 60 < followed([0.01] * 150, lambda step: [3.0 - step / 1000], recipe) < 80
     assert 130 < followed([0.01] * 150, lambda step: [max(1.0, 1.07 ** (120 - step))], recipe) < 200
 
 
