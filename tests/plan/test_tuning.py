@@ -15,6 +15,7 @@ from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
+from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.hardware import Hardware
 from snuglm.weights.hf_config import read_spec
@@ -40,6 +41,15 @@ def test_a_config_is_enough_for_memory_disk_and_download(plan):
     assert not result["execution"]["compile"] and "compile" not in result["reasons"]
     quantized = plan("--gpu", "RTX4090", "--base-dtype", "nf4", "--json").json
     assert 3.5 * GIB < quantized["disk_bytes"] - result["disk_bytes"] < 4 * GIB
+
+
+def test_the_plan_has_room_for_what_the_lower_blocks_keep(plan, monkeypatch):
+    flags = ("--gpu", "H100", "--lora-rank", 16, "--micro-batch", 8, "--lora-layers", 16, "--json")
+    kept, tokens = plan(*flags).json["memory"], policy.TRUNK_TOKENS
+    monkeypatch.setattr(policy, "TRUNK_TOKENS", 0)
+    without = plan(*flags).json["memory"]
+    assert kept["activations"] == without["activations"]
+    assert 1 <= (kept["workspace"] - without["workspace"]) / (4 * LLAMA_8B["hidden_size"] * tokens) <= 3
 
 
 def test_adapters_on_the_upper_half_save_activations_and_time(plan):

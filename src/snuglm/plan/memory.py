@@ -36,7 +36,7 @@ class Memory:
     gradients: int
     optimizer: int
     activations: int
-    workspace: int  # Temporaries, and the allocator's slack.
+    workspace: int  # Temporaries, what is kept between steps, and the allocator's slack.
     runtime: int  # The interpreter and its libraries, or a GPU's context.
 
     @property
@@ -105,7 +105,7 @@ def predict(
     workspace += _in_graphs(spec, recipe, execution, hardware)
     if room := policy.trunk_tokens(spec, recipe, execution, hardware):
         kept = min(room, (recipe.steps or math.inf) * recipe.batch_tokens)
-        activations += 4 * spec.width * (kept + 2 * recipe.batch_tokens)  # And a batch's, made and gathered.
+        workspace += 4 * spec.width * (kept + 2 * recipe.batch_tokens)  # And a batch's, made and gathered.
     lanes = policy.lanes(spec, recipe, execution, hardware)
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
