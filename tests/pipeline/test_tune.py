@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import peft
 import pytest
@@ -21,6 +22,7 @@ from transformers import AutoTokenizer
 import snuglm
 from snuglm.core.errors import OutOfMemory
 from snuglm.engine import whitening
+from snuglm.engine.engine import Engine
 from snuglm.evals import answers
 from snuglm.methods import by_command
 from snuglm.methods.tune import TuneSft
@@ -246,6 +248,29 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     by_depth = is_exact and "lora_layers" not in stored["recipe"]
     assert stored["recipe"].get("rates_by_depth", False) == by_depth
     assert (stored["version"] == 7) == ("peak_steps" in stored["recipe"]) == is_exact
+
+
+def test_rare_labels_get_more_turns_under_polyak_steps_and_go_on_bit_for_bit(deep, tmp_path, monkeypatch):
+    seen, load = [], Engine.load
+    monkeypatch.setattr(Engine, "load", lambda *given: seen.append(given[1]) or load(*given))
+    pairs = rows(26) + [(f"{word} !!!", "rain") for word in ("north", "seven", "glass")]
+    pairs += [(p + " again", r) for p, r in rows(30, seed=1)]
+    line = ["tune", deep, write(tmp_path / "rows.csv", pairs), "--max-tokens", 2, "--batch-size", 13, *FP32]
+    line += ["--val", write(tmp_path / "val.csv", [("qwertz", "keys")])]
+
+    def turns(name, *flags):
+        seen.clear()
+        said = snug(*line, "--out", tmp_path / name, *flags)
+        is_new = json.loads((tmp_path / name / "run.json").read_text())["version"] == 8
+        assert said.code == 0 and is_new == ("rare-labels" in said.err)
+        found = Counter(each.tokens.tobytes() for batch in seen[: 4 + is_new] for each in batch)
+        return sorted(count for count in found.values() if count > 1)
+
+    assert turns("whole", "--steps", 6) == [3, 3, 3]
+    assert turns("epochs", "--epochs", 1) == turns("adamw", "--steps", 6, "--optimizer", "adamw") == []
+    for more in (["--until-step", 2], []):
+        assert snug(*line, "--out", tmp_path / "paused", "--steps", 6, *more).code == 0
+    assert_identical(tmp_path / "paused", tmp_path / "whole")
 
 
 @pytest.mark.parametrize("is_shared", [True, False])

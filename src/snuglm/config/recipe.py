@@ -115,6 +115,8 @@ class Recipe(AdapterRecipe):
     rates_by_depth: bool = since_version(7, False)
     # If set, the rate begins to fall so many steps after the warm-up, however long the run is.
     peak_steps: int = since_version(7, 0)
+    # A row with a rare label comes up to so many times in a pass.
+    rare_turns: int = since_version(8, 1)
 
     @property
     def batch_tokens(self) -> int:

@@ -167,7 +167,7 @@ class Sft(Method):
         return chat_tokenizer(base.tokenizer) if self.chats else base.tokenizer
 
     def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
-        source = ChatBatches(self.data(recipe.context), recipe.batch_size, recipe.seed)
+        source = ChatBatches(self.data(recipe.context), recipe.batch_size, recipe.seed, recipe.rare_turns)
         engine.expect(source.all_once())
         return source
 

@@ -22,6 +22,7 @@ from snuglm.core.units import format_duration, format_size
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.encoding import Encoding, Rows
 from snuglm.data.chat.holdout import SPLIT, Sides, SplitData, read_sides, split_data, write_sides
+from snuglm.data.chat.labels import are_labels, with_rare_repeated
 from snuglm.data.chat.passages import TextKind, text_kind
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.evals.metrics import Metric, metrics_named, suitable_metric
@@ -192,7 +193,7 @@ class TuneSft(Sft):
     def _quickened(self, plan: "Plan", data: SplitData, hardware: Hardware) -> "Plan":
         from snuglm.plan.memory import predict
 
-        job, recipe = self.job, plan.recipe
+        job, recipe, rows = self.job, plan.recipe, len(data.train)
         if recipe.adapter and recipe.optimizer == "adamw":
             recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
             if self._suits_exact_steps(plan, data):
@@ -209,6 +210,11 @@ class TuneSft(Sft):
                 plan.reasons["lr"] += ", and less in lower blocks"
             if job.recipe.warmup_steps is None:
                 recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
+        if recipe.polyak_cap and not job.epochs and are_labels(data.train):
+            rows = len(with_rare_repeated(data.train, tune_defaults.RARE_TURNS))
+            if rows > len(data.train):
+                recipe = replace(recipe, rare_turns=tune_defaults.RARE_TURNS)
+                plan.reasons["rare_labels"] = f"their rows come up to {recipe.rare_turns} times in a pass"
         has_length = (
             job.epochs or job.recipe.steps or job.recipe.minutes or job.recipe.decay_fraction is not None
         )
@@ -216,7 +222,7 @@ class TuneSft(Sft):
         if (data.val_is_held_out or recipe.polyak_cap) and not (
             has_length or job.extend or self._earlier_sides
         ):
-            steps = tune_defaults.steps_of_evidence(len(data.train), recipe.batch_size, data.val_is_held_out)
+            steps = tune_defaults.steps_of_evidence(rows, recipe.batch_size, data.val_is_held_out)
             recipe = replace(recipe, ends_early=steps)
             plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
             plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")

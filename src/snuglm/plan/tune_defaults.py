@@ -12,6 +12,7 @@ import numpy as np
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example, common_to_all
+from snuglm.data.chat.labels import are_labels
 
 # A task is learned in about so many steps, however few its rows. Short rows teach less, and get more.
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
@@ -28,11 +29,8 @@ FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_alpha", "l
 # Means, in tokens. A row's own come after the beginning that all share, and several rows must fit one pass.
 LONGEST_EXACT_REPLY, LONGEST_EXACT_ROW = 48, 128
 AGREEING = 0.9
-# Replies are labels if each has so many rows on average.
-ROWS_OF_A_LABEL, MOST_LABELS = 3, 32
-# Two labels are often a judgement, such as which of two is greater, which all blocks learn sooner.
-FEWEST_LABELS = 3
-LONGEST_LABEL = 12  # In tokens, with the end of the turn.
+# Polyak steps end after a pass or two, in which a label with a handful of rows is not learned.
+RARE_TURNS = 3
 # More rows than this may repay every block, and gentler steps.
 MOST_ROWS_OF_A_SMALL_TASK, FEWEST_BLOCKS = 2000, 16
 
@@ -63,13 +61,7 @@ def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
 
     The lower half already tells what a prompt is about, and that is what a label needs.
     """
-    if not is_small_task(len(examples), spec):
-        return None
-    if any(each.targets > LONGEST_LABEL for each in examples):
-        return None
-    replies = {each.tokens[each.trained].tobytes() for each in examples}
-    are_labels = FEWEST_LABELS <= len(replies) <= min(MOST_LABELS, len(examples) / ROWS_OF_A_LABEL)
-    return spec.layers // 2 if are_labels else None
+    return spec.layers // 2 if is_small_task(len(examples), spec) and are_labels(examples) else None
 
 
 def are_short(examples: Sequence[Example]) -> bool:

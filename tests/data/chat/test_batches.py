@@ -122,6 +122,25 @@ def test_each_epoch_visits_every_conversation_once_in_a_new_order(pairs):
     assert [len(ChatBatches(data, 4, 1).validation(tokens)) for tokens in (1, 10**6)] == [1, 3]
 
 
+@pytest.mark.parametrize(
+    ("counts", "turns"),
+    [
+        ((20, 22, 14), (1, 1, 1)),
+        ((60, 30, 8, 4), (1, 1, 2, 3)),
+        ((80, 30, 2, 1), (1, 1, 2, 1)),
+    ],
+)
+def test_rare_labels_come_more_often_in_each_pass_but_a_lone_row_does_not(tmp_path, counts, turns):
+    labels = [label for label, count in zip("abcd", counts, strict=False) for _ in range(count)]
+    rows = write_rows(tmp_path / "rows.jsonl", [SHAPES["prompt"](f"Q{n}", a) for n, a in enumerate(labels)])
+    data = load(rows, val=[write_rows(tmp_path / "val.jsonl", [SHAPES["prompt"]("other", "a")])])
+    each = [times for count, times in zip(counts, turns, strict=True) for _ in range(count)]
+    source, wanted = ChatBatches(data, 1, 0, rare_turns=3), dict(zip(texts(data.train), each, strict=True))
+    seen = texts(source.batch(step + 1)[0] for step in range(2 * sum(each)))
+    assert Counter(seen[: sum(each)]) == Counter(seen[sum(each) :]) == wanted
+    assert {row for batch in source.all_once() for row in texts(batch)} == {*wanted, *texts(data.val)}
+
+
 def test_preview_marks_what_is_trained_and_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     reference_model("model")

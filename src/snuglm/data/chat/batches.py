@@ -14,6 +14,7 @@ from snuglm.data.batches import BatchSource, Example, common_length, visited
 from snuglm.data.chat.cache import open_examples
 from snuglm.data.chat.encoding import Encoding
 from snuglm.data.chat.example_file import Manifest, Selection
+from snuglm.data.chat.labels import with_rare_repeated
 from snuglm.data.chat.renderer import Renderer
 from snuglm.data.chat.summary import Refusal, Summary
 from snuglm.data.tokenizer.tokenizer import Tokenizer
@@ -137,15 +138,14 @@ def _hold_out(given: Selection) -> Selection:
 
 
 class ChatBatches(BatchSource):
-    """Each epoch visits every training conversation once, in a new order."""
+    """Each epoch visits every training conversation in a new order: once, or up to `rare_turns` times."""
 
-    def __init__(self, data: ChatData, batch_size: int, seed: int) -> None:
+    def __init__(self, data: ChatData, batch_size: int, seed: int, rare_turns: int = 1) -> None:
         self.data, self.batch_size, self.seed = data, batch_size, seed
-        self.fingerprint = data.fingerprint
+        self.train, self.fingerprint = with_rare_repeated(data.train, rare_turns), data.fingerprint
 
     def batch(self, step: int, pieces: int = 1) -> list[Example]:
-        train = self.data.train
-        return [train[at] for at in visited(step, self.batch_size, len(train), self.seed)]
+        return [self.train[at] for at in visited(step, self.batch_size, len(self.train), self.seed)]
 
     def validation(self, tokens: int) -> list[Example]:
         totals = np.cumsum(self.data.val.column("length"))
@@ -155,4 +155,4 @@ class ChatBatches(BatchSource):
         """The first held-out examples, which come most often, and then the batches of the first epoch."""
         val, size = self.data.val[:OFTEN_VALIDATED], 4 * self.batch_size  # More rows share more.
         yield from (list(val[start : start + size]) for start in range(0, len(val), size))
-        yield from map(self.batch, range(1, 1 + math.ceil(len(self.data.train) / self.batch_size)))
+        yield from map(self.batch, range(1, 1 + math.ceil(len(self.train) / self.batch_size)))
