@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import random
 import shlex
 import shutil
@@ -28,6 +29,7 @@ from snuglm.methods import by_command
 from snuglm.methods.tune import TuneSft
 from snuglm.pipeline import train as supervisor
 from snuglm.pipeline import tune_advice
+from snuglm.plan import usual_step
 from snuglm.store.run import RunFolder
 from snuglm.training import early_end
 from snuglm.training.validation import Validator
@@ -317,11 +319,43 @@ def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep,
     loosened(monkeypatch, 1e9)
     line = ["tune", deep, write(tmp_path / "few.csv", rows(40)), "--max-tokens", 2, *FP32, "--json"]
     whole = snug(*line, "--out", tmp_path / "whole")
-    assert "It knows every training row" in whole.err and whole.json["step"] == 2 * 8 + 3
+    assert "rare-labels" in whole.err  # Their repeats make a pass nine steps, not eight.
+    assert "It knows every training row" in whole.err and whole.json["step"] == 2 * 9 + 3
     assert not any("--steps" in each["command"] for each in whole.json["advice"])
     for more in (["--until-step", 5], ["--until-step", 17], []):
         assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
     assert_identical(tmp_path / "paused", tmp_path / "whole")
+
+
+def test_an_extension_ends_early_only_once_it_knows_every_row(deep, data, tmp_path, monkeypatch):
+    loosened(monkeypatch, 1e9)
+    line = ["tune", deep, data, "--max-tokens", 2, "--batch-size", 40, *FP32, "--json"]
+    assert snug(*line, "--out", tmp_path / "first", "--steps", 1).code == 0
+    line += ["--extend", tmp_path / "first"]
+    monkeypatch.setattr(early_end, "BY_HEART", 0.0)
+    assert "ends at step" not in snug(*line, "--out", tmp_path / "unknown", "--until-step", 12).err
+    monkeypatch.setattr(early_end, "BY_HEART", 1e9)
+    known = snug(*line, "--out", tmp_path / "known")
+    assert "It knows every training row" in known.err and known.json["step"] == 2 * 3 + 3
+    assert RunFolder(tmp_path / "known").record().keep_best
+    assert not any("--steps" in each["command"] for each in known.json["advice"])
+    assert snug(*line, "--out", tmp_path / "adamw", "--optimizer", "adamw", "--until-step", 1).code == 0
+    assert not RunFolder(tmp_path / "adamw").record().recipe.ends_early
+
+
+def test_a_run_that_may_end_early_is_predicted_to_reuse_fewer_lower_blocks(deep, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
+    ratios, usual = [], usual_step.at_usual_speed
+
+    def compared(plan, batches, count, most, hardware):
+        early, whole = (usual(plan, batches, count, each, hardware) for each in (most, math.inf))
+        ratios.append(early.step_seconds / whole.step_seconds)
+        return early
+
+    monkeypatch.setattr(usual_step, "at_usual_speed", compared)
+    for name, flags in (("early", []), ("whole", ["--steps", 200])):
+        assert snug("tune", deep, data, "--out", tmp_path / name, "--until-step", 1, *FP32, *flags).code == 0
+    assert ratios[0] > 1.05 and ratios[-1] == 1
 
 
 def test_adamw_is_kept_where_the_whitening_pass_would_not_fit(deep, data, tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def test_without_held_out_rows_two_passes_must_be_right_and_the_last_known_by_he
     position = Position()
     for position.step, loss in enumerate(losses, start=1):
         early_end.after_step(RECIPE, position, loss)
-        early_end.without_held_out_rows(RECIPE, position)
+        early_end.by_heart(RECIPE, position)
     assert early_end.last_step(RECIPE, position) == last
 
 

@@ -117,6 +117,8 @@ class Recipe(AdapterRecipe):
     peak_steps: int = since_version(7, 0)
     # A row with a rare label comes up to so many times in a pass.
     rare_turns: int = since_version(8, 1)
+    # Whether only the training rows can end it early, though others are held out.
+    ends_by_heart: bool = since_version(8, False)
 
     @property
     def batch_tokens(self) -> int:

@@ -180,6 +180,10 @@ class Sft(Method):
     def mostly_shared(self, context: int) -> bool:
         return self.trains_on_its_rows and self.data(context).mostly_shared
 
+    def usual_passes(self) -> float:
+        """Over the rows, if it is likely to end before its last step."""
+        return math.inf
+
     def sizes(self, data: ChatData, spec: ModelSpec) -> Sizes:
         return Sizes(len(data.train), data.longest, data.mean_length)
 
@@ -219,7 +223,7 @@ class Sft(Method):
                 source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
                 batches = [source.batch(step) for step in (1, 2, 3, 4)]
                 count = len(data.train) + min(len(data.val), OFTEN_VALIDATED)
-                plan = at_usual_speed(plan, batches, count, planner.machine.hardware)
+                plan = at_usual_speed(plan, batches, count, self.usual_passes(), planner.machine.hardware)
                 if plan.recipe.minutes:
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))

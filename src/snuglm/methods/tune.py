@@ -1,6 +1,7 @@
 """The training stage of `tune`: sft with rows held out for a verdict, and defaults for a task."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -181,7 +182,7 @@ class TuneSft(Sft):
         seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
         plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
         if self.chats and self.trains_on_its_rows:
-            new = replace(new, plan=self._quickened(plan, data, planner.machine.hardware))
+            new = replace(new, plan=self._paced(self._quickened(plan, data, planner.machine.hardware), data))
         return replace(new, keep_best=data.val_is_held_out)
 
     def later_reasons(self, plan: "Plan") -> dict[str, str]:
@@ -193,7 +194,7 @@ class TuneSft(Sft):
     def _quickened(self, plan: "Plan", data: SplitData, hardware: Hardware) -> "Plan":
         from snuglm.plan.memory import predict
 
-        job, recipe, rows = self.job, plan.recipe, len(data.train)
+        job, recipe = self.job, plan.recipe
         if recipe.adapter and recipe.optimizer == "adamw":
             recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
             if self._suits_exact_steps(plan, data):
@@ -210,23 +211,32 @@ class TuneSft(Sft):
                 plan.reasons["lr"] += ", and less in lower blocks"
             if job.recipe.warmup_steps is None:
                 recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
+        return replace(plan, recipe=recipe)
+
+    def _paced(self, plan: "Plan", data: SplitData) -> "Plan":
+        """How often the rows come, and when it may end."""
+        job, recipe, rows = self.job, plan.recipe, len(data.train)
         if recipe.polyak_cap and not job.epochs and are_labels(data.train):
             rows = len(with_rare_repeated(data.train, tune_defaults.RARE_TURNS))
             if rows > len(data.train):
                 recipe = replace(recipe, rare_turns=tune_defaults.RARE_TURNS)
                 plan.reasons["rare_labels"] = f"their rows come up to {recipe.rare_turns} times in a pass"
-        has_length = (
-            job.epochs or job.recipe.steps or job.recipe.minutes or job.recipe.decay_fraction is not None
-        )
-        # The rows that an earlier run learned would hide the new ones.
-        if (data.val_is_held_out or recipe.polyak_cap) and not (
-            has_length or job.extend or self._earlier_sides
-        ):
-            steps = tune_defaults.steps_of_evidence(rows, recipe.batch_size, data.val_is_held_out)
-            recipe = replace(recipe, ends_early=steps)
+        # In a sample or a mean, the rows that an earlier run learned would hide the new ones.
+        by_heart = bool(job.extend or self._earlier_sides or not data.val_is_held_out)
+        if not self._has_length and (recipe.polyak_cap or not by_heart):
+            steps = tune_defaults.steps_of_evidence(rows, recipe.batch_size, by_heart)
+            recipe = replace(recipe, ends_early=steps, ends_by_heart=by_heart and data.val_is_held_out)
             plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
             plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")
         return replace(plan, recipe=recipe)
+
+    @property
+    def _has_length(self) -> bool:
+        given = self.job.recipe
+        return bool(self.job.epochs or given.steps or given.minutes) or given.decay_fraction is not None
+
+    def usual_passes(self) -> float:
+        return math.inf if self._has_length or not self.chats else tune_defaults.USUAL_PASSES
 
     def _flags_for_adamw(self) -> set[str]:
         given = given_values(self.job.recipe).keys() | given_values(self.job.adapter).keys()

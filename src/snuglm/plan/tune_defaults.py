@@ -17,6 +17,7 @@ from snuglm.data.chat.labels import are_labels
 # A task is learned in about so many steps, however few its rows. Short rows teach less, and get more.
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
 MOST_EPOCHS = 10
+USUAL_PASSES = 2  # Of a run that ends early.
 # With fewer such rows, a step is mostly the cost of reading the weights and starting the operators.
 SHORT_ROW, BATCH_OF_SHORT_ROWS = 100, 8
 PASSAGE_TOKENS = 512
@@ -103,9 +104,9 @@ def rate_for_layers(lr: float, layers: int | None, spec: ModelSpec) -> float:
     return float(f"{lr * min(2, max(1, spec.layers / layers)):.2g}") if layers else lr
 
 
-def steps_of_evidence(examples: int, batch_size: int, has_held_out: bool = True) -> int:
+def steps_of_evidence(examples: int, batch_size: int, by_heart: bool = False) -> int:
     """For ending early. Among more rows there are rarer kinds, which must have their turn."""
-    if not has_held_out:
+    if by_heart:
         return 2 * math.ceil(examples / batch_size)
     return min(100, math.ceil(max(24, examples / 10) / batch_size))
 

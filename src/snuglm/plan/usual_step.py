@@ -26,10 +26,12 @@ def _work(batch: Sequence[Example], limits: PassLimits, lanes: int) -> int:
     return lanes * fullest or _tokens(split_batch(batch, limits, Group(), torch.device("cpu")))
 
 
-def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int, hardware: Hardware) -> Plan:
+def at_usual_speed(
+    plan: Plan, batches: Sequence[Sequence[Example]], count: int, passes: float, hardware: Hardware
+) -> Plan:
     """The plan with the tokens a second of these batches, where rows may share tokens and few are targets.
 
-    There are `count` examples, with those that are held out.
+    There are `count` examples, with those that are held out. The run takes at most `passes` over them.
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
@@ -45,7 +47,8 @@ def at_usual_speed(plan: Plan, batches: Sequence[Sequence[Example]], count: int,
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
     seconds = usual.step_seconds(spec, *how)
     if recipe.lora_layers and (room := policy.trunk_tokens(spec, recipe, execution, hardware)):
-        again = min(1, room / (count * length)) * max(0, 1 - count / (plan.steps * recipe.batch_size))
+        passes = min(passes, plan.steps * recipe.batch_size / count)
+        again = min(1, room / (count * length)) * max(0, 1 - 1 / passes)
         seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
     seconds *= plan.step_seconds / SpeedModel(hardware).step_seconds(spec, recipe, execution)
     mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)

@@ -47,7 +47,7 @@ def after_step(recipe: Recipe, position: Position, nats: float) -> None:
         position.recent_nats = [*(position.recent_nats or ()), nats][-recipe.ends_early :]
 
 
-def without_held_out_rows(recipe: Recipe, position: Position) -> str | None:
+def by_heart(recipe: Recipe, position: Position) -> str | None:
     """The recent steps are then two passes, and have every row. Returns the reason if the end has begun."""
     if _recent(recipe, position) == math.inf or not (recent := position.recent_nats):
         return None
@@ -65,12 +65,12 @@ def _is_due(position: Position) -> bool:
 
 def wants_validation(recipe: Recipe, position: Position) -> bool:
     """The training loss costs nothing, and says when the held-out rows are worth asking."""
-    return _is_due(position) and _recent(recipe, position) < LEARNED
+    return not recipe.ends_by_heart and _is_due(position) and _recent(recipe, position) < LEARNED
 
 
 def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], loss: float) -> str | None:
     """`nats` is the loss of each held-out example. Returns the reason if the end has begun."""
-    if not recipe.ends_early:
+    if not recipe.ends_early or recipe.ends_by_heart:
         return None
     step, recent, best = position.step, _recent(recipe, position), position.best_step or 0
     waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING

@@ -138,8 +138,8 @@ class Loop:
         self.speeds.append(batch.tokens / seconds)
         position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
         early_end.after_step(recipe, position, loss * batch.divisor / recipe.batch_size)
-        if not self.record.keep_best:
-            self._tell_end(early_end.without_held_out_rows(recipe, position))
+        if recipe.ends_by_heart or not self.record.keep_best:
+            self._tell_end(early_end.by_heart(recipe, position))
         return {
             "step": step,
             "loss": loss,
