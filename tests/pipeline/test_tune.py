@@ -1,6 +1,7 @@
 """From rows to a judged and exported model, with a tiny one that can learn to name a colour."""
 
 import csv
+import itertools
 import json
 import math
 import random
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import peft
 import pytest
@@ -264,12 +266,14 @@ def test_rare_labels_get_more_turns_under_polyak_steps_and_go_on_bit_for_bit(dee
         seen.clear()
         said = snug(*line, "--out", tmp_path / name, *flags)
         is_new = json.loads((tmp_path / name / "run.json").read_text())["version"] == 8
-        assert said.code == 0 and is_new == ("rare-labels" in said.err)
+        assert said.code == 0 and is_new == ("rare-turns" in said.err)
         found = Counter(each.tokens.tobytes() for batch in seen[: 4 + is_new] for each in batch)
         return sorted(count for count in found.values() if count > 1)
 
     assert turns("whole", "--steps", 6) == [3, 3, 3]
     assert turns("epochs", "--epochs", 1) == turns("adamw", "--steps", 6, "--optimizer", "adamw") == []
+    assert snug(*line, "--out", tmp_path / "open", "--until-step", 1).code == 0
+    assert RunFolder(tmp_path / "open").record().recipe.steps * 13 >= 10 * (len(pairs) + 6)
     for more in (["--until-step", 2], []):
         assert snug(*line, "--out", tmp_path / "paused", "--steps", 6, *more).code == 0
     assert_identical(tmp_path / "paused", tmp_path / "whole")
@@ -319,7 +323,7 @@ def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep,
     loosened(monkeypatch, 1e9)
     line = ["tune", deep, write(tmp_path / "few.csv", rows(40)), "--max-tokens", 2, *FP32, "--json"]
     whole = snug(*line, "--out", tmp_path / "whole")
-    assert "rare-labels" in whole.err  # Their repeats make a pass nine steps, not eight.
+    assert "rare-turns" in whole.err  # Their repeats make a pass nine steps, not eight.
     assert "It knows every training row" in whole.err and whole.json["step"] == 2 * 9 + 3
     assert not any("--steps" in each["command"] for each in whole.json["advice"])
     for more in (["--until-step", 5], ["--until-step", 17], []):
@@ -329,18 +333,25 @@ def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep,
 
 def test_an_extension_ends_early_only_once_it_knows_every_row(deep, data, tmp_path, monkeypatch):
     loosened(monkeypatch, 1e9)
-    line = ["tune", deep, data, "--max-tokens", 2, "--batch-size", 40, *FP32, "--json"]
+    line = ["tune", deep, data, "--max-tokens", 2, "--batch-size", 40, "--lora-layers", 16, *FP32, "--json"]
     assert snug(*line, "--out", tmp_path / "first", "--steps", 1).code == 0
     line += ["--extend", tmp_path / "first"]
     monkeypatch.setattr(early_end, "BY_HEART", 0.0)
-    assert "ends at step" not in snug(*line, "--out", tmp_path / "unknown", "--until-step", 12).err
+    unknown = snug(*line, "--out", tmp_path / "unknown", "--until-step", 12)
+    assert unknown.json["step"] == 12 and "ends at step" not in unknown.err
     monkeypatch.setattr(early_end, "BY_HEART", 1e9)
-    known = snug(*line, "--out", tmp_path / "known")
+    rising, score = itertools.count(1), Validator.score
+    monkeypatch.setattr(Validator, "score", lambda *given: replace(score(*given), loss=9.0 * next(rising)))
+    known, run = snug(*line, "--out", tmp_path / "known"), RunFolder(tmp_path / "known")
     assert "It knows every training row" in known.err and known.json["step"] == 2 * 3 + 3
-    assert RunFolder(tmp_path / "known").record().keep_best
+    assert run.position().best_step == known.json["step"] and next(rising) > 2
+    assert json.loads((run.folder / "run.json").read_text())["version"] == 8
     assert not any("--steps" in each["command"] for each in known.json["advice"])
-    assert snug(*line, "--out", tmp_path / "adamw", "--optimizer", "adamw", "--until-step", 1).code == 0
-    assert not RunFolder(tmp_path / "adamw").record().recipe.ends_early
+    assert not any(name in (run.folder / "report.html").read_text() for name in ("by-heart", "rare-turns"))
+    monkeypatch.setattr("snuglm.plan.tune_defaults.MOST_EPOCHS", 2)
+    for name, flags in (("adamw", ["--optimizer", "adamw"]), ("two-passes", [])):
+        said = snug(*line, "--out", tmp_path / name, "--until-step", 1, *flags)
+        assert said.code == 0 and "at most" not in said.err
 
 
 def test_a_run_that_may_end_early_is_predicted_to_reuse_fewer_lower_blocks(deep, data, tmp_path, monkeypatch):

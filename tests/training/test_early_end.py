@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -84,10 +85,13 @@ def test_without_held_out_rows_two_passes_must_be_right_and_the_last_known_by_he
 
 def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
     cooled = Position(best_loss=0.2, cooling=[50, 58])
-    assert early_end.keeps_last(cooled, [0.1] * 9 + [4.1], 0.5)
-    assert not early_end.keeps_last(cooled, [0.5] * 10, 0.5)
-    assert not early_end.keeps_last(Position(best_loss=0.809, cooling=[50, 58]), [0.8] * 9 + [9.0], 1.62)
-    assert not early_end.keeps_last(Position(best_loss=0.2), [0.1] * 9 + [4.1], 0.5)
+    assert early_end.keeps_last(RECIPE, cooled, [0.1] * 9 + [4.1], 0.5)
+    assert not early_end.keeps_last(RECIPE, cooled, [0.5] * 10, 0.5)
+    assert early_end.keeps_last(replace(RECIPE, ends_by_heart=True), cooled, [0.5] * 10, 0.5)
+    assert not early_end.keeps_last(
+        RECIPE, Position(best_loss=0.809, cooling=[50, 58]), [0.8] * 9 + [9.0], 1.62
+    )
+    assert not early_end.keeps_last(RECIPE, Position(best_loss=0.2), [0.1] * 9 + [4.1], 0.5)
 
 
 def test_other_runs_take_every_step_and_store_nothing_new():

@@ -180,7 +180,7 @@ class Sft(Method):
     def mostly_shared(self, context: int) -> bool:
         return self.trains_on_its_rows and self.data(context).mostly_shared
 
-    def usual_passes(self) -> float:
+    def usual_passes(self, data: ChatData) -> float:
         """Over the rows, if it is likely to end before its last step."""
         return math.inf
 
@@ -223,7 +223,7 @@ class Sft(Method):
                 source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
                 batches = [source.batch(step) for step in (1, 2, 3, 4)]
                 count = len(data.train) + min(len(data.val), OFTEN_VALIDATED)
-                plan = at_usual_speed(plan, batches, count, self.usual_passes(), planner.machine.hardware)
+                plan = at_usual_speed(plan, batches, count, self.usual_passes(data), planner.machine.hardware)
                 if plan.recipe.minutes:
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))

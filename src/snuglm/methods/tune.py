@@ -178,12 +178,13 @@ class TuneSft(Sft):
     def plan(self, planner: "Planner") -> NewRun:
         new = super().plan(planner)
         plan, data = new.plan, cast(SplitData, self.data(new.context))
-        sizes = self.sizes(data, plan.spec)
-        seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
-        plan.reasons["time"] = f"about {format_duration(seconds)} of tuning, and scoring before and after"
         if self.chats and self.trains_on_its_rows:
-            new = replace(new, plan=self._paced(self._quickened(plan, data, planner.machine.hardware), data))
-        return replace(new, keep_best=data.val_is_held_out)
+            plan = self._quickened(plan, data, planner.machine.hardware)
+            plan = self._with_early_end(self._with_rare_turns(plan, data), data)
+        sizes, about = self.sizes(data, plan.spec), "at most about" if plan.recipe.ends_early else "about"
+        seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
+        plan.reasons["time"] = f"{about} {format_duration(seconds)} of tuning, and scoring before and after"
+        return replace(new, plan=plan, keep_best=data.val_is_held_out)
 
     def later_reasons(self, plan: "Plan") -> dict[str, str]:
         """Scoring can take more memory than tuning does."""
@@ -213,30 +214,41 @@ class TuneSft(Sft):
                 recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
         return replace(plan, recipe=recipe)
 
-    def _paced(self, plan: "Plan", data: SplitData) -> "Plan":
-        """How often the rows come, and when it may end."""
-        job, recipe, rows = self.job, plan.recipe, len(data.train)
-        if recipe.polyak_cap and not job.epochs and are_labels(data.train):
-            rows = len(with_rare_repeated(data.train, tune_defaults.RARE_TURNS))
-            if rows > len(data.train):
-                recipe = replace(recipe, rare_turns=tune_defaults.RARE_TURNS)
-                plan.reasons["rare_labels"] = f"their rows come up to {recipe.rare_turns} times in a pass"
-        # In a sample or a mean, the rows that an earlier run learned would hide the new ones.
-        by_heart = bool(job.extend or self._earlier_sides or not data.val_is_held_out)
-        if not self._has_length and (recipe.polyak_cap or not by_heart):
-            steps = tune_defaults.steps_of_evidence(rows, recipe.batch_size, by_heart)
-            recipe = replace(recipe, ends_early=steps, ends_by_heart=by_heart and data.val_is_held_out)
-            plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
-            plan.reasons["time"] = plan.reasons["time"].replace("about", "at most about")
+    def _with_rare_turns(self, plan: "Plan", data: SplitData) -> "Plan":
+        if self.job.epochs or not (plan.recipe.polyak_cap and are_labels(data.train)):
+            return plan
+        recipe = replace(plan.recipe, rare_turns=tune_defaults.RARE_TURNS)
+        rows = len(with_rare_repeated(data.train, recipe.rare_turns))
+        if rows == len(data.train):
+            return plan
+        plan.reasons["rare_turns"] = f"{recipe.rare_turns}: the most times that a pass has a rare label's row"
+        if recipe.steps and not self.job.recipe.steps:  # The other rows must still come as often.
+            recipe = replace(recipe, steps=math.ceil(recipe.steps * rows / len(data.train)))
+        return replace(plan, recipe=recipe, steps=recipe.steps or plan.steps)
+
+    def _with_early_end(self, plan: "Plan", data: SplitData) -> "Plan":
+        recipe, by_heart = plan.recipe, self._only_by_heart(data)
+        rows = len(with_rare_repeated(data.train, recipe.rare_turns))
+        steps = tune_defaults.steps_of_evidence(rows, recipe.batch_size, by_heart)
+        # By heart, it takes a pass to learn the rows before the two that show it.
+        if self._has_length or (by_heart and not (recipe.polyak_cap and 1.5 * steps < plan.steps)):
+            return plan
+        plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
+        recipe = replace(recipe, ends_early=steps, ends_by_heart=by_heart and data.val_is_held_out)
         return replace(plan, recipe=recipe)
+
+    def _only_by_heart(self, data: SplitData) -> bool:
+        """In a sample or a mean, the rows that an earlier run learned would hide the new ones."""
+        return bool(self.job.extend or self._earlier_sides or not data.val_is_held_out)
 
     @property
     def _has_length(self) -> bool:
         given = self.job.recipe
         return bool(self.job.epochs or given.steps or given.minutes) or given.decay_fraction is not None
 
-    def usual_passes(self) -> float:
-        return math.inf if self._has_length or not self.chats else tune_defaults.USUAL_PASSES
+    def usual_passes(self, data: ChatData) -> float:
+        is_long = self._has_length or not self.chats or self._only_by_heart(cast(SplitData, data))
+        return math.inf if is_long else tune_defaults.USUAL_PASSES
 
     def _flags_for_adamw(self) -> set[str]:
         given = given_values(self.job.recipe).keys() | given_values(self.job.adapter).keys()

@@ -103,7 +103,7 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if recipe.lora_layers and not method.job.adapter.lora_layers:
         why = "Only the upper blocks were tuned, and a task that takes reasoning may need them all"
         return Advice(why, _again(method, lora_layers=record.spec.layers, extend=None))
-    if position.cooling and position.best_step == position.step and recipe.steps:
+    if position.cooling and position.best_step == position.step and recipe.steps and not is_by_heart:
         why = "It ended early, and more steps may still help"
         return Advice(why, _again(method, steps=recipe.steps, **_NO_LENGTH))
     larger = next((name for below, name in LARGER_MODELS if record.spec.parameters < below), None)

@@ -94,8 +94,10 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
     return None
 
 
-def keeps_last(position: Position, nats: Sequence[float], loss: float) -> bool:
+def keeps_last(recipe: Recipe, position: Position, nats: Sequence[float], loss: float) -> bool:
     """Whether the cooled weights stand, since an earlier checkpoint leads by no more than one row."""
+    if position.cooling and recipe.ends_by_heart:  # That one may not know the new rows.
+        return True
     if not (position.cooling and sum(nats) and position.best_loss is not None):
         return False
     # The others must be right, or a row that every checkpoint gets wrong would hide a loss on them all.

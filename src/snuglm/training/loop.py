@@ -218,7 +218,9 @@ class Loop:
             position.rounded_val_loss, position.merged_val_loss = score.loss, merged.loss
         if compared and self.record.keep_best:
             is_best = score.loss < (math.inf if position.best_loss is None else position.best_loss)
-            if is_best or (final and early_end.keeps_last(position, score.each, score.loss)):
+            if is_best or (
+                final and early_end.keeps_last(self.record.recipe, position, score.each, score.loss)
+            ):
                 position.best_step, position.best_loss = position.step, score.loss
             elif final and position.best_loss is not None:
                 self._prefer_best(position.best_loss, score.loss)

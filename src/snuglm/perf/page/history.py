@@ -78,7 +78,9 @@ class History:
         values["memory_limit"] = record.execution.memory_limit and format_size(record.execution.memory_limit)
         if record.recipe.optimizer != "muon":
             values["muon_lr"] = values["muon_precision"] = None
-        values["cuts_windows"] = values["whitened"] = values["rates_by_depth"] = values["peak_steps"] = None
+        values |= dict.fromkeys(("cuts_windows", "whitened", "rates_by_depth", "peak_steps", "ends_by_heart"))
+        if record.recipe.rare_turns == 1:
+            values["rare_turns"] = None
         values |= {"optimizer": record.recipe.optimizer_name, "polyak_cap": record.recipe.polyak_cap or None}
         if record.execution.nproc == 1:
             values["shard"] = None
