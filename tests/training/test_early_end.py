@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from snuglm.config.recipe import Recipe
+from snuglm.plan.tune_defaults import steps_of_a_pass, steps_of_evidence
 from snuglm.store.record import Position
 from snuglm.training import early_end
 
@@ -37,6 +38,14 @@ def followed(losses, held_out=lambda step: RIGHT, recipe=RECIPE, every=20):
 )
 def test_it_ends_soon_after_the_rows_are_learned(losses, last):
     assert followed(losses) == last
+
+
+@pytest.mark.parametrize("rows", [100, 240, 250, 321, 1999])
+def test_polyak_steps_with_few_held_out_rows_end_soon_after_the_first_pass(rows):
+    steps = {"ends_early": steps_of_evidence(rows, 8), "pass_steps": steps_of_a_pass(rows, 8)}
+    recipe, whole = Recipe(8, 32, steps=500, polyak_cap=2.5, **steps), max(240, rows) / 8
+    last = followed([0.01] * 400, lambda step: [0.01] * 10, recipe, every=1)
+    assert whole < last <= 1.1 * whole + 2
 
 
 def test_always_giving_the_common_answer_is_not_taken_for_learning():

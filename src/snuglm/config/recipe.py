@@ -119,6 +119,8 @@ class Recipe(AdapterRecipe):
     rare_turns: int = since_version(8, 1)
     # Whether only the training rows can end it early, though others are held out.
     ends_by_heart: bool = since_version(8, False)
+    # The steps of a pass, if fewer than ten times `ends_early`, which is rounded up.
+    pass_steps: int = since_version(8, 0)
 
     @property
     def batch_tokens(self) -> int:

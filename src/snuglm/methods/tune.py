@@ -235,6 +235,8 @@ class TuneSft(Sft):
             return plan
         plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
         recipe = replace(recipe, ends_early=steps, ends_by_heart=by_heart and data.val_is_held_out)
+        if recipe.polyak_cap and not by_heart:
+            recipe = replace(recipe, pass_steps=tune_defaults.steps_of_a_pass(rows, recipe.batch_size))
         return replace(plan, recipe=recipe)
 
     def _only_by_heart(self, data: SplitData) -> bool:

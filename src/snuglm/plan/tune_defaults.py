@@ -111,6 +111,12 @@ def steps_of_evidence(examples: int, batch_size: int, by_heart: bool = False) ->
     return min(100, math.ceil(max(24, examples / 10) / batch_size))
 
 
+def steps_of_a_pass(examples: int, batch_size: int) -> int:
+    """For ending early. 0 where ten times the steps of evidence are no more."""
+    steps = math.ceil(max(240, examples) / batch_size)
+    return steps if steps < 10 * steps_of_evidence(examples, batch_size) else 0
+
+
 def for_text(examples: int, given_batch: int | None, spec: ModelSpec) -> Defaults:
     """Every token is a target, and a text is soon known by heart."""
     return Defaults(given_batch or _batch_size(examples), 2 if examples < 2000 else 1, _rate(2.5e-4, spec))

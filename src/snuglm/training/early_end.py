@@ -74,7 +74,7 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
         return None
     step, recent, best = position.step, _recent(recipe, position), position.best_step or 0
     waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING
-    passes = step / (WINDOWS_IN_AN_EPOCH * recipe.ends_early)
+    passes = step / (recipe.pass_steps or WINDOWS_IN_AN_EPOCH * recipe.ends_early)
     if recent < LEARNED:
         turns, cooling = (POLYAK_TURNS, POLYAK_COOLING) if recipe.polyak_cap else (TURNS, COOLING_IF_LEARNED)
         is_hasty = recipe.polyak_cap and passes < 1 and len(nats) < ROWS_TO_END_IN_THE_FIRST_PASS

@@ -14,6 +14,7 @@ from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
 
 Point = tuple[float, float]
+INTERNAL = ("cuts_windows", "whitened", "rates_by_depth", "peak_steps", "ends_by_heart", "pass_steps")
 ADAPTER_FIELDS = asdict(AdapterRecipe())
 SHOWN_ROLLOUTS = 4
 FEEDBACK_FLAGS = ("beta", "likelihood_weight", "reward", "reward_weights", "temperature", "mask_truncated")
@@ -78,7 +79,7 @@ class History:
         values["memory_limit"] = record.execution.memory_limit and format_size(record.execution.memory_limit)
         if record.recipe.optimizer != "muon":
             values["muon_lr"] = values["muon_precision"] = None
-        values |= dict.fromkeys(("cuts_windows", "whitened", "rates_by_depth", "peak_steps", "ends_by_heart"))
+        values |= dict.fromkeys(INTERNAL)
         if record.recipe.rare_turns == 1:
             values["rare_turns"] = None
         values |= {"optimizer": record.recipe.optimizer_name, "polyak_cap": record.recipe.polyak_cap or None}
