@@ -18,6 +18,8 @@ from snuglm.data.chat.labels import are_labels
 FEWEST_STEPS, MOST_STEPS, TOKENS_TO_LEARN = 200, 400, 80_000
 MOST_EPOCHS = 10
 USUAL_PASSES = 2  # Of a run that ends early.
+# The recent steps are one of so many windows of a pass, and have at least so many rows.
+WINDOWS, FEWEST_RECENT_ROWS = 10, 24
 # With fewer such rows, a step is mostly the cost of reading the weights and starting the operators.
 SHORT_ROW, BATCH_OF_SHORT_ROWS = 100, 8
 PASSAGE_TOKENS = 512
@@ -108,13 +110,13 @@ def steps_of_evidence(examples: int, batch_size: int, by_heart: bool = False) ->
     """For ending early. Among more rows there are rarer kinds, which must have their turn."""
     if by_heart:
         return 2 * math.ceil(examples / batch_size)
-    return min(100, math.ceil(max(24, examples / 10) / batch_size))
+    return min(100, math.ceil(max(FEWEST_RECENT_ROWS, examples / WINDOWS) / batch_size))
 
 
 def steps_of_a_pass(examples: int, batch_size: int) -> int:
-    """For ending early. 0 where ten times the steps of evidence are no more."""
-    steps = math.ceil(max(240, examples) / batch_size)
-    return steps if steps < 10 * steps_of_evidence(examples, batch_size) else 0
+    """For ending early. 0 where its windows add up to no more."""
+    steps = math.ceil(max(WINDOWS * FEWEST_RECENT_ROWS, examples) / batch_size)
+    return steps if steps < WINDOWS * steps_of_evidence(examples, batch_size) else 0
 
 
 def for_text(examples: int, given_batch: int | None, spec: ModelSpec) -> Defaults:
