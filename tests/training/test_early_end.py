@@ -106,3 +106,14 @@ def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
 def test_other_runs_take_every_step_and_store_nothing_new():
     assert followed([0.0] * 50, recipe=Recipe(4, 32, steps=200)) == 200
     assert not {"recent_nats", "validated_at", "cooling", "owes_validation"} & Position().encode().keys()
+
+
+@pytest.mark.parametrize(
+    ("cap", "began", "nats", "exhausted"),
+    [(2.5, 66, 0.001, True), (2.5, 33, 0.001, False), (2.5, 66, 0.4, False), (0.0, 66, 0.001, False)],
+)
+def test_more_steps_are_of_no_use_only_after_every_turn_of_learned_rows(cap, began, nats, exhausted):
+    recipe = replace(RECIPE, ends_early=3, polyak_cap=cap)
+    position = Position(began + 7, best_step=began, recent_nats=[nats] * 3, cooling=[began, began + 7])
+    assert early_end.is_exhausted(recipe, position) == exhausted
+    assert not early_end.is_exhausted(recipe, replace(position, cooling=None))

@@ -11,6 +11,7 @@ from snuglm.evals.verdict import ENOUGH_ROWS, Verdict
 from snuglm.methods.tune import TuneSft
 from snuglm.store.metrics import read_metrics
 from snuglm.store.record import RunRecord
+from snuglm.training import early_end
 
 # Below each number of parameters, an open model of the next size.
 LARGER_MODELS = (
@@ -86,7 +87,7 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
         return Advice(f"The loss rose, so try {remedy}", _again(method, **changes))
     if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
-    is_by_heart = position.cooling and (position.best_step is None or recipe.ends_by_heart)
+    is_by_heart = early_end.is_exhausted(recipe, position)
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
     is_cut_short = is_falling or (position.step < SHORT_RUN and not position.cooling)
     if not is_by_heart and (is_cut_short or (found.stopped is not None and found.stopped < FEW_ENDED)):

@@ -74,15 +74,16 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
         return None
     step, recent, best = position.step, _recent(recipe, position), position.best_step or 0
     waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING
-    passes = step / (recipe.pass_steps or WINDOWS_IN_AN_EPOCH * recipe.ends_early)
+    passes = _passes(recipe, step)
     if recent < LEARNED:
-        turns, cooling = (POLYAK_TURNS, POLYAK_COOLING) if recipe.polyak_cap else (TURNS, COOLING_IF_LEARNED)
+        cooling = POLYAK_COOLING if recipe.polyak_cap else COOLING_IF_LEARNED
         is_hasty = recipe.polyak_cap and passes < 1 and len(nats) < ROWS_TO_END_IN_THE_FIRST_PASS
         # By the worst row, since a mean would pass a model that never gives a rare answer.
         if max(nats) < SURE and not is_hasty and _cool(recipe, position, *cooling):
             return f"It gets all {len(nats):,} rows right that choose the checkpoint"
         if _is_due(position):
-            waited |= passes >= turns and position.loss_to_beat is not None and loss >= position.loss_to_beat
+            is_flat = position.loss_to_beat is not None and loss >= position.loss_to_beat
+            waited |= is_flat and _had_turns(recipe, step)
             position.validated_at, position.loss_to_beat = step, FALLING * (position.best_loss or 0.0)
     if (
         waited
@@ -103,6 +104,24 @@ def keeps_last(recipe: Recipe, position: Position, nats: Sequence[float], loss: 
     # The others must be right, or a row that every checkpoint gets wrong would hide a loss on them all.
     *others, _ = sorted(nats)
     return max(others, default=0.0) < SURE and loss * sum(others) / sum(nats) <= position.best_loss
+
+
+def is_exhausted(recipe: Recipe, position: Position) -> bool:
+    """Whether it ended early with the rows learned and all their turns had, so more steps would not help."""
+    if not position.cooling:
+        return False
+    if recipe.ends_by_heart or position.best_step is None:
+        return True
+    is_learned = statistics.fmean(position.recent_nats or [math.inf]) < LEARNED
+    return is_learned and _had_turns(recipe, position.cooling[0])
+
+
+def _passes(recipe: Recipe, step: int) -> float:
+    return step / (recipe.pass_steps or WINDOWS_IN_AN_EPOCH * recipe.ends_early)
+
+
+def _had_turns(recipe: Recipe, step: int) -> bool:
+    return _passes(recipe, step) >= (POLYAK_TURNS if recipe.polyak_cap else TURNS)
 
 
 def _recent(recipe: Recipe, position: Position) -> float:
