@@ -27,7 +27,7 @@ def ours(options: argparse.Namespace) -> Iterator[tuple[float, int]]:
         if ready.plan.execution.compile != options.compile:
             sys.exit("snuglm could not compile here.")
         while True:
-            yield ready.step() / 1000, ready.peak_memory_bytes
+            yield ready.step() / 1000, ready.meter.peak_memory_bytes
 
 
 def theirs(options: argparse.Namespace) -> Iterator[tuple[float, int]]:

@@ -30,7 +30,8 @@ def test_the_update_in_buckets_follows_the_cpus(optimizer, weights_dtype):
         moves.append(
             torch.cat([(after[name] - before[name]).flatten().float() for name in trained.parameters])
         )
-    assert (moves[0] - moves[1]).norm() < 0.2 * moves[1].norm()
+    # Lion moves by a sign, so the 1% of them that TF32 flips already make a fifth.
+    assert (moves[0] - moves[1]).norm() < (0.3 if optimizer == "lion" else 0.2) * moves[1].norm()
 
 
 def test_whitening_and_polyak_steps_follow_the_cpus():
@@ -49,6 +50,22 @@ def test_keeping_what_the_lower_blocks_make_changes_no_loss():
         trained.expect(expected)
         losses.append([float(each.loss) for each in steps(trained, [rows, rows[::-1], rows])])
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA tells of its waits")
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"precision": "fp16", "optimizer": "lion"}, {"lora_rank": 4, "recompute_layers": 1}, EXACT],
+)
+def test_a_step_never_waits_for_the_gpu(settings):
+    trained, rows = engine(device=DEVICE, **settings), examples(lengths=(17, 9, 12, 17))
+    steps(trained, [rows])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = trained.step(trained.load(rows, 2), 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert result.applied == 1
 
 
 def test_decoding_agrees_with_the_cpu(prose_data, tmp_path):

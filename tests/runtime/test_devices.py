@@ -11,7 +11,7 @@ from snuglm.core.units import GIB
 from snuglm.runtime import policy
 from snuglm.runtime.cards import AMD, APPLE, INTEL, NVIDIA, named
 from snuglm.runtime.device import activate
-from snuglm.runtime.gpus import Gpu, rank_gpus
+from snuglm.runtime.gpus import Gpu, has_lone_card, rank_gpus
 from snuglm.runtime.hardware import Hardware, usable_memory
 from snuglm.runtime.host import container_memory
 from snuglm.runtime.oom import is_out_of_memory
@@ -108,12 +108,34 @@ def test_the_largest_group_of_like_cards_is_used(gpus, collectives, order, used)
     assert rank_gpus(gpus, collectives) == (order, used)
 
 
+@pytest.mark.parametrize(
+    ("build", "cards", "alone"),
+    [("+cu130", "3", True), ("", "01", False), ("", "", False), ("+rocm7.1", "0", False)],
+)
+def test_a_lone_card_is_known_without_pytorch(tmp_path, monkeypatch, build, cards, alone):
+    monkeypatch.setattr("snuglm.runtime.gpus.version", lambda name: f"2.11.0{build}")
+    for name in (*cards, "ctl", "-uvm", "-modeset"):
+        (tmp_path / f"nvidia{name}").touch()
+    assert has_lone_card(tmp_path) == alone
+
+
 def test_a_process_takes_its_ranked_card_and_avoids_cudnn_attention(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention._cur_sdpa_kernel_backends()):  # Restores them.
         device = activate(dataclasses.replace(named("H100"), indices=(1, 0), tf32=False))
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert device == torch.device("cuda", 1)
+
+
+def test_a_limit_leaves_room_for_the_context_and_lasts_until_the_next_run(monkeypatch):
+    shares, card = [], dataclasses.replace(named("RTX 4060"), indices=(0,), tf32=False)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", lambda on: None)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", shares.append)
+    for limit in (None, 4 * GIB, None, None):
+        activate(card, limit)
+    assert shares == [(4 * GIB - policy.uncounted_memory(card)) / (8 * GIB), 1.0]
+    assert policy.uncounted_memory(card) > policy.uncounted_memory(named("M2")) == 0
 
 
 def test_every_card_is_found_by_the_name_its_driver_gives():

@@ -36,6 +36,7 @@ from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import tune_allocator
 from snuglm.runtime.lanes import in_lanes
+from snuglm.runtime.meter import StepMeter
 from snuglm.store.checkpoint import STATE, Checkpoint
 from snuglm.weights.stored import StoredModel
 
@@ -240,6 +241,11 @@ class Engine:
         if self.execution.shard:
             self.model.reshard()  # type: ignore[operator]
         return np.split(self.group.sum(whole).numpy(), ends[:-1])
+
+    def peak_memory(self, meter: StepMeter) -> int:
+        """Of the process that took the most, and like a plan's with a GPU's context."""
+        counted = int(self.group.largest(meter.peak_memory_bytes)[0])
+        return counted + policy.uncounted_memory(self.hardware, self.group.size)
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole CPU tensors, one at a time, on the leader. The others get none, but must iterate too."""

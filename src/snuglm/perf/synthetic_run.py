@@ -62,7 +62,7 @@ class SyntheticRun:
 
     @property
     def peak_memory_bytes(self) -> int:
-        return int(self.group.largest(self.meter.peak_memory_bytes)[0])
+        return self.engine.peak_memory(self.meter)
 
     @property
     def facts(self) -> dict[str, Any]:

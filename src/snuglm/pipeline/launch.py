@@ -20,7 +20,7 @@ from snuglm.core.cores import usable_cores
 from snuglm.core.errors import OutOfMemory, SnugError, Stopped, revived
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
-from snuglm.runtime.gpus import gpu_count
+from snuglm.runtime.gpus import gpu_count, has_lone_card
 from snuglm.runtime.oom import mentions_out_of_memory
 from snuglm.runtime.parent import KILLED, child_environment
 from snuglm.training.job import ResolvedJob
@@ -37,7 +37,7 @@ def under_torchrun() -> bool:
 def process_count(flags: ExecutionFlags) -> int:
     if under_torchrun():
         return int(os.environ["WORLD_SIZE"])
-    return flags.nproc or max(1, gpu_count(flags.device))
+    return flags.nproc or (1 if has_lone_card() else max(1, gpu_count(flags.device)))
 
 
 @dataclass

@@ -40,6 +40,8 @@ def measure(
 ) -> SpeedModel:
     """Run real steps of a small stand-in for about so many seconds."""
     memory = min(hardware.memory, execution.memory_limit or hardware.memory)
+    # Or the measuring would be the run's peak.
+    memory = min(memory // 2, predict(spec, recipe, execution, hardware).peak)
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
     whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
@@ -139,7 +141,7 @@ def _measure_gpu(
     launching = _timed_steps(*sized(1, min(16, recipe.context)), eager, seconds / 5)[0]
     while True:
         passes = _timed_steps(*sized(rows), eager, seconds / 5)[0]
-        if passes >= WORK_PER_LAUNCH * launching or predict(*sized(2 * rows), hardware).peak > memory / 2:
+        if passes >= WORK_PER_LAUNCH * launching or predict(*sized(2 * rows), eager).peak > memory:
             break
         rows *= 2
     if passes < 2 * launching:

@@ -6,8 +6,10 @@ from torch import Tensor
 from snuglm.config.execution import TORCH_NAMES
 from snuglm.runtime.detect import local_rank
 from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.policy import uncounted_memory
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, full) for name, full in TORCH_NAMES.items()}
+_is_limited = False
 
 
 def activate(hardware: Hardware, memory_limit: int | None = None) -> torch.device:
@@ -21,9 +23,18 @@ def activate(hardware: Hardware, memory_limit: int | None = None) -> torch.devic
         torch.backends.cuda.enable_cudnn_sdp(False)
     if hardware.tf32:
         torch.set_float32_matmul_precision("high")
-    if hardware.device == "cuda" and memory_limit:
-        torch.cuda.set_per_process_memory_fraction(min(1.0, memory_limit / hardware.total_memory))
+    if hardware.device == "cuda":
+        _limit(hardware, memory_limit)
     return device
+
+
+def _limit(hardware: Hardware, memory_limit: int | None) -> None:
+    """An earlier call's limit is lifted, but not one that the program set itself."""
+    global _is_limited
+    if memory_limit or _is_limited:
+        room = max(0, memory_limit - uncounted_memory(hardware)) if memory_limit else hardware.total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, room / hardware.total_memory))
+    _is_limited = bool(memory_limit)
 
 
 def synchronise(device: torch.device) -> None:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from snuglm.core.units import GIB
@@ -61,6 +62,11 @@ def has_collectives(device: str) -> bool:
     import torch.distributed as dist
 
     return dist.is_available() and (dist.is_xccl_available() if device == "xpu" else dist.is_nccl_available())
+
+
+def has_lone_card(devices: Path = Path("/dev")) -> bool:
+    """Whether Linux shows a single NVIDIA card to a build for it. Asking PyTorch takes seconds."""
+    return not re.search("rocm|xpu", version("torch")) and len(list(devices.glob("nvidia[0-9]*"))) == 1
 
 
 def gpu_count(device: str = "auto") -> int:

@@ -210,6 +210,11 @@ def fixed_memory(hardware: Hardware, compiled: bool, processes: int, foreign: bo
     return 900 * MIB if processes > 1 else 600 * MIB
 
 
+def uncounted_memory(hardware: Hardware, processes: int = 1) -> int:
+    """A GPU's context, which PyTorch's allocator neither counts nor limits."""
+    return fixed_memory(hardware, False, processes) if hardware.device in ("cuda", "xpu") else 0
+
+
 def process_bytes(
     spec: ModelSpec,
     hardware: Hardware,

@@ -273,7 +273,7 @@ class Loop:
         self.clock.save_seconds, self.clock.saved_at = time.monotonic() - started, self.clock.elapsed
 
     def _note_peak(self) -> None:
-        self.position.peak_memory_bytes = int(self.engine.group.largest(self.meter.peak_memory_bytes)[0])
+        self.position.peak_memory_bytes = self.engine.peak_memory(self.meter)
 
     @contextlib.contextmanager
     def _sampling(self, phase: str) -> Iterator[None]:
