@@ -31,35 +31,46 @@ def _saved(ctx: Any) -> list[Any]:
     ]
 
 
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[-1]).rsqrt_()
+def _normed(x: Tensor, gain: Tensor, eps: float, inverse_rms: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Of fp32 rows, with the inverse of their RMS, which may be known already."""
+    if x.is_cuda:
+        return torch.ops.aten._fused_rms_norm.default(x, [x.shape[-1]], gain.float(), eps)
+    if inverse_rms is None:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        inverse_rms = torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[-1]).rsqrt_()
+    return (x * inverse_rms).mul_(gain), inverse_rms
 
 
 def _norm_backward(
     grad: Tensor, x: Tensor, inverse_rms: Tensor, gain: Tensor, gain_needed: bool
 ) -> tuple[Tensor, Tensor | None]:
-    # LayerNorm's fused backward with a mean of zero differs from RMSNorm's by one term, added back here.
-    size, gain32 = x.shape[-1], gain.float()
-    grad_x, grad_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
-        grad, x, [size], torch.zeros_like(inverse_rms), inverse_rms, gain32, None, [True, gain_needed, False]
-    )
-    grad_x.add_((grad @ gain32).unsqueeze_(-1).mul_(inverse_rms), alpha=1 / size)
+    size, gain32, wanted = x.shape[-1], gain.float(), [True, gain_needed]
+    if x.is_cuda:
+        backward = torch.ops.aten._fused_rms_norm_backward.default
+        grad_x, grad_gain = backward(grad, x, [size], inverse_rms, gain32, wanted)
+    else:  # LayerNorm's, with a mean of zero, differs by one term, which is added back.
+        grad_x, grad_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x, [size], torch.zeros_like(inverse_rms), inverse_rms, gain32, None, [*wanted, False]
+        )
+        grad_x.add_((grad @ gain32).unsqueeze_(-1).mul_(inverse_rms), alpha=1 / size)
     return grad_x, grad_gain.to(gain.dtype) if gain_needed else None
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int, dtype: torch.dtype) -> Tensor:
     half = x.shape[-1] // 2
     swapped = torch.cat((x[..., half:], x[..., :half]), dim=-1)
-    return (x * cos).addcmul_(swapped, sin, value=direction)
+    straight = x * cos
+    if x.is_cuda and straight.dtype != dtype:  # A GPU rounds as it writes, and saves a pass.
+        return torch.addcmul(straight, swapped, sin, value=direction, out=x.new_empty(x.shape, dtype=dtype))
+    return straight.addcmul_(swapped, sin, value=direction).to(dtype)
 
 
 class _Norm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        inverse_rms = _inverse_rms(x, eps)
+        normed, inverse_rms = _normed(x, gain, eps)
         ctx.save_for_backward(x, inverse_rms, gain)
-        return (x * inverse_rms).mul_(gain)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -70,15 +81,16 @@ class _Norm(Function):
 class _NormedLinears(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, *flat: Any) -> Any:
-        inverse_rms = _inverse_rms(x, eps)
-        outs, low = project((x * inverse_rms).mul_(gain).to(dtype), _grouped(flat))
-        _save(ctx, x, inverse_rms, gain, low, *flat)
+        normed, inverse_rms = _normed(x, gain, eps)
+        normed = normed.to(dtype)
+        outs, low = project(normed, _grouped(flat))
+        _save(ctx, x, inverse_rms, gain, eps, low, *flat)
         return tuple(outs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, inverse_rms, gain, low, *flat = _saved(ctx)
-        normed = (x * inverse_rms).mul_(gain).to(grads[0].dtype)
+        x, inverse_rms, gain, eps, low, *flat = _saved(ctx)
+        normed = _normed(x, gain, eps, inverse_rms)[0].to(grads[0].dtype)
         needed = ctx.needs_input_grad[-len(flat) :]
         grad_normed, weight_grads = project_backward(grads, normed, low, _grouped(flat), needed)
         grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, ctx.needs_input_grad[1])
@@ -129,19 +141,19 @@ class _NormAndRotate(Function):
     def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
         if gain is None:
             ctx.save_for_backward(cos, sin)
-            return _rotate(x, cos, sin, 1).to(x.dtype)
-        wide = x.float()
-        inverse_rms = _inverse_rms(wide, eps)
+            return _rotate(x, cos, sin, 1, x.dtype)
+        normed, inverse_rms = _normed(x.float(), gain, eps)
         ctx.save_for_backward(cos, sin, x, inverse_rms, gain)
-        return _rotate((wide * inverse_rms).mul_(gain), cos, sin, 1).to(x.dtype)
+        return _rotate(normed, cos, sin, 1, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         cos, sin, *normed = ctx.saved_tensors
-        grad_x, grad_gain = _rotate(grad, cos, sin, -1).contiguous(), None
-        if normed:
-            x, inverse_rms, gain = normed
-            grad_x, grad_gain = _norm_backward(grad_x, x.float(), inverse_rms, gain, ctx.needs_input_grad[1])
+        if not normed:
+            return _rotate(grad, cos, sin, -1, grad.dtype).contiguous(), *[None] * 4
+        x, inverse_rms, gain = normed
+        grad_x = _rotate(grad, cos, sin, -1, torch.float32).contiguous()
+        grad_x, grad_gain = _norm_backward(grad_x, x.float(), inverse_rms, gain, ctx.needs_input_grad[1])
         return grad_x.to(grad.dtype), grad_gain, None, None, None
 
 

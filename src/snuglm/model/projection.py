@@ -114,6 +114,6 @@ def project_backward(
         adapters, grad_downs, low.chunk(len(adapters), 1), strict=True
     ):
         # macOS 14 loses writes to a view that starts inside its tensor.
-        found[at * FIELDS + 2] = grad_down if grad_down.is_cpu else grad_down.clone()
+        found[at * FIELDS + 2] = grad_down if grad_down.is_cpu or grad_down.is_cuda else grad_down.clone()
         found[at * FIELDS + 3] = summed_outer(grads[at], part * scale).to(up.dtype)
     return grad_x, found
