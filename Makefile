@@ -5,6 +5,8 @@ TORCH := $(shell grep '^torch' lock/torch.txt)
 UV := .venv/bin/uv --quiet --system-certs
 LOCKED := $(UV) pip install --python .venv --build-constraints lock/dev.txt
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# The tests expect a CPU's exact results, and several processes. `make device-report` runs those for a GPU.
+ON_ONE_CORE := OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES=-1
 
 # Packages are installed uncompiled, so without bytecode every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,7 +34,7 @@ install: $(WITH_PYTEST)
 test: lint pytest
 
 pytest: $(DEV)
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(ARGS)
+	$(ON_ONE_CORE) $(BIN)/python $(PYTEST) $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -70,7 +72,7 @@ test-lowest test-newest: test-%: | .venv/bin/uv
 	$(PYTHON) -m venv --clear .tools/$*
 	.tools/$*/bin/pip install --quiet --no-compile '$(TORCH)'
 	$(UV) pip install --python .tools/$* -e '.[dev]' $(PINS)
-	OMP_NUM_THREADS=1 .tools/$*/bin/python $(PYTEST) $(ARGS)
+	$(ON_ONE_CORE) .tools/$*/bin/python $(PYTEST) $(ARGS)
 
 test-lowest: PINS = $(filter-out torch==%,$(shell $(PYTHON) scripts/lowest_versions.py))
 

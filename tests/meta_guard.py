@@ -34,7 +34,7 @@ class OnMeta(Hardware):
 
 
 def absent(card, **changes):
-    return OnMeta(**vars(dataclasses.replace(named(card), **changes)))
+    return OnMeta(**vars(dataclasses.replace(named(card), graphs=False, **changes)))
 
 
 class Guard(TorchDispatchMode):

@@ -6,7 +6,6 @@ from engines import differing, engine, examples, state, steps
 from snuglm.data.batches import Example
 from snuglm.engine.compiling import compiles
 from snuglm.model import transformer
-from snuglm.runtime.detect import available_devices
 from snuglm.runtime.host import cpp_compiler
 
 OPTIMIZERS = ["muon", "adamw", "lion"]
@@ -101,29 +100,13 @@ def test_clipping_scales_the_gradient_to_the_norm():
     assert means.norm().item() / (1 - adamw.betas[0]) == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda", "mps", "xpu"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_follows_fp32_on_the_cpu(precision, device):
-    if device not in available_devices():
-        pytest.skip(f"There is no {device} device.")
-    narrow = engine(device=device, precision=precision, muon_precision=precision)
+def test_half_precision_follows_fp32_on_the_cpu(precision):
+    narrow = engine(precision=precision, muon_precision=precision)
     losses = [
         [outcome.loss.item() for outcome in steps(each, BATCHES[:1] * 6)] for each in (narrow, engine())
     ]
     assert losses[0] == pytest.approx(losses[1], rel=0.03) and losses[0][-1] < 0.9 * losses[0][0]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no cuda device.")
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_step_never_waits_for_the_gpu(optimizer):
-    trained = engine(device="cuda", precision="fp16", optimizer=optimizer)
-    steps(trained, BATCHES[:1])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        outcomes = steps(trained, BATCHES)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert outcomes[-1].loss.isfinite()
 
 
 def test_a_step_reads_no_value_back(monkeypatch):

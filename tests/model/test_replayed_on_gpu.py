@@ -22,9 +22,11 @@ def graphs_on(monkeypatch):
     monkeypatch.setenv("SNUG_CUDA_GRAPHS", "1")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("precision", "as_a_t4"), [("fp32", False), ("fp16", False), ("fp16", True)])
 @pytest.mark.parametrize("case", CASES)
-def test_replayed_passes_give_the_cpus_gradients(case, precision):
+def test_replayed_passes_give_the_cpus_gradients(monkeypatch, case, precision, as_a_t4):
+    if as_a_t4:
+        monkeypatch.setattr("snuglm.runtime.detect._flash_runs", lambda index: False)
     replayed = trainer(case, "cuda", 2000, precision=precision)
     if not replayed.model.kernels.replayed_tokens:
         pytest.skip("Here a window takes a call for each example.")

@@ -34,6 +34,13 @@ def test_the_update_in_buckets_follows_the_cpus(optimizer, weights_dtype):
     assert (moves[0] - moves[1]).norm() < (0.3 if optimizer == "lion" else 0.2) * moves[1].norm()
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_fp32_on_the_cpu(precision):
+    narrow = engine(device=DEVICE, precision=precision, muon_precision=precision)
+    losses = [[each.loss.item() for each in steps(side, [examples()] * 6)] for side in (narrow, engine())]
+    assert losses[0] == pytest.approx(losses[1], rel=0.03) and losses[0][-1] < 0.9 * losses[0][0]
+
+
 def test_whitening_and_polyak_steps_follow_the_cpus():
     seconds = []
     for device in (DEVICE, "cpu"):
@@ -55,7 +62,11 @@ def test_keeping_what_the_lower_blocks_make_changes_no_loss():
 @pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA tells of its waits")
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"precision": "fp16", "optimizer": "lion"}, {"lora_rank": 4, "recompute_layers": 1}, EXACT],
+    [
+        *({"precision": "fp16", "optimizer": each} for each in ("muon", "adamw", "lion")),
+        {"lora_rank": 4, "recompute_layers": 1},
+        EXACT,
+    ],
 )
 def test_a_step_never_waits_for_the_gpu(settings):
     trained, rows = engine(device=DEVICE, **settings), examples(lengths=(17, 9, 12, 17))

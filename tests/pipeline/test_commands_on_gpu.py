@@ -2,17 +2,27 @@
 
 import pytest
 import torch
-from feedback import pair_rows, write_pairs, write_prompts, write_rows
+from feedback import pair_rows, without_workers, write_pairs, write_prompts, write_rows
+from models import reference_model
 from runs import SMALL, metrics
 from support import snug
 
 from snuglm.model import replayed
+from snuglm.pipeline import train as supervisor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available() or torch.version.hip, reason="needs CUDA")
 
 
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    reference_model(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
 @pytest.fixture
-def same_with_graphs(monkeypatch, tmp_path, in_this_process):
+def same_with_graphs(monkeypatch, tmp_path):
+    monkeypatch.setattr(supervisor, "launch", supervisor.launch)  # To be put back.
+    without_workers()
     replays, replay = [], replayed.ReplayedBlocks.__call__
     monkeypatch.setattr(replayed.ReplayedBlocks, "__call__", lambda *all: replays.append(1) or replay(*all))
 

@@ -4,25 +4,26 @@ from dataclasses import replace
 
 import pytest
 
-from snuglm.config.execution import Execution
-from snuglm.config.recipe import Recipe
+from snuglm.config.execution import Execution, ExecutionFlags
+from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.units import GIB
+from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict, stored_bytes
+from snuglm.plan.planner import Planner
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 
 SPEC, RECIPE = Shape(preset="135m").resolve(49152), Recipe(4, 256, steps=100, lora_rank=16)
 EXECUTION = Execution(4, "cuda", "bf16", "bf16")
-PLAIN = named("RTX 4090")
-CARD = replace(PLAIN, graphs=True)
+CARD = named("RTX 4090")
+PLAIN = replace(CARD, graphs=False)
 
 
 def test_a_faster_card_replays_longer_passes():
     slow, fast = (
-        policy.replayed_tokens(SPEC, RECIPE, EXECUTION, replace(named(card), graphs=True))
-        for card in ("RTX 3060", "H100")
+        policy.replayed_tokens(SPEC, RECIPE, EXECUTION, named(card)) for card in ("RTX 3060", "H100")
     )
     assert policy.replayed_tokens(SPEC, RECIPE, EXECUTION, PLAIN) == 0 < slow < fast
 
@@ -45,7 +46,7 @@ def test_a_step_that_saves_memory_or_moves_its_weights_is_not_replayed(change):
 def test_the_plan_counts_what_graphs_keep_and_the_launches_that_they_spare():
     step = SPEC, RECIPE, EXECUTION
     plain = predict(*step, PLAIN)
-    more = predict(*step, CARD).peak - plain.peak - stored_bytes(SPEC, RECIPE)[0]
+    more = predict(*step, CARD).peak - plain.peak
     assert 0 < more < plain.activations / 10
     assert SpeedModel(CARD).passes_seconds(*step) < SpeedModel(PLAIN).passes_seconds(*step) / 2
 
@@ -55,7 +56,20 @@ def test_the_update_cannot_use_the_room_of_a_graphs_activations():
     plain, replayed = (predict(SPEC, recipe, execution, card) for card in (PLAIN, CARD))
     activations = predict(SPEC, replace(recipe, lora_rank=1), execution, PLAIN).activations
     assert plain.activations < activations / 10
-    assert replayed.peak > plain.peak + stored_bytes(SPEC, recipe)[0] + activations
+    assert replayed.peak > plain.peak + max(stored_bytes(SPEC, recipe)[0], activations)
+
+
+def test_training_every_weight_replays_all_passes_or_none():
+    short, long = (Recipe(4, context, steps=100) for context in (256, 2048))
+    assert policy.replayed_tokens(SPEC, short, EXECUTION, CARD) >= short.batch_tokens
+    assert predict(SPEC, long, EXECUTION, CARD) == predict(SPEC, long, EXECUTION, PLAIN)
+
+
+@pytest.mark.parametrize(("rows", "compiles"), [(2, False), (64, True)])
+def test_a_long_run_compiles_only_if_that_beats_graphs(rows, compiles):
+    planner = Planner(RecipeFlags(minutes=600, batch_size=rows), ExecutionFlags(), Machine(named("H100")))
+    plan = planner.pretraining(Shape(preset="135m"), 32768)
+    assert plan.execution.compile == compiles == ("graphs" not in plan.reasons["compile"])
 
 
 def test_a_pass_too_long_to_replay_is_no_faster_and_runs_beside_the_graphs():

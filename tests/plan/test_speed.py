@@ -8,6 +8,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.shape import Shape
 from snuglm.config.spec import Foreign
 from snuglm.plan import measuring
+from snuglm.plan.memory import predict
 from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
@@ -19,26 +20,47 @@ EXECUTION = Execution(16, "cuda", "bf16", "bf16")
 
 @pytest.mark.parametrize("overlap", [max, math.hypot])
 @pytest.mark.parametrize("card", ["RTX 4090", "H100"])
-def test_a_gpus_prediction_follows_the_card_and_not_the_host(monkeypatch, card, overlap):
-    hardware = named(card)
+@pytest.mark.parametrize(("of_host", "of_card"), [(0.3, 1.0), (3.0, 1.0), (1.0, 2.0)])
+def test_a_slow_host_is_told_from_a_slow_card(monkeypatch, card, overlap, of_host, of_card):
+    def timed(spec, recipe, execution, hardware, *_):
+        counted, step = SpeedModel(hardware), (spec, recipe, execution)
+        return overlap(of_card * counted.work_seconds(*step), of_host * counted.launch_seconds(*step)), 0.0
 
-    def predicted(launch_seconds, slowness):
-        def timed(spec, recipe, execution, *_):
-            work = slowness * SpeedModel(hardware).work_seconds(spec, recipe, execution)
-            return overlap(work, 200 * spec.layers * launch_seconds), 300 * launch_seconds
-
-        monkeypatch.setattr(measuring, "_timed_steps", timed)
-        return measuring.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0).step_seconds(SPEC, RECIPE, EXECUTION)
-
-    usual = predicted(12e-6, 1.0)
-    assert [predicted(each, 1.0) for each in (4e-6, 40e-6)] == pytest.approx([usual] * 2, rel=0.05)
-    assert predicted(12e-6, 2.0) == pytest.approx(2 * usual, rel=0.1)
+    monkeypatch.setattr(measuring, "_timed_steps", timed)
+    found = measuring.measure(SPEC, RECIPE, EXECUTION, named(card), 1.0)
+    assert (found.launches, found.passes) == pytest.approx((of_host, of_card), rel=0.12)
 
 
-def test_a_stand_in_that_stays_all_launches_says_nothing(monkeypatch):
+# Milliseconds of a step on an H100, without graphs and with them. It took 1.13 and 1.27 times the count.
+@pytest.mark.parametrize(
+    ("preset", "rows", "micro_batch", "measured"),
+    [("135m", 4, 4, (111, 45)), ("135m", 32, 32, (206, 206)), ("385m", 8, 2, (486, 194))],
+)
+def test_the_count_agrees_with_an_h100(preset, rows, micro_batch, measured):
+    spec, execution = Shape(preset=preset).resolve(32768), Execution(micro_batch, "cuda", "bf16", "bf16")
+    for graphs, milliseconds in zip((False, True), measured, strict=True):
+        model = SpeedModel(dataclasses.replace(named("H100"), graphs=graphs), 1.13, 1.13, launches=1.27)
+        seconds = model.step_seconds(spec, Recipe(rows, 1024, steps=100), execution)
+        assert 1000 * seconds == pytest.approx(milliseconds, rel=0.25)
+
+
+def test_the_timing_takes_no_more_memory_than_the_run(monkeypatch):
+    peaks, card, small = [], named("H100"), Recipe(2, 1024, steps=100)
+
+    def timed(*step):
+        peaks.append(predict(*step[:4]).peak)
+        return 0.05, 0.01
+
+    monkeypatch.setattr(measuring, "_timed_steps", timed)
+    measuring.measure(SPEC, small, EXECUTION, card, 1.0)
+    assert len(peaks) > 3 and max(peaks) <= predict(SPEC, small, EXECUTION, card).peak
+
+
+def test_a_stand_in_that_stays_all_launches_says_nothing_of_the_card(monkeypatch):
     monkeypatch.setattr(measuring, "_timed_steps", lambda *_: (0.05, 0.01))
     hardware = dataclasses.replace(named("H100"), memory=2**32)
-    assert measuring.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0) == SpeedModel(hardware)
+    found = measuring.measure(SPEC, RECIPE, EXECUTION, hardware, 1.0)
+    assert found.passes == found.update == 1 < found.launches
 
 
 @pytest.mark.parametrize(("of_products", "of_rest"), [(0.5, 3.0), (2.0, 0.7)])

@@ -13,7 +13,7 @@ from snuglm.runtime.cards import AMD, APPLE, INTEL, NVIDIA, named
 from snuglm.runtime.device import activate
 from snuglm.runtime.gpus import Gpu, has_lone_card, rank_gpus
 from snuglm.runtime.hardware import Hardware, usable_memory
-from snuglm.runtime.host import container_memory
+from snuglm.runtime.host import EXPANDABLE, container_memory, prepare_environment
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.runtime.rates import nominal_rates
 
@@ -136,6 +136,26 @@ def test_a_limit_leaves_room_for_the_context_and_lasts_until_the_next_run(monkey
         activate(card, limit)
     assert shares == [(4 * GIB - policy.uncounted_memory(card)) / (8 * GIB), 1.0]
     assert policy.uncounted_memory(card) > policy.uncounted_memory(named("M2")) == 0
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "given", "expected"),
+    [
+        (True, {}, EXPANDABLE),
+        (False, {}, None),
+        (True, {"PYTORCH_ALLOC_CONF": ""}, None),
+        (True, {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, "max_split_size_mb:64"),
+    ],
+)
+def test_segments_expand_on_nvidias_linux_driver_unless_the_user_chose(
+    monkeypatch, has_driver, given, expected
+):
+    environment = dict(given)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.environ", environment)
+        patch.setattr("os.path.exists", lambda path: has_driver and path == "/dev/nvidiactl")
+        prepare_environment()
+    assert environment.get("PYTORCH_CUDA_ALLOC_CONF") == expected
 
 
 def test_every_card_is_found_by_the_name_its_driver_gives():

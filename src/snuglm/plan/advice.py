@@ -52,7 +52,10 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
         elif plan.spec.foreign:
             reasons["compile"] = "off: only Llama and Qwen models are compiled"
         elif fitter.worth_compiling:
-            reasons["compile"] = f"off, {to_fit}"
+            replays = policy.replayed_tokens(plan.spec, recipe, execution, hardware)
+            reasons["compile"] = (
+                "off: CUDA graphs are faster for passes this short" if replays else f"off, {to_fit}"
+            )
         else:
             reasons["compile"] = (
                 f"off: {'it would not repay its time' if hardware.can_compile else 'no compiler'}"

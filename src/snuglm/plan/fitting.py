@@ -49,6 +49,7 @@ class Plan:
     step_seconds: float
     steps: int = 0  # Under a time budget, an estimate.
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
+    launches: float = 1.0  # As `SpeedModel.launches`, in `step_seconds`.
 
     @property
     def fits(self) -> bool:
@@ -165,9 +166,9 @@ class Fitter:
             recipe = dataclasses.replace(recipe, clip=0.0)
         can_shard = nproc > 1 and self.machine.hardware.collectives
         compiles = (True, False) if flags.compile is None and self.worth_compiling else (bool(flags.compile),)
-        for shard, compile in itertools.product(self._choices(flags.shard if can_shard else False), compiles):
-            plans = []
-            for batch_size, rows in self._cuts(recipe, in_backward, "batch_size" in changeable):
+        for shard in self._choices(flags.shard if can_shard else False):
+            plans, cuts = [], self._cuts(recipe, in_backward, "batch_size" in changeable)
+            for compile, (batch_size, rows) in itertools.product(compiles, cuts):
                 if in_backward and in_backward_conflict(
                     clip=recipe.clip, batch_size=batch_size, micro_batch=rows, nproc=nproc, shard=shard
                 ):

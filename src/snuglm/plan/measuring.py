@@ -1,7 +1,6 @@
 """Correcting the counted speed by timing a small model of like shape."""
 
 import dataclasses
-import math
 import statistics
 import time
 from collections import Counter
@@ -28,7 +27,7 @@ from snuglm.runtime.policy import keeps_freed_memory
 from snuglm.runtime.rates import nominal_rates
 
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
-WORK_PER_LAUNCH = 4
+WORK_PER_LAUNCH = 3
 # Of the square products that a CPU is timed on, in a native precision and in an emulated one.
 TIMED_SIDE, EMULATED_SIDE = 768, 128
 SECONDS_BETWEEN_PRODUCTS = 0.2
@@ -131,7 +130,7 @@ def _calibrated(
 def _measure_gpu(
     spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float, memory: int
 ) -> SpeedModel:
-    """A small step is all launches, which say nothing of the device, so the batch is made to grow."""
+    """A small step is all launches, which tell of the host. To tell of the device, the batch grows."""
 
     def sized(rows: int, context: int = recipe.context) -> tuple[ModelSpec, Recipe, Execution]:
         batch = dataclasses.replace(recipe, batch_size=rows, context=context)
@@ -144,11 +143,11 @@ def _measure_gpu(
         if passes >= WORK_PER_LAUNCH * launching or predict(*sized(2 * rows), eager).peak > memory:
             break
         rows *= 2
-    if passes < 2 * launching:
-        return SpeedModel(hardware)
-    ratio = math.sqrt(passes**2 - launching**2) / SpeedModel(hardware).work_seconds(*sized(rows))
+    counted = SpeedModel(eager)
+    launches = launching / counted.launch_seconds(*sized(1))
     # The stand-in's update stays all launches at any batch, so it takes the passes' ratio.
-    return SpeedModel(hardware, ratio, ratio)
+    ratio = passes / counted.work_seconds(*sized(rows)) if passes >= 2 * launching else 1.0
+    return SpeedModel(hardware, ratio, ratio, launches=launches)
 
 
 def _stand_in(spec: ModelSpec, widest: int, context: int) -> ModelSpec:

@@ -126,9 +126,11 @@ def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: 
         return 0
     tokens = _pass_tokens(spec, recipe, execution, hardware)
     saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
-    own = padded_tokens(min(tokens, most)) * (saved + _backward_per_token(spec, execution))
-    # Their gradients are copied out before they are added to those of earlier passes.
-    own += stored_bytes(spec, recipe)[0] * min(2, execution.accumulation(recipe.batch_size))
+    padded, gradients = padded_tokens(min(tokens, most)), stored_bytes(spec, recipe)[0]
+    # The gradients take the room that the activations leave.
+    own = max(padded * saved, gradients) + padded * _backward_per_token(spec, execution)
+    # They are copied out before they are added to those of earlier passes.
+    own += gradients * (execution.accumulation(recipe.batch_size) > 1)
     if tokens > most:  # Such a pass runs beside their memory.
         return own
     plain, outside = (
@@ -286,7 +288,7 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
     if recipe.adapter:
         products += recipe.lora_rank * len(spec.block_matrices())
     if execution.compile:
-        products += 2 * spec.width + spec.mlp
+        products += (2 if hardware.is_cpu else 1) * spec.width + spec.mlp
     saved = products * BYTES[execution.precision] + 4 * (2 * spec.width + 2 * spec.heads + spec.kv_heads)
     if policy.quadratic_attention(hardware, execution.precision):
         saved += 4 * spec.heads * recipe.context + 12 * queries

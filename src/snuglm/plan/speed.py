@@ -14,12 +14,19 @@ from snuglm.runtime.policy import (
     keeps_freed_memory,
     lanes,
     product_attention,
+    replayed_decoding,
     replayed_tokens,
     rollouts_at_once,
 )
-from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_rates
+from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_rates, operators_in_block
 
-OPERATORS_PER_BUCKETED_UPDATE = 1000
+OPERATORS_PER_BUCKETED_UPDATE = 500
+# Of an operator's launch, what is left in compiled code and in a CUDA graph.
+COMPILED_LAUNCH, REPLAYED_LAUNCH = 0.6, 0.05
+# What an operator in a graph takes of the device, however little it has to do.
+REPLAYED_SECONDS = 1e-6
+# A step's rollouts launch so many passes one by one: for the prompts, and before and while they are recorded.
+UNREPLAYED_PASSES = 10
 # Bytes per second between cards with no link of their own.
 BUS_BANDWIDTH = 8e9
 # Bytes per second, where freed memory goes back to the system and is faulted in again.
@@ -40,7 +47,7 @@ EXPERT_SECONDS, NEW_KERNEL_SECONDS = 3e-4, 5e-4
 class SpeedModel:
     """How many times longer than the count says the passes and the update take on this device.
 
-    On a GPU that is of the device's own work. Launches are counted at one rate, whatever the host.
+    On a GPU that is of the device's own work, and `launches` is the same for its host.
     """
 
     hardware: Hardware
@@ -51,17 +58,14 @@ class SpeedModel:
     # ratios are then of the rest.
     products: float | None = None
     own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond its count.
+    launches: float = 1.0
 
-    def passes_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+    def passes_seconds(
+        self, spec: ModelSpec, recipe: Recipe, execution: Execution, later_launches: float = 0.0
+    ) -> float:
+        """With the seconds of `later_launches`, as far as a GPU's host has not made them by then."""
         abreast = lanes(spec, recipe, execution, self.hardware)
         count = execution.accumulation(recipe.batch_size) * abreast
-        tokens = execution.rows(recipe.batch_size) * recipe.context
-        replayed = tokens <= replayed_tokens(spec, recipe, execution, self.hardware)
-        # Around a graph, the embedding and the loss launch about as much as a block.
-        operators = count * (1 if replayed else _blocks(spec, recipe, execution)) * OPERATORS_PER_BLOCK
-        launches = (
-            operators * nominal_rates(self.hardware).operator_seconds * (0.3 if execution.compile else 1)
-        )
         work, exchange = self.work_seconds(spec, recipe, execution), 0.0
         if execution.nproc > 1:
             gathered = spec.parameters * (2 * BYTES[execution.precision] + 4) * count
@@ -69,6 +73,8 @@ class SpeedModel:
         copying, waiting = self.streaming_seconds(spec, recipe, execution)
         if self.hardware.is_cpu:  # The cores that compute also copy, but need not wait for the disk.
             share = TIME_IN_LANES if abreast > 1 else 1
+            operators = count * _blocks(spec, recipe, execution) * OPERATORS_PER_BLOCK
+            launches = operators * self._launch_seconds * (0.3 if execution.compile else 1)
             products = self._product_seconds(spec, recipe, execution)
             seconds = self._corrected(products, work - products + launches + exchange, share * self.passes)
             tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
@@ -77,8 +83,27 @@ class SpeedModel:
             seconds = max(seconds, self._corrected(products, 0, share * self.passes))
             seconds += count * _expert_seconds(spec, recipe, execution)
             return math.hypot(seconds + copying, waiting)
+        work *= self.passes
+        if self._is_replayed(spec, recipe, execution):
+            work += count * _blocks(spec, recipe, execution) * operators_in_block(recipe) * REPLAYED_SECONDS
+        launches = self.launch_seconds(spec, recipe, execution) + later_launches
         # A GPU works while the host launches and fetches.
-        return math.hypot(work * self.passes, launches, max(copying, waiting)) + exchange
+        return math.hypot(overlapped(work, launches), max(copying, waiting)) + exchange
+
+    def launch_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """What the passes take of a GPU's host. The embedding and the loss count as a block."""
+        share = COMPILED_LAUNCH if execution.compile else 1
+        share = REPLAYED_LAUNCH if self._is_replayed(spec, recipe, execution) else share
+        blocks = execution.accumulation(recipe.batch_size) * (1 + share * _blocks(spec, recipe, execution))
+        return blocks * operators_in_block(recipe) * self._launch_seconds
+
+    def _is_replayed(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
+        tokens = execution.rows(recipe.batch_size) * recipe.context
+        return tokens <= replayed_tokens(spec, recipe, execution, self.hardware)
+
+    @property
+    def _launch_seconds(self) -> float:
+        return nominal_rates(self.hardware).operator_seconds * self.launches
 
     def _corrected(self, products: float, rest: float, ratio: float) -> float:
         return products * (ratio if self.products is None else self.products) + rest * ratio
@@ -92,9 +117,10 @@ class SpeedModel:
         # Of the embedding only some rows are read, and the loss takes its gradient as the head passes.
         read = spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution) + spec.vocab_size * spec.width
         fetched = read * FROZEN_BYTES[recipe.frozen_dtype] * execution.accumulation(recipe.batch_size)
-        if execution.offload == "host":
-            return fetched / BUS_BANDWIDTH, 0.0
-        cached = size <= (hardware.memory if hardware.unified else hardware.host_memory)
+        # From the host too, a piece is first copied into pinned memory.
+        cached = execution.offload == "host" or size <= (
+            hardware.memory if hardware.unified else hardware.host_memory
+        )
         return fetched / CACHED_READ_RATE, 0.0 if cached else fetched / DISK_RATE
 
     def _product_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
@@ -138,6 +164,9 @@ class SpeedModel:
         # A pass reads every expert, though a token is multiplied by few.
         read = max(spec.matmul_parameters, spec.layers * spec.block_parameters + spec.vocab_size * spec.width)
         weights = read * 4.0 * (count * (3 + casts) + 2 * (count - 1))
+        if recipe.adapter and not self.hardware.is_cpu:  # Frozen ones are only read.
+            size = BYTES[execution.precision] * (1 + casts)
+            weights = read * size * count * _uses(spec, recipe, execution)
         if recipe.frozen_dtype not in BYTES:
             weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
@@ -162,17 +191,26 @@ class SpeedModel:
                 short = min(rows, columns)
                 rate = rates.products(execution.muon_precision, short, 8 * short)
                 products += spec.layers * work / rate / execution.nproc
-        per_weight = {"adamw": 4, "muon": 10, "lion": 16}[recipe.optimizer] + 12 * execution.in_backward
-        operators = 11 * spec.layers * per_weight
+        launches = self._update_launches(spec, recipe, execution)
         if self.hardware.is_cpu:
-            return self._corrected(products, seconds + operators * rates.operator_seconds, self.update)
-        if not execution.in_backward:
-            operators = min(operators, OPERATORS_PER_BUCKETED_UPDATE)
-        return (products + seconds) * self.update + operators * rates.operator_seconds
+            return self._corrected(products, seconds + launches, self.update)
+        return (products + seconds) * self.update + launches
+
+    def _update_launches(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        per_weight = {"adamw": 4, "muon": 10, "lion": 16}[recipe.optimizer] + 12 * execution.in_backward
+        most = math.inf if self.hardware.is_cpu or execution.in_backward else OPERATORS_PER_BUCKETED_UPDATE
+        return min(most, 11 * spec.layers * per_weight) * self._launch_seconds
 
     def step_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
-        parts = (self.rollout_seconds, self.passes_seconds, self.update_seconds)
-        return sum(part(spec, recipe, execution) for part in parts)
+        step = spec, recipe, execution
+        # A host that is ahead launches the update while its GPU is still in the passes.
+        early = 0.0 if self.hardware.is_cpu else self._update_launches(*step)
+        return (
+            self.rollout_seconds(*step)
+            + self.passes_seconds(*step, early)
+            + self.update_seconds(*step)
+            - early
+        )
 
     def rollout_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """Drawing a batch from the model, if every reply takes all its tokens."""
@@ -187,9 +225,17 @@ class SpeedModel:
         )
         work = 2 * rows * spec.matmul_parameters / rates.products(execution.precision, spec.width, rows)
         token = self._corrected(work, moved / rates.bandwidth, self.passes)
-        token += spec.layers * OPERATORS_PER_BLOCK / 2 * rates.operator_seconds
+        launched = 1.0
+        if replayed_decoding(self.hardware, execution.offload, execution.nproc) and not spec.foreign:
+            launched = min(1, 2 * REPLAYED_LAUNCH + UNREPLAYED_PASSES / recipe.max_tokens)
+        token += launched * spec.layers * OPERATORS_PER_BLOCK / 2 * self._launch_seconds
         token += 0 if execution.offload == "none" else size / CACHED_READ_RATE
         return token * recipe.max_tokens * math.ceil(recipe.batch_size / execution.nproc / rows)
+
+
+def overlapped(device: float, host: float) -> float:
+    """The seconds of a GPU's work and its host's together: the longer, and a fifth more if they are level."""
+    return (device**4 + host**4) ** 0.25
 
 
 def _expert_seconds(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:

@@ -43,13 +43,16 @@ def at_usual_speed(
     computed = sum(_work(batch, limits, lanes) for batch in batches)
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
-    usual = SpeedModel(hardware, targets=sum(example.targets for example in examples) / computed)
+    # The longest rows decide whether there is room for graphs.
+    hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
+    longest = SpeedModel(hardware, launches=plan.launches)
+    usual = replace(longest, targets=sum(example.targets for example in examples) / computed)
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
     seconds = usual.step_seconds(spec, *how)
     if recipe.lora_layers and (room := policy.trunk_tokens(spec, recipe, execution, hardware)):
         passes = min(passes, plan.steps * recipe.batch_size / count)
         again = min(1, room / (count * length)) * max(0, 1 - 1 / passes)
         seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
-    seconds *= plan.step_seconds / SpeedModel(hardware).step_seconds(spec, recipe, execution)
+    seconds *= plan.step_seconds / longest.step_seconds(spec, recipe, execution)
     mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)
     return replace(plan, step_seconds=seconds * recipe.context / mean_length)

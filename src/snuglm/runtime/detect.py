@@ -93,7 +93,8 @@ def _cuda() -> Hardware:
         flash=_flash_runs(index),
         unified=gpu.integrated,
         can_compile=has_triton() and (rocm or capability >= (7, 0)),
-        graphs=not rocm and os.environ.get("SNUG_CUDA_GRAPHS") == "1",
+        graphs=not rocm and os.environ.get("SNUG_CUDA_GRAPHS") != "0",
+        expandable=not rocm and os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == host.EXPANDABLE,
         **others,
     )
 

@@ -27,6 +27,7 @@ class Hardware:
     rated_flops: tuple[tuple[str, float], ...] = ()
     rated_bandwidth: float = 0.0
     graphs: bool = False  # Whether kernels may be recorded and replayed, as CUDA graphs.
+    expandable: bool = False  # Whether a GPU's allocator grows its segments, and so leaves few fragments.
     amx: bool = False  # Whether a CPU has matrix units, whose bf16 products are many times as fast as fp32.
     own_blas: bool = False  # Whether BLAS is by the processor's maker: MKL on Intel's.
 

@@ -26,6 +26,7 @@ CGROUP_FILES = (
 MOST_LANES = 4  # More would queue for the interpreter.
 # Larger blocks always go back: they fragment the most, and huge pages make them cheap.
 LARGEST_KEPT = 16 * MIB
+EXPANDABLE = "expandable_segments:True"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
@@ -97,6 +98,9 @@ def prepare_environment() -> None:
     cores = _likely_threads()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(48 * (cores if cores <= MOST_LANES else 1)))
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
+    # Passes of changing lengths fragment a GPU's memory less. Only NVIDIA's Linux driver is known to do it.
+    if os.path.exists("/dev/nvidiactl") and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", EXPANDABLE)
     # Without it, some AMD GPUs silently get the quadratic attention kernel.
     os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
 

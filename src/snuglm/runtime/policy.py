@@ -17,7 +17,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import MOST_LANES
-from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_rates
+from snuglm.runtime.rates import moved_in_block, nominal_rates, operators_in_block
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
@@ -98,7 +98,8 @@ def attention_weights(spec: ModelSpec, recipe: Recipe) -> int:
 def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
     """The longest training pass to replay as a CUDA graph: a longer one keeps the device busy anyway.
 
-    A graph holds its activations for good, so it is for where memory is plentiful.
+    A graph holds its activations for good, so it is for where memory is plentiful. Without an adapter it
+    holds a model's worth of gradients too, which is not repaid if some passes run beside it.
     """
     kernel = packed_attention(hardware, execution.precision)
     one_call = spec.head_dim % 8 == 0 and spec.head_dim <= 128 and (kernel == "flash" or not spec.window)
@@ -110,7 +111,9 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     work = (4 if recipe.adapter else 6) * spec.block_parameters
     seconds = work / rates.products(execution.precision, spec.width, 4096)
     seconds += moved_in_block(spec, execution.precision) / rates.bandwidth
-    most = int(OPERATORS_PER_BLOCK * rates.operator_seconds / seconds)
+    most = int(operators_in_block(recipe) * rates.operator_seconds / seconds)
+    if not recipe.adapter and execution.rows(recipe.batch_size) * recipe.context > most:
+        return 0
     roomy = _allocated(spec, recipe, execution) <= (execution.memory_limit or hardware.total_memory) / 3
     return most if roomy else 0
 
@@ -235,9 +238,9 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
 
 
 def kernel_memory(hardware: Hardware, precision: str, width: int, lanes: int) -> int:
-    """What a CPU's products keep: BLAS its buffers, and oneDNN the code that it generates."""
-    if not hardware.is_cpu:
-        return 0
+    """What products keep: BLAS its buffers, and on a CPU oneDNN the code that it generates."""
+    if not hardware.is_cpu:  # On an H100 cuBLAS has 32 MiB for forward's thread and for backward's.
+        return 64 * MIB if hardware.device == "cuda" else 0
     if precision == "fp32" and not hardware.slow_blas:
         sets = lanes and max(lanes, min(2, hardware.threads))  # Measured on two cores.
         return 16 * MIB * sets * min(width, 128) // 128
@@ -320,7 +323,7 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
 def allocator_slack(recipe: Recipe, execution: Execution, hardware: Hardware, keeps_freed: bool) -> float:
     """What fragmentation adds, as a share of the memory that a step takes and frees again."""
     if not hardware.is_cpu:
-        return 0.12
+        return 0.05 if hardware.expandable else 0.12
     if not keeps_freed:
         return 0.05
     if recipe.adapter:  # No large gradients outlive the activations around them.
@@ -329,5 +332,5 @@ def allocator_slack(recipe: Recipe, execution: Execution, hardware: Hardware, ke
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> float:
-    """A cold compile takes about a minute, and is taken to gain a third on a GPU. A CPU gains nothing."""
+    """A cold compile takes up to a minute, and saves a GPU a quarter or more. A CPU gains nothing."""
     return math.inf if hardware.is_cpu else 240

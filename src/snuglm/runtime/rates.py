@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from snuglm.config.execution import BYTES
+from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.runtime.cards import named
@@ -12,7 +13,7 @@ from snuglm.runtime.hardware import Hardware
 
 # What a good kernel reaches of a maker's peak.
 ACHIEVED = 0.7
-OPERATORS_PER_BLOCK = 200
+OPERATORS_PER_BLOCK, ADAPTER_OPERATORS, DECODING_OPERATORS = 200, 100, 100
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ def nominal_rates(hardware: Hardware) -> Rates:
     rated = dict(card.rated_flops)
     flops = {each: ACHIEVED * rated.get(each, max(rated.values())) for each in hardware.native}
     return Rates(flops, ACHIEVED * card.rated_bandwidth, 12e-6, 2.0 if hardware.flash else 4.0, 128)
+
+
+def operators_in_block(recipe: Recipe) -> int:
+    """What a GPU's host launches in both passes, by their time on an H100."""
+    if not recipe.adapter:
+        return OPERATORS_PER_BLOCK
+    return OPERATORS_PER_BLOCK + ADAPTER_OPERATORS + DECODING_OPERATORS * (recipe.frozen_dtype not in BYTES)
 
 
 def moved_in_block(spec: ModelSpec, precision: str) -> int:
