@@ -181,6 +181,23 @@ def test_decoding_goes_on_without_a_graph_that_has_no_room(models, monkeypatch):
     assert tries == [False] and gc.isenabled()
 
 
+def test_a_graph_gives_its_memory_to_a_prompt_that_needs_it(models, monkeypatch):
+    (reference, loaded), tapes = models("qwen2"), with_graphs(monkeypatch)
+    kernels = dataclasses.replace(loaded.network.kernels, replayed_decoding=True)
+    monkeypatch.setattr(loaded.network, "kernels", kernels)
+    generator, hidden = Generator(loaded.network, CPU, Room(64, 1, 64)), row_caches.RowCaches.hidden
+
+    def beside_a_graph(caches, pieces):
+        if generator.decoder.replayed and generator.decoder.replayed.graph:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return hidden(caches, pieces)
+
+    monkeypatch.setattr(row_caches.RowCaches, "hidden", beside_a_graph)
+    for request in generator.in_order(request_for([first, 4, 5], 9, likeliest=1) for first in (3, 6, 7)):
+        assert_greedy(reference, request)
+    assert len(tapes) == 1
+
+
 def test_a_sequence_that_is_not_finite_fails_alone(tmp_path):
     reference = reference_model(tmp_path)
     network = loaded_from(tmp_path).network

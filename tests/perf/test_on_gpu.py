@@ -108,6 +108,16 @@ def test_the_profile_sees_the_gpus_memory_and_operators():
     assert "aten::mm" in [op["name"] for op in result["ops"]]
 
 
+@pytest.mark.skipif(DEVICE != "cuda" or torch.version.hip, reason="needs CUDA")
+def test_a_run_that_really_runs_out_of_memory_goes_on_with_less(prose_folder, tmp_path, monkeypatch):
+    """The allocator's own cap is hidden from the plan, as another program's later use would be."""
+    share = 2**29 / torch.cuda.get_device_properties(0).total_memory
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"per_process_memory_fraction:{share:.6f}")
+    flags = ["--preset", "5m", "--context", 256, "--batch-size", 64, "--steps", 3, "--vocab-size", 320]
+    outcome = snug("auto", prose_folder, "--out", tmp_path / "run", *flags, "--nproc", 1, "--json")
+    assert outcome.json["step"] == 3 and "Out of memory. Trying again" in outcome.err
+
+
 def test_the_meter_sees_a_tensor_that_lives_only_inside_the_step():
     meter = StepMeter(DEVICE)
     with meter.step() as reading:

@@ -43,6 +43,24 @@ def test_a_step_that_saves_memory_or_moves_its_weights_is_not_replayed(change):
     assert policy.replayed_tokens(SPEC, RECIPE, replace(EXECUTION, **change), CARD) == 0
 
 
+def test_graphs_need_memory_that_is_free():
+    assert policy.replayed_tokens(SPEC, RECIPE, EXECUTION, replace(CARD, memory=3 * GIB)) == 0
+
+
+@pytest.mark.parametrize("adapter", [{}, {"lora_rank": 16}])
+@pytest.mark.parametrize("context", [128, 512, 2048])
+def test_a_retry_after_running_out_of_memory_has_no_graphs(adapter, context):
+    recipe, execution = Recipe(8, context, steps=100, **adapter), replace(EXECUTION, micro_batch=8)
+    while execution := execution.lighter(8, SPEC.layers, bool(adapter)):
+        assert policy.replayed_tokens(SPEC, recipe, execution, CARD) == 0
+
+
+@pytest.mark.parametrize(("context", "replays"), [(64, True), (2048, False)])
+def test_the_upper_half_has_graphs_or_keeps_the_lower(context, replays):
+    step = SPEC, replace(RECIPE, lora_layers=15, context=context), EXECUTION, named("L4")
+    assert bool(policy.replayed_tokens(*step)) == replays != bool(policy.trunk_tokens(*step))
+
+
 def test_the_plan_counts_what_graphs_keep_and_the_launches_that_they_spare():
     step = SPEC, RECIPE, EXECUTION
     plain = predict(*step, PLAIN)

@@ -10,6 +10,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.units import GIB
 from snuglm.runtime import policy
 from snuglm.runtime.cards import AMD, APPLE, INTEL, NVIDIA, named
+from snuglm.runtime.detect import _segments_expand
 from snuglm.runtime.device import activate
 from snuglm.runtime.gpus import Gpu, has_lone_card, rank_gpus
 from snuglm.runtime.hardware import Hardware, usable_memory
@@ -156,6 +157,19 @@ def test_segments_expand_on_nvidias_linux_driver_unless_the_user_chose(
         patch.setattr("os.path.exists", lambda path: has_driver and path == "/dev/nvidiactl")
         prepare_environment()
     assert environment.get("PYTORCH_CUDA_ALLOC_CONF") == expected
+
+
+@pytest.mark.parametrize(("fault", "expands"), [("operation not supported", False), ("out of memory", True)])
+def test_segments_are_fixed_where_the_driver_cannot_expand_them(monkeypatch, fault, expands):
+    def refuse(*_, **__):
+        raise RuntimeError(f"CUDA driver error: {fault}")
+
+    settings = []
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", EXPANDABLE)
+    monkeypatch.setattr(torch, "empty", refuse)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
+    assert [_segments_expand(0), _segments_expand(0)] == [expands] * 2
+    assert settings == ["expandable_segments:False"] * (not expands)
 
 
 def test_every_card_is_found_by_the_name_its_driver_gives():

@@ -83,7 +83,9 @@ class Execution:
         """The next thing to try after really running out of memory. It never changes what is learned."""
         rows = self.rows(batch_size)
         if rows > 1 and not self.in_backward:
-            return replace(self, micro_batch=math.ceil(rows / 2))
+            # A recomputed block rules out CUDA graphs, which a shorter pass would bring with their memory.
+            recomputed = max(self.recompute_layers, int(self.device == "cuda"))
+            return replace(self, micro_batch=math.ceil(rows / 2), recompute_layers=recomputed)
         if self.recompute_layers < layers:
             return replace(self, recompute_layers=layers)
         if frozen and self.offload != "disk":

@@ -44,6 +44,7 @@ class Decoder:
         self, network: CausalLM, device: torch.device, room: Room, one_token: OneToken | None
     ) -> None:
         self.network, self.device, self.room, self.one_token = network, device, room, one_token
+        self.may_replay = network.kernels.replayed_decoding
         self.clear()
 
     def clear(self) -> None:
@@ -124,7 +125,7 @@ class Decoder:
             del row.held[length:]
         self.caches.resize(rows, length, [(at, len(old[at].held)) for at in kept])
         self.rows, self.length = [old[at] for at in kept] + [_Row() for _ in range(rows - len(kept))], length
-        if self.network.kernels.replayed_decoding and isinstance(self.caches, RowCaches):
+        if self.may_replay and isinstance(self.caches, RowCaches):
             self.replayed = ReplayedTokens(self.caches)
 
     def _seat(self, request: Request, planned: list[tuple[Request, Piece]]) -> int | None:

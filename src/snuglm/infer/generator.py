@@ -105,9 +105,13 @@ class Generator:
             logits = self.decoder.logits([piece for _, piece in planned])
         except Exception as error:
             at_once = min(len(self.queue), self.decoder.room.sequences)
-            if at_once == 1 or not is_out_of_memory(error):
+            has_graph = bool(self.decoder.replayed and self.decoder.replayed.graph)
+            if not is_out_of_memory(error) or (at_once == 1 and not has_graph):
                 raise
-            self.decoder.room = replace(self.decoder.room, sequences=at_once // 2)
+            if has_graph:  # A prompt cannot use its memory.
+                self.decoder.may_replay = False
+            else:
+                self.decoder.room = replace(self.decoder.room, sequences=at_once // 2)
             self.forget()
             return []
         # A Mac would keep a graph for every number of penalised tokens.

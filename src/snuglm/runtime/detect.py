@@ -14,6 +14,7 @@ from snuglm.core.errors import UserError
 from snuglm.runtime import host
 from snuglm.runtime.gpus import Gpu, has_collectives, rank_gpus, visible_gpus
 from snuglm.runtime.hardware import Hardware, amd_precisions, nvidia_precisions, usable_memory
+from snuglm.runtime.oom import is_out_of_memory
 
 
 def available_devices() -> list[str]:
@@ -79,8 +80,9 @@ def _own_gpu(device: str) -> tuple[int, Gpu, dict[str, Any]]:
 def _cuda() -> Hardware:
     index, gpu, others = _own_gpu("cuda")
     facts = torch.cuda.get_device_properties(index)
-    free, total = torch.cuda.mem_get_info(index)
     capability, rocm = (facts.major, facts.minor), torch.version.hip is not None
+    expandable = not rocm and _segments_expand(index)
+    free, total = torch.cuda.mem_get_info(index)
     # This process's own cache and context are counted in a plan, so they are not taken from it.
     own = torch.cuda.memory_reserved(index) + 300 * 2**20
     return Hardware(
@@ -94,9 +96,24 @@ def _cuda() -> Hardware:
         unified=gpu.integrated,
         can_compile=has_triton() and (rocm or capability >= (7, 0)),
         graphs=not rocm and os.environ.get("SNUG_CUDA_GRAPHS") != "0",
-        expandable=not rocm and os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == host.EXPANDABLE,
+        expandable=expandable,
         **others,
     )
+
+
+def _segments_expand(index: int) -> bool:
+    """Turned off again where the driver lacks the calls for it, as on some virtual GPUs."""
+    if os.environ.get("PYTORCH_CUDA_ALLOC_CONF") != host.EXPANDABLE:
+        return False
+    try:
+        torch.empty(1, device=f"cuda:{index}")
+    except RuntimeError as error:
+        if is_out_of_memory(error):  # The plan says so.
+            return True
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = fixed = "expandable_segments:False"
+        torch._C._accelerator_setAllocatorSettings(fixed)
+        return False
+    return True
 
 
 def _flash_runs(index: int) -> bool:

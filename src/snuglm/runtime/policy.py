@@ -99,7 +99,8 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     """The longest training pass to replay as a CUDA graph: a longer one keeps the device busy anyway.
 
     A graph holds its activations for good, so it is for where memory is plentiful. Without an adapter it
-    holds a model's worth of gradients too, which is not repaid if some passes run beside it.
+    holds a model's worth of gradients too, which is not repaid if some passes run beside it. With adapters
+    on few blocks it takes the place of `trunk_tokens`, and so must serve the usual pass.
     """
     kernel = packed_attention(hardware, execution.precision)
     one_call = spec.head_dim % 8 == 0 and spec.head_dim <= 128 and (kernel == "flash" or not spec.window)
@@ -112,10 +113,14 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     seconds = work / rates.products(execution.precision, spec.width, 4096)
     seconds += moved_in_block(spec, execution.precision) / rates.bandwidth
     most = int(operators_in_block(recipe) * rates.operator_seconds / seconds)
-    if not recipe.adapter and execution.rows(recipe.batch_size) * recipe.context > most:
-        return 0
-    roomy = _allocated(spec, recipe, execution) <= (execution.memory_limit or hardware.total_memory) / 3
-    return most if roomy else 0
+    allowed = (
+        1 if not recipe.adapter else 2 if (recipe.lora_layers or spec.layers) < spec.layers else math.inf
+    )
+    serves = execution.rows(recipe.batch_size) * recipe.context <= allowed * most
+    roomy = (
+        _allocated(spec, recipe, execution) <= min(hardware.memory, execution.memory_limit or math.inf) / 3
+    )
+    return most if serves and roomy else 0
 
 
 def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:

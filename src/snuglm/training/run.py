@@ -176,7 +176,9 @@ def _out_of_memory(record: RunRecord, position: Position, can_shard: bool) -> Ou
     if lighter is None:
         return OutOfMemory(f"{cause} Start a smaller run, or use a device with more memory.")
     flags: dict[str, Any] = {"micro_batch": lighter.micro_batch, "in_backward": lighter.in_backward or None}
-    if lighter.recompute_layers:
+    if lighter.recompute_layers == 1 < record.spec.layers:
+        flags |= {"grad_checkpoint": None, "recompute_layers": 1}
+    elif lighter.recompute_layers:
         flags |= {"grad_checkpoint": True, "recompute_layers": None}
     if lighter.offload != "none":
         flags["offload"] = lighter.offload
