@@ -2,6 +2,7 @@ import pytest
 from support import snug
 
 from snuglm.cli.parser import parse
+from snuglm.config.command_line import as_flags
 from snuglm.config.settings import build, given_values
 from snuglm.config.shape import Shape
 from snuglm.core.units import parse_size
@@ -62,3 +63,8 @@ def test_flags_win_over_the_settings_file(tmp_path):
 def test_a_bad_setting_gets_one_line_with_a_way_out(flags, hint):
     refused = snug("plan", *flags.split())
     assert refused.code == 2 and hint in refused.err and refused.err.count("\n") == 1 and not refused.out
+
+
+@pytest.mark.parametrize("typed", ["5.5GiB", "4.7GiB", "8GB", "640MiB", "2000GiB", "1234567891"])
+def test_an_offered_command_has_the_limit_as_it_was_typed(typed):
+    assert as_flags({"memory_limit": parse_size(typed)}) == f"--memory-limit {typed}"

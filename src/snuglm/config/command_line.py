@@ -9,6 +9,7 @@ from typing import Any
 
 from snuglm.config.settings import flag, given_values, settings_of
 from snuglm.core.files import to_plain
+from snuglm.core.units import typed_size
 
 
 def quoted(path: object) -> str:
@@ -25,6 +26,8 @@ def as_flags(values: Mapping[str, Any]) -> str:
     for name, value in values.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
+        elif name == "memory_limit" and isinstance(value, int):
+            words.append(f"{flag(name)} {typed_size(value)}")
         elif value is not None:
             for item in value if isinstance(value, tuple | list) else [value]:
                 # After a space, a value that begins with a dash would be taken for a flag.

@@ -20,6 +20,14 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def typed_size(size: int) -> str:
+    """The shortest text that `parse_size` reads as exactly this."""
+    texts = (f"{size / _UNITS[unit.lower()]:.4g}{unit}" for unit in ("GiB", "GB", "MiB", "MB"))
+    return min(
+        [str(size), *(each for each in texts if "e" not in each and parse_size(each) == size)], key=len
+    )
+
+
 def format_size(size: float) -> str:
     for unit, scale, digits in (("GiB", GIB, 2), ("MiB", MIB, 1), ("KiB", KIB, 1)):
         if abs(size) >= scale:
