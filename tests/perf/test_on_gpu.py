@@ -24,14 +24,15 @@ def test_the_update_in_buckets_follows_the_cpus(optimizer, weights_dtype):
     moves = []
     for device in (DEVICE, "cpu"):
         trained = engine(device=device, optimizer=optimizer, weights_dtype=weights_dtype, weight_decay=0.1)
+        if optimizer == "lion":  # It moves by a sign, which TF32's rounding can flip.
+            torch.set_float32_matmul_precision("highest")
         before = state(trained)
         steps(trained, [examples(seed) for seed in range(3)])
         after = state(trained)
         moves.append(
             torch.cat([(after[name] - before[name]).flatten().float() for name in trained.parameters])
         )
-    # Lion moves by a sign, so the 1% of them that TF32 flips already make a fifth.
-    assert (moves[0] - moves[1]).norm() < (0.3 if optimizer == "lion" else 0.2) * moves[1].norm()
+    assert (moves[0] - moves[1]).norm() < 0.2 * moves[1].norm()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
