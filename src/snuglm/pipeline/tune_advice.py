@@ -87,10 +87,10 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
         return Advice(f"The loss rose, so try {remedy}", _again(method, **changes))
     if found.loss_after > (1 - UNMOVED) * found.loss_before and method.job.recipe.lr is not None:
         return Advice("Nothing was learned at this rate, so leave it to snug", _again(method, lr=None))
-    is_by_heart = early_end.is_exhausted(recipe, position)
+    is_exhausted = early_end.is_exhausted(recipe, position)
     is_falling = position.best_step in (None, position.step) and _fell(held_out)
     is_cut_short = is_falling or (position.step < SHORT_RUN and not position.cooling)
-    if not is_by_heart and (is_cut_short or (found.stopped is not None and found.stopped < FEW_ENDED)):
+    if not is_exhausted and (is_cut_short or (found.stopped is not None and found.stopped < FEW_ENDED)):
         more = {
             "steps": max(position.step, 2 * SHORT_RUN if method.chats else 0),
             "extend": method.run.folder,
@@ -104,7 +104,7 @@ def _improvement(method: TuneSft, record: RunRecord, found: Findings) -> Advice 
     if recipe.lora_layers and not method.job.adapter.lora_layers:
         why = "Only the upper blocks were tuned, and a task that takes reasoning may need them all"
         return Advice(why, _again(method, lora_layers=record.spec.layers, extend=None))
-    if position.cooling and position.best_step == position.step and recipe.steps and not is_by_heart:
+    if position.cooling and position.best_step == position.step and recipe.steps and not is_exhausted:
         why = "It ended early, and more steps may still help"
         return Advice(why, _again(method, steps=recipe.steps, **_NO_LENGTH))
     larger = next((name for below, name in LARGER_MODELS if record.spec.parameters < below), None)

@@ -74,7 +74,7 @@ class SpeedModel:
         if self.hardware.is_cpu:  # The cores that compute also copy, but need not wait for the disk.
             share = TIME_IN_LANES if abreast > 1 else 1
             operators = count * _blocks(spec, recipe, execution) * OPERATORS_PER_BLOCK
-            launches = operators * self._launch_seconds * (0.3 if execution.compile else 1)
+            launches = operators * self._operator_seconds * (0.3 if execution.compile else 1)
             products = self._product_seconds(spec, recipe, execution)
             seconds = self._corrected(products, work - products + launches + exchange, share * self.passes)
             tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
@@ -95,14 +95,14 @@ class SpeedModel:
         share = COMPILED_LAUNCH if execution.compile else 1
         share = REPLAYED_LAUNCH if self._is_replayed(spec, recipe, execution) else share
         blocks = execution.accumulation(recipe.batch_size) * (1 + share * _blocks(spec, recipe, execution))
-        return blocks * operators_in_block(recipe) * self._launch_seconds
+        return blocks * operators_in_block(recipe) * self._operator_seconds
 
     def _is_replayed(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
         tokens = execution.rows(recipe.batch_size) * recipe.context
         return tokens <= replayed_tokens(spec, recipe, execution, self.hardware)
 
     @property
-    def _launch_seconds(self) -> float:
+    def _operator_seconds(self) -> float:
         return nominal_rates(self.hardware).operator_seconds * self.launches
 
     def _corrected(self, products: float, rest: float, ratio: float) -> float:
@@ -199,7 +199,7 @@ class SpeedModel:
     def _update_launches(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         per_weight = {"adamw": 4, "muon": 10, "lion": 16}[recipe.optimizer] + 12 * execution.in_backward
         most = math.inf if self.hardware.is_cpu or execution.in_backward else OPERATORS_PER_BUCKETED_UPDATE
-        return min(most, 11 * spec.layers * per_weight) * self._launch_seconds
+        return min(most, 11 * spec.layers * per_weight) * self._operator_seconds
 
     def step_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         step = spec, recipe, execution
@@ -228,7 +228,7 @@ class SpeedModel:
         launched = 1.0
         if replayed_decoding(self.hardware, execution.offload, execution.nproc) and not spec.foreign:
             launched = min(1, 2 * REPLAYED_LAUNCH + UNREPLAYED_PASSES / recipe.max_tokens)
-        token += launched * spec.layers * OPERATORS_PER_BLOCK / 2 * self._launch_seconds
+        token += launched * spec.layers * OPERATORS_PER_BLOCK / 2 * self._operator_seconds
         token += 0 if execution.offload == "none" else size / CACHED_READ_RATE
         return token * recipe.max_tokens * math.ceil(recipe.batch_size / execution.nproc / rows)
 

@@ -113,14 +113,13 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     seconds = work / rates.products(execution.precision, spec.width, 4096)
     seconds += moved_in_block(spec, execution.precision) / rates.bandwidth
     most = int(operators_in_block(recipe) * rates.operator_seconds / seconds)
-    allowed = (
-        1 if not recipe.adapter else 2 if (recipe.lora_layers or spec.layers) < spec.layers else math.inf
-    )
-    serves = execution.rows(recipe.batch_size) * recipe.context <= allowed * most
-    roomy = (
-        _allocated(spec, recipe, execution) <= min(hardware.memory, execution.memory_limit or math.inf) / 3
-    )
-    return most if serves and roomy else 0
+    longest = execution.rows(recipe.batch_size) * recipe.context
+    if not recipe.adapter and longest > most:
+        return 0
+    if (recipe.lora_layers or spec.layers) < spec.layers and longest > 2 * most:
+        return 0
+    free = min(hardware.memory, execution.memory_limit or hardware.memory)
+    return most if _allocated(spec, recipe, execution) <= free / 3 else 0
 
 
 def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:

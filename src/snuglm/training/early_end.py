@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from snuglm.config.recipe import Recipe
+from snuglm.plan.tune_defaults import WINDOWS
 from snuglm.store.record import Position
 
 # Nats for a whole example. Drawn at random, six of seven replies would be right.
@@ -15,8 +16,6 @@ SURE = math.log(2)
 MEMORISED, PATIENCE, LEAST_PATIENCE = 0.6, 0.5, 10
 # Once they are learned and each has had so many turns, the held-out loss must keep falling to this share.
 TURNS, FALLING = 3, 0.8
-# The recent steps hold about a tenth of the rows.
-WINDOWS_IN_AN_EPOCH = 10
 # The rate then falls to zero over this share of the steps taken, and at least so many.
 # Learned rows leave less noise to settle.
 COOLING, COOLING_IF_LEARNED = (0.25, 8), (0.15, 6)
@@ -117,7 +116,7 @@ def is_exhausted(recipe: Recipe, position: Position) -> bool:
 
 
 def _passes(recipe: Recipe, step: int) -> float:
-    return step / (recipe.pass_steps or WINDOWS_IN_AN_EPOCH * recipe.ends_early)
+    return step / (recipe.pass_steps or WINDOWS * recipe.ends_early)
 
 
 def _had_turns(recipe: Recipe, step: int) -> bool:
