@@ -102,7 +102,7 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
         monkeypatch.setattr(row_caches, "CALL_ELEMENTS", 64)
     if way == "other library":
         kernels = loaded.network.kernels
-        kernels = dataclasses.replace(kernels, decodes_by_onednn=not kernels.decodes_by_onednn)
+        kernels = dataclasses.replace(kernels, onednn_rows=0 if kernels.onednn_rows else 64)
         monkeypatch.setattr(loaded.network, "kernels", kernels)
     if way == "few shapes":
         monkeypatch.setattr(

@@ -140,7 +140,7 @@ class Kernels:
     replayed_tokens: int = 0  # A training pass of up to so many is replayed as a CUDA graph.
     replayed_decoding: bool = False
     pass_cost: float = 0.0  # What a pass takes whatever its length, beside the blocks' work for a token.
-    decodes_by_onednn: bool = False  # Whether a few rows' products in fp32 are faster so than by BLAS.
+    onednn_rows: int = 0  # In decoding, the fp32 products of up to so many rows are faster by oneDNN.
 
     @property
     def shared_cost(self) -> float | None:

@@ -16,7 +16,7 @@ from snuglm.engine.compiling import compiles
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.dropout import Dropout
 from snuglm.model.init import first_weight
-from snuglm.model.products import use_onednn
+from snuglm.model.products import choose_for_fp32
 from snuglm.model.weights import WeightSource, empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime import policy
@@ -41,7 +41,7 @@ def build_model(
 
     Frozen weights that are quantized, streamed or a wrapped model's come from `base`, in every process.
     """
-    use_onednn(hardware.slow_blas)
+    choose_for_fp32(hardware.slow_blas, hardware.blas_deals_rows)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     kernels = replace(
         kernels,

@@ -10,7 +10,7 @@ from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
 from snuglm.infer.placement import Use, compute_dtype, place, within
 from snuglm.model.causal_lm import CausalLM
-from snuglm.model.products import use_onednn
+from snuglm.model.products import choose_for_fp32
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime import policy
@@ -48,7 +48,7 @@ def load_stored(
     adapter, learned, frozen = None, {}, stored
     if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
-    use_onednn(hardware.slow_blas)
+    choose_for_fp32(hardware.slow_blas, hardware.blas_deals_rows)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
     kernels = replace(kernels, replayed_decoding=policy.replayed_decoding(hardware, offload))
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)

@@ -8,8 +8,6 @@ from snuglm.infer.one_token import OneToken
 from snuglm.model.products import mm
 from snuglm.model.row_caches import Together
 
-# oneDNN compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
-FEW_ROWS = 64
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -23,7 +21,7 @@ def many_tokens(joined: OneToken, together: Together) -> Tensor:
 
     def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         """BLAS may first copy the matrix into blocks, which for a few rows takes as long as the product."""
-        if ONEDNN and network.kernels.decodes_by_onednn and len(x) <= FEW_ROWS:
+        if ONEDNN and len(x) <= network.kernels.onednn_rows:
             return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
         return mm(x, matrix.T) if bias is None else mm(x, matrix.T).add_(bias)
 

@@ -1,5 +1,7 @@
 """Matrix products outside autograd, by the library that is fastest at them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,16 @@ from torch import Tensor
 SMALLEST = 2**23
 # oneDNN turns the first factor over before it multiplies, which only a long product repays.
 SHORTEST_TURNED, LARGEST_TURNED = 512, 2**22
-_onednn = False
+# With more rows, copying the second factor is a small part of a product. So it is if that has few elements.
+MOST_ROWS_BY_COLUMNS, SMALLEST_BY_COLUMNS = 512, 2**16
+LARGEST_RESULT_BY_COLUMNS = 2**22  # It is held twice.
+_onednn = _by_columns = False
 
 
-def use_onednn(for_fp32: bool) -> None:
-    """For this process, like PyTorch's own choices of kernel. It does so by itself only in half precision."""
-    global _onednn
-    _onednn = for_fp32
+def choose_for_fp32(onednn: bool, by_columns: bool) -> None:
+    """For this process, like PyTorch's own choices of kernel. It takes oneDNN only in half precision."""
+    global _onednn, _by_columns
+    _onednn, _by_columns = onednn, by_columns
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
@@ -23,10 +28,34 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     return b.is_contiguous() or b.T.is_contiguous()
 
 
+def _suits_columns(a: Tensor, b: Tensor) -> bool:
+    if not (_by_columns and a.is_cpu and a.dtype == torch.float32 and b.numel() >= SMALLEST_BY_COLUMNS):
+        return False
+    rows, columns = len(a), b.shape[1]
+    is_short = 1 < rows <= min(MOST_ROWS_BY_COLUMNS, columns) and rows * columns <= LARGEST_RESULT_BY_COLUMNS
+    return is_short and 1 < torch.get_num_threads() <= columns
+
+
+def _in_columns(write: Callable[[Tensor, Tensor], Tensor], out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Each thread takes columns of `b`. Given rows of `a`, each would first copy all of `b` into blocks."""
+    threads = torch.get_num_threads()
+    even = b.shape[1] - b.shape[1] % threads
+    shares = b[:, :even].unflatten(1, (threads, -1)).transpose(0, 1)
+    write(
+        out[:, :even].unflatten(1, (threads, -1)),
+        torch.bmm(a.expand(threads, -1, -1), shares).transpose(0, 1),
+    )
+    if even < b.shape[1]:
+        write(out[:, even:], torch.mm(a, b[:, even:]))
+    return out
+
+
 def mm(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
     """a @ b, which may be written into `room`."""
     if _suits_onednn(a, b):
         return torch.ops.mkldnn._linear_pointwise(a.detach(), b.detach().T, None, "none", [], "")
+    if _suits_columns(a, b):
+        return _in_columns(Tensor.copy_, a.new_empty(len(a), b.shape[1]) if room is None else room, a, b)
     return torch.mm(a, b) if room is None else torch.mm(a, b, out=room)
 
 
@@ -34,7 +63,7 @@ def addmm(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """total + a @ b, which may be written into `total`."""
     if _suits_onednn(a, b):
         return torch.ops.mkldnn._linear_pointwise.binary(a.detach(), total, b.detach().T, None, "add")
-    return total.addmm_(a, b)
+    return _in_columns(Tensor.add_, total, a, b) if _suits_columns(a, b) else total.addmm_(a, b)
 
 
 def add_narrow(wide: Tensor, narrow: Tensor) -> Tensor:

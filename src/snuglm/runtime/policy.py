@@ -25,6 +25,8 @@ LEAST_WORK_OF_A_LANE = 2**22
 LONGEST_PRODUCT_ATTENTION = 1024
 # In tokens. With AMX, laying the weights out for a pass and interpreting it take as long as so many do.
 AMX_PASS_COST = 170
+# The same in fp32 where a whole pass deals out the weights' columns, and each lane would copy them all.
+COLUMNS_PASS_COST = 60
 # Several hundred short rows. A run meets each of more rows too seldom to repay their memory.
 TRUNK_TOKENS = 2**14
 
@@ -152,6 +154,12 @@ def loss_rows(hardware: Hardware, vocab_size: int) -> int:
     return max(256, 2**25 // vocab_size // 128 * 128)
 
 
+def _pass_cost(hardware: Hardware, precision: str) -> float:
+    if hardware.amx and precision == "bf16":
+        return AMX_PASS_COST
+    return COLUMNS_PASS_COST if hardware.blas_deals_rows and precision == "fp32" else 0.0
+
+
 def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
     return Kernels(
         precision=precision,
@@ -160,8 +168,9 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
         loss_rows=loss_rows(hardware, vocab_size),
         packed_attention=packed_attention(hardware, precision),
         few_shapes=hardware.kind == "mps",
-        pass_cost=AMX_PASS_COST if hardware.amx and precision == "bf16" else 0.0,
-        decodes_by_onednn=not hardware.own_blas,
+        pass_cost=_pass_cost(hardware, precision),
+        # It compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
+        onednn_rows=0 if hardware.own_blas else 8 if hardware.blas_deals_rows else 64,
     )
 
 

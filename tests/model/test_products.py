@@ -1,0 +1,57 @@
+"""Products by another route equal PyTorch's own."""
+
+import random
+
+import pytest
+import torch
+
+from snuglm.model import products
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Sets how many share a product's columns. Returns the shapes of what each was given."""
+    given, bmm = [], torch.bmm
+    monkeypatch.setattr(products, "_onednn", False)
+    monkeypatch.setattr(products, "_by_columns", True)
+    monkeypatch.setattr(torch, "bmm", lambda a, b: given.append(tuple(b.shape)) or bmm(a, b))
+
+    def choose(count):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+        return given
+
+    return choose
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_columns_dealt_out_to_any_number_of_threads_give_the_same_product(threads, seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    count, rows, inner, columns = draw.randint(2, 24), draw.randint(2, 70), 260, draw.randint(256, 400)
+    given = threads(count)
+    a = torch.randn(rows, inner + 9)[:, 9:]
+    b = draw.choice([torch.randn(inner, columns), torch.randn(columns, inner).T])
+    wanted, total, wider = a.double() @ b.double(), torch.randn(rows, columns), torch.zeros(rows, columns + 7)
+
+    found = products.mm(a, b)
+    assert found.is_contiguous() and given == [(count, inner, columns // count)]
+    torch.testing.assert_close(found, wanted.float(), atol=1e-4, rtol=0)
+    assert torch.equal(products.mm(a, b, wider[:, 7:]), found) and not wider[:, :7].any()
+    assert torch.equal(products.addmm(total.clone(), a, b), total + found)
+
+
+@pytest.mark.parametrize(
+    ("count", "rows", "inner", "columns", "dtype"),
+    [
+        (1, 8, 256, 256, torch.float32),
+        (2, 1, 256, 256, torch.float32),
+        (2, 513, 64, 1024, torch.float32),
+        (2, 8, 576, 16, torch.float32),
+        (2, 300, 4, 16384, torch.float32),
+        (2, 8, 256, 256, torch.bfloat16),
+    ],
+    ids=["a lane", "one row", "many rows", "an adapter", "a large result", "bf16"],
+)
+def test_other_products_stay_whole(threads, count, rows, inner, columns, dtype):
+    given, a, b = threads(count), torch.randn(rows, inner).to(dtype), torch.randn(inner, columns).to(dtype)
+    assert torch.equal(products.mm(a, b), a @ b) and not given
