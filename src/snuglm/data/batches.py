@@ -8,6 +8,9 @@ import numpy as np
 
 from snuglm.core.seeds import derive
 
+MOST_VISITS = 20_000  # Looking up so many takes a tenth of a second.
+HEAVY, USUAL = 8, 4
+
 
 @dataclass(frozen=True)
 class Example:
@@ -55,6 +58,18 @@ def visited(step: int, size: int, count: int, seed: int) -> list[int]:
     """Which of `count` things are in a step's batch. Each epoch visits all once, in a new order."""
     visits = (divmod(index, count) for index in range((step - 1) * size, step * size))
     return [shuffled(at, count, derive(seed, "epoch", epoch)) for epoch, at in visits]
+
+
+def heavy_and_usual(lengths: np.ndarray, size: int, steps: int, seed: int) -> list[list[int]]:
+    """Of the batches that `visited` gives, those whose `lengths` sum highest, and then the first few.
+
+    Of a long run only the beginning is searched, and a batch is made up that has the longest thing.
+    """
+    looked_at = max(1, min(steps, MOST_VISITS // size))
+    batches = [visited(step, size, len(lengths), seed) for step in range(1, looked_at + 1)]
+    if looked_at < steps:
+        batches.append([int(lengths.argmax()), *batches[0][1:]])
+    return sorted(batches, key=lambda batch: -int(lengths[batch].sum()))[:HEAVY] + batches[:USUAL]
 
 
 def shuffled(index: int, count: int, seed: int) -> int:

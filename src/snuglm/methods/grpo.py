@@ -333,6 +333,10 @@ class Grpo(TuneSft):
     def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
         return Rollouts(self, recipe, engine)
 
+    def peak_batches(self, record: RunRecord) -> list[list[Example]]:
+        """The replies are yet to be drawn."""
+        return []
+
     def recorded_values(self) -> dict[str, Any]:
         parts = self.rewards.parts
         return super().recorded_values() | {

@@ -16,9 +16,10 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
-from snuglm.data.batches import BatchSource
+from snuglm.data.batches import BatchSource, Example, heavy_and_usual
 from snuglm.data.chat.batches import OFTEN_VALIDATED, ChatBatches, ChatData, default_context, load_chat_data
 from snuglm.data.chat.encoding import Encoding
+from snuglm.data.chat.labels import with_rare_repeated
 from snuglm.data.chat.preview import Preview, preview
 from snuglm.data.chat.renderer import SPLIT, chat_tokenizer
 from snuglm.data.chat.summary import UnknownColumns
@@ -176,6 +177,15 @@ class Sft(Method):
 
     def longest_example(self, record: RunRecord) -> int:
         return self.sizes(self.data(record.recipe.context), record.spec).longest
+
+    def peak_batches(self, record: RunRecord) -> list[list[Example]]:
+        recipe, together = record.recipe, self.objective().together
+        rows = with_rare_repeated(self.data(recipe.context).train, recipe.rare_turns)
+        lengths = rows.column("length").reshape(-1, together).sum(1)
+        return [
+            [row for at in chosen for row in rows[together * at : together * (at + 1)]]
+            for chosen in heavy_and_usual(lengths, recipe.batch_size, record.planned_steps, recipe.seed)
+        ]
 
     def mostly_shared(self, context: int) -> bool:
         return self.trains_on_its_rows and self.data(context).mostly_shared

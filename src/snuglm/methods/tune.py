@@ -186,10 +186,10 @@ class TuneSft(Sft):
         plan.reasons["time"] = f"{about} {format_duration(seconds)} of tuning, and scoring before and after"
         return replace(new, plan=plan, keep_best=data.val_is_held_out)
 
-    def later_reasons(self, plan: "Plan") -> dict[str, str]:
+    def later_reasons(self, plan: "Plan", hardware: Hardware) -> dict[str, str]:
         """Scoring can take more memory than tuning does."""
         assert self.base is not None
-        peak = max(plan.memory.peak, self._scoring_peak(self.record, self.base))
+        peak = max(self.predicted_peak(self.record, hardware), self._scoring_peak(self.record, self.base))
         return {"memory": f"about {format_size(peak)} of {format_size(plan.limit)}"}
 
     def _quickened(self, plan: "Plan", data: SplitData, hardware: Hardware) -> "Plan":

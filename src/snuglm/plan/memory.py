@@ -44,6 +44,15 @@ class Memory:
         return sum(astuple(self))
 
 
+@dataclass(frozen=True)
+class Load:
+    """How a batch goes through one device."""
+
+    tokens: int  # The most that are held at once.
+    lanes: int  # They share out the tokens. Each has its own gradients and temporaries.
+    passes: int  # Of a lane.
+
+
 def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
     return _adapter_per_block(spec, recipe.adapter) if recipe.adapter else spec.block_parameters
 
@@ -77,36 +86,47 @@ def stored_bytes(spec: ModelSpec, recipe: Recipe) -> tuple[int, int]:
 
 
 def predict(
-    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, stored_dtype: str = "bf16"
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    stored_dtype: str = "bf16",
+    load: Load | None = None,
 ) -> Memory:
-    """Beside quantized blocks, the embedding and the head stay in the base's `stored_dtype`."""
+    """Beside quantized blocks, the embedding and the head stay in the base's `stored_dtype`.
+
+    Without a `load`, every row fills the context.
+    """
+    lanes = policy.lanes(spec, recipe, execution, hardware)
+    passes = execution.accumulation(recipe.batch_size)
+    load = load or Load(_pass_tokens(spec, recipe, execution, hardware), lanes, passes)
     shards = execution.nproc if execution.shard else 1
     trained, state = stored_bytes(spec, recipe)
     weights = trained // shards
     if recipe.adapter:
         frozen = policy.frozen_bytes(spec, recipe.frozen_dtype, stored_dtype, execution.offload, hardware)
         weights += frozen // shards if _frozen_are_parameters(spec, recipe, execution) else frozen
-    gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware), key=sum)
+    gradients, activations, workspace = max(_moments(spec, recipe, execution, hardware, load), key=sum)
     if execution.nproc > 1 and not execution.shard:
         gradients += trained  # DDP's buckets.
     narrow = recipe.weights_dtype == "bf16" and not recipe.adapter
-    if narrow and execution.accumulation(recipe.batch_size) > MOST_PASSES_IN_ONE_SUM:
+    if narrow and load.passes > MOST_PASSES_IN_ONE_SUM:
         gradients += trained // shards
     keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
     slack = policy.allocator_slack(recipe, execution, hardware, keeps_freed)
     churned = gradients + activations + workspace
     if hardware.is_cpu and keeps_freed:
-        holes = slack * _leaving_holes(spec, recipe, execution, hardware, churned, activations)
-        stream = 4 * spec.width * _pass_tokens(spec, recipe, execution, hardware)
+        holes = slack * _leaving_holes(spec, recipe, execution, hardware, load, churned, activations)
+        stream = 4 * spec.width * load.tokens
         workspace += max(0, holes + STRANDED_TEMPORARIES * min(stream, LARGEST_KEPT) - FILLED_HOLES)
         workspace += CREEP * min(1, (recipe.steps or math.inf) / STEPS_OF_CREEP)
     else:
         workspace += slack * churned
-    workspace += _in_graphs(spec, recipe, execution, hardware)
+    workspace += _in_graphs(spec, recipe, execution, hardware, load)
     if room := policy.trunk_tokens(spec, recipe, execution, hardware):
-        kept = min(room, (recipe.steps or math.inf) * recipe.batch_tokens)
-        workspace += 4 * spec.width * (kept + 2 * recipe.batch_tokens)  # And a batch's, made and gathered.
-    lanes = policy.lanes(spec, recipe, execution, hardware)
+        batch = min(recipe.batch_tokens, load.tokens * load.passes)
+        kept = min(room, (recipe.steps or math.inf) * batch)
+        workspace += 4 * spec.width * (kept + 2 * batch)  # And a batch's, made and gathered.
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
     )
@@ -120,21 +140,20 @@ def predict(
     )
 
 
-def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, load: Load) -> int:
     """What CUDA graphs add. Nothing else can use the room of their activations, temporaries and gradients."""
     if not (most := policy.replayed_tokens(spec, recipe, execution, hardware)):
         return 0
-    tokens = _pass_tokens(spec, recipe, execution, hardware)
     saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
-    padded, gradients = padded_tokens(min(tokens, most)), stored_bytes(spec, recipe)[0]
+    padded, gradients = padded_tokens(min(load.tokens, most)), stored_bytes(spec, recipe)[0]
     # The gradients take the room that the activations leave.
     own = max(padded * saved, gradients) + padded * _backward_per_token(spec, execution)
     # They are copied out before they are added to those of earlier passes.
-    own += gradients * (execution.accumulation(recipe.batch_size) > 1)
-    if tokens > most:  # Such a pass runs beside their memory.
+    own += gradients * (load.passes > 1)
+    if load.tokens > most:  # Such a pass runs beside their memory.
         return own
     plain, outside = (
-        max(map(sum, _moments(spec, recipe, execution, hardware, each))) for each in (True, False)
+        max(map(sum, _moments(spec, recipe, execution, hardware, load, each))) for each in (True, False)
     )
     return int(own + outside - plain)
 
@@ -149,13 +168,14 @@ def _leaving_holes(
     recipe: Recipe,
     execution: Execution,
     hardware: Hardware,
+    load: Load,
     taken: float,
     activations: float,
 ) -> float:
     """What is left of the bytes `taken`, without those that do not fragment a heap that is kept."""
     if not (recipe.adapter or spec.foreign) and 2 * spec.vocab_size * spec.width >= LARGEST_KEPT:
         # Whatever has the size of such a table goes back to the system.
-        peak = max(_moments(replace(spec, vocab_size=1), recipe, execution, hardware), key=sum)
+        peak = max(_moments(replace(spec, vocab_size=1), recipe, execution, hardware, load), key=sum)
         taken, activations = sum(peak), peak[1]
     # Attention's weights have the same few sizes in every block, so they fill each other's holes.
     even = _kept_attention(spec, recipe, execution, hardware)
@@ -183,16 +203,19 @@ def _pass_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware
 
 
 def _moments(
-    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, with_blocks: bool = True
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    load: Load,
+    with_blocks: bool = True,
 ) -> list[tuple[float, float, float]]:
     """Gradients, activations and temporaries at each point of a step where the peak can be."""
-    tokens = _pass_tokens(spec, recipe, execution, hardware)
+    tokens, lanes = load.tokens, load.lanes
     stored, product = BYTES[recipe.weights_dtype], BYTES[execution.precision]
     shards = execution.nproc if execution.shard else 1
     table, matrix = spec.vocab_size * spec.width, max(map(math.prod, spec.block_matrices().values()))
     casts = execution.precision != recipe.frozen_dtype
-    # Lanes share out the tokens. Each has its own gradients and temporaries.
-    lanes = policy.lanes(spec, recipe, execution, hardware)
     learns_tables = not recipe.adapter
     # A frozen matrix is converted a piece at a time, into room that a CPU keeps.
     piece = policy.piece_elements(hardware)
@@ -202,7 +225,7 @@ def _moments(
     block_grad = trained_per_block(spec, recipe) * (4 if recipe.adapter else stored) * lanes
     table_grad = table * stored * learns_tables * lanes
     all_grads = stored_bytes(spec, recipe)[0] / shards * lanes
-    earlier = all_grads if execution.accumulation(recipe.batch_size) > 1 else 0
+    earlier = all_grads if load.passes > 1 else 0
     # FSDP2 holds the root whole throughout, and two blocks and their traffic at a time.
     root = (2 - spec.tie) * table * stored
     gathered = kept_room

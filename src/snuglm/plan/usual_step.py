@@ -1,29 +1,71 @@
-"""The time of a tuning step on the rows as they are. A plan is made for a batch of the longest."""
+"""A tuning step on the rows as they are. Its settings are chosen for a batch of the longest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
 from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, split_batch, target_cost
 from snuglm.plan.fitting import Plan
+from snuglm.plan.memory import Load
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 
 
-def _tokens(passes: Sequence[MicroBatch]) -> int:
-    return sum(each.tokens.numel() for each in passes)
+def _dealt(
+    batches: Iterable[Sequence[Example]],
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    together: int = 1,
+) -> list[list[list[MicroBatch]]]:
+    """For each batch, the passes of each lane that it uses."""
+    lanes = policy.lanes(spec, recipe, execution, hardware)
+    limits = PassLimits(
+        execution.micro_batch,
+        recipe.context,
+        one_pass=execution.in_backward,
+        together=together,
+        shared_cost=policy.shared_cost(spec, recipe, execution, hardware),
+        target_cost=target_cost(spec),
+        pass_cost=policy.kernels(hardware, execution.precision, spec.vocab_size).pass_cost,
+    )
+    return [
+        (split_among_lanes(batch, limits, lanes) if lanes > 1 else [])
+        or [split_batch(batch, limits, Group(), torch.device("cpu"))]
+        for batch in batches
+    ]
 
 
-def _work(batch: Sequence[Example], limits: PassLimits, lanes: int) -> int:
-    """In tokens. A step waits for its fullest lane."""
-    shares = split_among_lanes(batch, limits, lanes) if lanes > 1 else []
-    fullest = max(map(_tokens, shares), default=0)
-    return lanes * fullest or _tokens(split_batch(batch, limits, Group(), torch.device("cpu")))
+def loads(
+    batches: Iterable[Sequence[Example]],
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    together: int = 1,
+) -> list[Load]:
+    """Of each batch, on one device. None is known where examples may be padded."""
+    cost = policy.shared_cost(spec, recipe, execution, hardware)
+    if cost is None or execution.nproc > 1:
+        return []
+
+    def held(part: MicroBatch) -> int:
+        own = part.tokens.numel()
+        return math.ceil(own + cost * (sum(len(each.tokens) - 1 for each in part.examples) - own))
+
+    return [
+        Load(sum(max(map(held, lane), default=0) for lane in lanes), len(lanes), max(map(len, lanes)))
+        for lanes in _dealt(batches, spec, recipe, execution, hardware, together)
+    ]
 
 
 def at_usual_speed(
@@ -34,20 +76,20 @@ def at_usual_speed(
     There are `count` examples, with those that are held out. The run takes at most `passes` over them.
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
-    kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
-    shared_cost = policy.shared_cost(spec, recipe, execution, hardware)
-    limits = PassLimits(execution.micro_batch, recipe.context, shared_cost=shared_cost)
-    limits = replace(limits, target_cost=target_cost(spec), pass_cost=kernels.pass_cost)
     examples = [example for batch in batches for example in batch]
-    lanes = policy.lanes(spec, recipe, execution, hardware)
-    computed = sum(_work(batch, limits, lanes) for batch in batches)
+    computed = sum(  # A step waits for its fullest lane.
+        len(lanes) * max(sum(part.tokens.numel() for part in lane) for lane in lanes)
+        for lanes in _dealt(batches, spec, recipe, execution, hardware)
+    )
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
-    # The longest rows decide whether there is room for graphs.
+    # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
     longest = SpeedModel(hardware, launches=plan.launches)
     usual = replace(longest, targets=sum(example.targets for example in examples) / computed)
-    how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
+    lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)
+    limit = hardware.total_memory if lean else execution.memory_limit
+    how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
     seconds = usual.step_seconds(spec, *how)
     if recipe.lora_layers and (room := policy.trunk_tokens(spec, recipe, execution, hardware)):
         passes = min(passes, plan.steps * recipe.batch_size / count)

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,7 +15,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import ELSEWHERE, SnugError, UserError
 from snuglm.core.events import Reporter
 from snuglm.core.files import Damaged, to_plain
-from snuglm.data.batches import BatchSource
+from snuglm.data.batches import BatchSource, Example
 from snuglm.data.text.shards import MANIFEST, Dataset, damage_in
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.objectives import Objective
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from snuglm.model.weights import WeightSource
     from snuglm.plan.fitting import Plan
     from snuglm.plan.planner import Planner
+    from snuglm.runtime.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,21 @@ class Method(ABC):
         """What memory must have room for. It may be well below the recipe's limit."""
         return record.recipe.context
 
+    def peak_batches(self, record: RunRecord) -> list[list[Example]]:
+        """Those of the run that may make its peak, if examples differ in length and are known beforehand."""
+        return []
+
+    def predicted_peak(self, record: RunRecord, hardware: "Hardware") -> int:
+        """Of training on the batches as they are. The settings would also fit one of the longest examples."""
+        from snuglm.plan.memory import predict
+        from snuglm.plan.usual_step import loads
+
+        recipe = replace(record.recipe, context=self.longest_example(record))
+        step = record.spec, recipe, record.execution, hardware
+        known = loads(self.peak_batches(record), *step, self.objective().together)
+        peaks = (predict(*step, self.stored_dtype, load).peak for load in known)
+        return max(peaks, default=predict(*step, self.stored_dtype).peak)
+
     def mostly_shared(self, context: int) -> bool:
         """Whether the examples are mostly a beginning that they share."""
         return False
@@ -109,7 +125,7 @@ class Method(ABC):
         """What a new run keeps beside its tokenizer. Its record is known by then."""
         return self.base.inherited if self.base else Inherited()
 
-    def later_reasons(self, plan: "Plan") -> dict[str, str]:
+    def later_reasons(self, plan: "Plan", hardware: "Hardware") -> dict[str, str]:
         """What can be said of a new run's plan only once its record is known."""
         return {}
 

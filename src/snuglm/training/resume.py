@@ -216,7 +216,7 @@ def _planned(
     )
     method.record = record
     method.inherited().save(method.run.tokenizer)
-    reasons = record.reasons | method.later_reasons(new.plan)
+    reasons = record.reasons | method.later_reasons(new.plan, machine.hardware)
     record = replace(record, reasons=reasons, tokenizer_files=checksums_of(method.run.tokenizer))
     remove(method.run.base)
     return RunState(record, position, None, new.plan.tokens_per_second)

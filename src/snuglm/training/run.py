@@ -17,7 +17,7 @@ from snuglm.engine import whitening
 from snuglm.engine.engine import Engine
 from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
-from snuglm.plan.memory import predict, stored_bytes
+from snuglm.plan.memory import stored_bytes
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.runtime.device import activate
@@ -211,12 +211,7 @@ def _result(method: Method, state: RunState, hardware: Hardware, signal: int | N
         tokens_per_second=position.tokens_per_second,
         peak_memory_bytes=position.peak_memory_bytes,
         predicted_tokens_per_second=state.predicted_tokens_per_second,
-        predicted_memory_bytes=max(
-            method.predicted_before,
-            predict(
-                record.spec, step_recipe(method, record), record.execution, hardware, method.stored_dtype
-            ).peak,
-        ),
+        predicted_memory_bytes=max(method.predicted_before, method.predicted_peak(record, hardware)),
         execution=record.execution.by_flag(record.recipe),
         signal=signal,
         worse=position.done and record.ended_worse,

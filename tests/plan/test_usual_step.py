@@ -1,0 +1,93 @@
+"""Predictions for rows of uneven length."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+from engines import VOCABULARY, engine, steps
+from torch.profiler import profile
+
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import Shape
+from snuglm.core.units import GIB
+from snuglm.data import batches
+from snuglm.data.batches import Example, heavy_and_usual, visited
+from snuglm.plan.fitting import Plan
+from snuglm.plan.memory import Load, predict
+from snuglm.plan.speed import SpeedModel
+from snuglm.plan.usual_step import at_usual_speed, loads
+from snuglm.runtime.cards import named
+from snuglm.runtime.detect import detect
+from snuglm.runtime.hardware import Hardware
+
+CPU = Hardware("cpu", "CPU", 1, 24 * GIB, 24 * GIB, threads=2)
+SPEC = Shape(preset="135m").resolve(8192)
+
+
+def rows(lengths, shared=0):
+    draw = np.random.default_rng(0)
+    tokens = [np.array([1] * shared + [*draw.integers(2, VOCABULARY, size=each + 1)]) for each in lengths]
+    return [Example(each, np.arange(len(each)) > shared) for each in tokens]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_heaviest_batch_of_the_run_is_found(seed):
+    draw = np.random.default_rng(seed)
+    lengths, size, count = draw.integers(1, 999, draw.integers(1, 200)), int(draw.integers(1, 20)), 30
+    every = [visited(step, size, len(lengths), seed) for step in range(1, count + 1)]
+    found = heavy_and_usual(lengths, size, count, seed)
+    assert lengths[found[0]].sum() == max(lengths[each].sum() for each in every)
+    assert every[0] in found and all(each in every for each in found)
+
+
+def test_the_longest_row_counts_though_a_long_run_is_not_searched_to_its_end(monkeypatch):
+    monkeypatch.setattr(batches, "MOST_VISITS", 40)
+    lengths = np.full(5000, 10)
+    lengths[visited(1000, 4, 5000, 0)[2]] = 900
+    assert lengths[heavy_and_usual(lengths, 4, 1250, 0)[0]].sum() == 930
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shared", "micro_batch", "wanted"),
+    [
+        ((500, 500, 500, 500), 0, 4, Load(2000, 2, 1)),
+        ((500, 500, 500, 500), 0, 2, Load(1000, 2, 2)),
+        ((500, 20, 20, 20), 0, 4, Load(560, 1, 1)),
+        ((20, 20, 20, 20), 480, 2, Load(480 + 80 + 3 * 480 // 16, 1, 1)),
+    ],
+)
+def test_a_load_is_what_the_passes_hold(lengths, shared, micro_batch, wanted):
+    recipe = Recipe(4, 500, optimizer="adamw", lora_rank=16)
+    assert loads([rows(lengths, shared)], SPEC, recipe, Execution(micro_batch), CPU) == [wanted]
+
+
+def test_no_load_is_known_where_rows_are_padded_or_dealt_to_several_devices():
+    batch, recipe = [rows((500, 20))], Recipe(2, 500)
+    assert not loads(batch, SPEC, recipe, Execution(2, "mps"), named("M2"))
+    assert not loads(batch, SPEC, recipe, Execution(1, nproc=2), CPU)
+
+
+@pytest.mark.parametrize(("lengths", "shared"), [((512, 90, 60, 40), 0), ((112, 90, 60, 40), 400)])
+def test_the_tensors_of_an_uneven_batch_match_the_profilers_count(lengths, shared):
+    batch = rows(lengths, shared)
+    with profile(profile_memory=True) as profiled:
+        trained = engine({"layers": 8, "width": 128, "context": 512}, memory_limit=GIB, optimizer="adamw")
+        steps(trained, [batch] * 2)
+    events = [each for each in profiled.profiler.kineto_results.events() if each.name() == "[memory]"]
+    alive = max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda e: e.start_ns())))
+    step = trained.model.spec, trained.recipe, trained.execution, detect("cpu")
+    memory, full = predict(*step, load=loads([batch], *step)[0]), predict(*step)
+    assert memory.peak - memory.runtime == pytest.approx(alive, rel=0.15)
+    assert full.peak - full.runtime > 1.5 * alive
+
+
+def test_short_rows_are_not_promised_the_kept_memory_that_one_long_row_rules_out():
+    def seconds(total_memory):
+        hardware = dataclasses.replace(CPU, total_memory=total_memory)
+        step = SPEC, Recipe(8, 1000, steps=10, optimizer="adamw", lora_rank=16), Execution(8)
+        plan = Plan(*step, predict(*step, hardware), total_memory, SpeedModel(hardware).step_seconds(*step))
+        return at_usual_speed(plan, [rows([60] * 8)], 80, 1, hardware).step_seconds
+
+    assert seconds(16 * GIB) == seconds(2 * GIB) > 1.2 * seconds(256 * GIB)
