@@ -15,6 +15,7 @@ from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
+from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.hardware import Hardware
@@ -128,3 +129,16 @@ def test_a_pass_has_room_beside_a_long_shared_beginning_unless_memory_is_short(t
     assert (alone.execution.micro_batch, planned(True).execution.micro_batch) == (1, 2)
     assert planned(True, micro_batch=1).execution.micro_batch == planned(True, 0.1).execution.micro_batch == 1
     assert planned(True, memory_limit=alone.memory.peak).fits
+
+
+def test_a_run_that_is_likely_to_end_early_is_timed_as_a_short_one(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "snuglm.plan.planner.measure", lambda *step: asked.append(step[-1]) or SpeedModel(step[-2])
+    )
+    traits = BaseTraits(read_spec(LLAMA_8B, "config.json", silent), False, 0.02)
+    cpu = Hardware("cpu", "CPU", 1, 64 * GIB, 64 * GIB, native=("fp32", "bf16"), threads=32)
+    for likely in ({}, {"likely_examples": 16}):
+        planner = Planner(RecipeFlags(batch_size=8, steps=400), ExecutionFlags(), Machine(cpu), **likely)
+        planner.tuning(traits, 1000, 64, None, AdapterFlags(), full=False)
+    assert asked == [2.0, 0.3]

@@ -239,6 +239,8 @@ class Sft(Method):
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
         planner = replace(planner, mostly_shared=self.mostly_shared(context))
+        if self.trains_on_its_rows:
+            planner = replace(planner, likely_examples=self.usual_passes(data) * sizes.examples)
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)
         if most_seconds and plan.steps * plan.step_seconds * share > most_seconds:
             steps = max(FEWEST_STEPS, int(most_seconds / (plan.step_seconds * share)))

@@ -44,6 +44,7 @@ class Planner:
     measuring_seconds: float | None = None  # None: as long as the run's length repays.
     stored_dtype: str = "fp32"  # Of the weights that the run begins from.
     mostly_shared: bool = False  # Whether the examples are mostly a beginning that they share.
+    likely_examples: float = math.inf  # After so many the run is likely to end, though it has steps left.
 
     def __post_init__(self) -> None:
         check_together(self.recipe, self.flags, self.machine.nproc)
@@ -229,7 +230,8 @@ class Planner:
         hardware, seconds = self.machine.hardware, self.measuring_seconds
         plan = self._fitted(fitter, draft, self._changeable())
         if seconds is None:
-            length = self.steps_of(plan) * plan.step_seconds
+            steps = min(self.steps_of(plan), self.likely_examples / plan.recipe.batch_size)
+            length = steps * plan.step_seconds
             seconds = (
                 min(2.0, max(0.3, length / 200)) if draft.minutes or length > SECONDS_WORTH_MEASURING else 0
             )
