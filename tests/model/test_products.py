@@ -27,7 +27,7 @@ def threads(monkeypatch):
 def test_columns_dealt_out_to_any_number_of_threads_give_the_same_product(threads, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    count, rows, inner, columns = draw.randint(2, 24), draw.randint(2, 70), 260, draw.randint(256, 400)
+    count, rows, inner, columns = draw.randint(2, 24), draw.randint(2, 40), 260, draw.randint(480, 700)
     given = threads(count)
     a = torch.randn(rows, inner + 9)[:, 9:]
     b = draw.choice([torch.randn(inner, columns), torch.randn(columns, inner).T])
@@ -45,12 +45,13 @@ def test_columns_dealt_out_to_any_number_of_threads_give_the_same_product(thread
     [
         (1, 8, 256, 256, torch.float32),
         (2, 1, 256, 256, torch.float32),
-        (2, 513, 64, 1024, torch.float32),
+        (2, 401, 64, 1024, torch.float32),
+        (16, 80, 256, 576, torch.float32),
         (2, 8, 576, 16, torch.float32),
         (2, 300, 4, 16384, torch.float32),
         (2, 8, 256, 256, torch.bfloat16),
     ],
-    ids=["a lane", "one row", "many rows", "an adapter", "a large result", "bf16"],
+    ids=["a lane", "one row", "many rows", "narrow shares", "an adapter", "a large result", "bf16"],
 )
 def test_other_products_stay_whole(threads, count, rows, inner, columns, dtype):
     given, a, b = threads(count), torch.randn(rows, inner).to(dtype), torch.randn(inner, columns).to(dtype)

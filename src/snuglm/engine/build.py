@@ -41,7 +41,7 @@ def build_model(
 
     Frozen weights that are quantized, streamed or a wrapped model's come from `base`, in every process.
     """
-    choose_for_fp32(hardware.slow_blas, hardware.blas_deals_rows)
+    choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     kernels = replace(
         kernels,

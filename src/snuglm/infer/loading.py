@@ -48,7 +48,7 @@ def load_stored(
     adapter, learned, frozen = None, {}, stored
     if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
-    choose_for_fp32(hardware.slow_blas, hardware.blas_deals_rows)
+    choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
     kernels = replace(kernels, replayed_decoding=policy.replayed_decoding(hardware, offload))
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)

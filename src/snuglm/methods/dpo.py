@@ -128,7 +128,7 @@ class PairBatches(BatchSource):
 
 class Dpo(TuneSft):
     name, command, title = "tune-dpo", "tune --method dpo", "Tuning on preferences"
-    trains_on_its_rows = False
+    trains_on_its_rows, together = False, DpoLoss.together
     rows, unit = "pairs", "pairs"
     feedback_defaults = (("beta", 0.1), ("likelihood_weight", 0.2))
 

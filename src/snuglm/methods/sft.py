@@ -179,7 +179,7 @@ class Sft(Method):
         return self.sizes(self.data(record.recipe.context), record.spec).longest
 
     def peak_batches(self, record: RunRecord) -> list[list[Example]]:
-        recipe, together = record.recipe, self.objective().together
+        recipe, together = record.recipe, self.together
         rows = with_rare_repeated(self.data(recipe.context).train, recipe.rare_turns)
         lengths = rows.column("length").reshape(-1, together).sum(1)
         return [

@@ -9,8 +9,9 @@ from torch import Tensor
 SMALLEST = 2**23
 # oneDNN turns the first factor over before it multiplies, which only a long product repays.
 SHORTEST_TURNED, LARGEST_TURNED = 512, 2**22
-# With more rows, copying the second factor is a small part of a product. So it is if that has few elements.
-MOST_ROWS_BY_COLUMNS, SMALLEST_BY_COLUMNS = 512, 2**16
+# Dealing out columns gains nothing with more rows, with rows beyond twice a thread's columns, or where the
+# second factor has fewer elements.
+MOST_ROWS_BY_COLUMNS, SMALLEST_BY_COLUMNS = 400, 2**16
 LARGEST_RESULT_BY_COLUMNS = 2**22  # It is held twice.
 _onednn = _by_columns = False
 
@@ -31,20 +32,18 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 def _suits_columns(a: Tensor, b: Tensor) -> bool:
     if not (_by_columns and a.is_cpu and a.dtype == torch.float32 and b.numel() >= SMALLEST_BY_COLUMNS):
         return False
-    rows, columns = len(a), b.shape[1]
-    is_short = 1 < rows <= min(MOST_ROWS_BY_COLUMNS, columns) and rows * columns <= LARGEST_RESULT_BY_COLUMNS
-    return is_short and 1 < torch.get_num_threads() <= columns
+    rows, columns, threads = len(a), b.shape[1], torch.get_num_threads()
+    most = min(MOST_ROWS_BY_COLUMNS, 2 * columns // threads, LARGEST_RESULT_BY_COLUMNS // columns)
+    return threads > 1 and 1 < rows <= most
 
 
 def _in_columns(write: Callable[[Tensor, Tensor], Tensor], out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Each thread takes columns of `b`. Given rows of `a`, each would first copy all of `b` into blocks."""
+    """Each thread takes columns of `b`, and so copies only those into blocks."""
     threads = torch.get_num_threads()
     even = b.shape[1] - b.shape[1] % threads
     shares = b[:, :even].unflatten(1, (threads, -1)).transpose(0, 1)
-    write(
-        out[:, :even].unflatten(1, (threads, -1)),
-        torch.bmm(a.expand(threads, -1, -1), shares).transpose(0, 1),
-    )
+    found = torch.bmm(a.expand(threads, -1, -1), shares)
+    write(out[:, :even].unflatten(1, (threads, -1)), found.transpose(0, 1))
     if even < b.shape[1]:
         write(out[:, even:], torch.mm(a, b[:, even:]))
     return out

@@ -54,7 +54,7 @@ def _cpu() -> Hardware:
         name=name,
         slow_blas=has_both and "AMD" in name and bool(features.get("avx512_f")),
         own_blas=has_both and "Intel" in name,
-        blas_deals_rows=has_both and "AMD" in name and not features.get("avx512_f"),
+        products_by_columns=has_both and "AMD" in name and not features.get("avx512_f"),
         count=1,
         memory=min(total, available + host.resident_sizes()[0]),
         total_memory=total,

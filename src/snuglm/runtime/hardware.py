@@ -30,8 +30,8 @@ class Hardware:
     expandable: bool = False  # Whether a GPU's allocator grows its segments, and so leaves few fragments.
     amx: bool = False  # Whether a CPU has matrix units, whose bf16 products are many times as fast as fp32.
     own_blas: bool = False  # Whether BLAS is by the processor's maker: MKL on Intel's.
-    # Whether BLAS deals a product's rows out to the threads however few they are: MKL with AMD's AVX2.
-    blas_deals_rows: bool = False
+    # Whether a short product is faster with its columns dealt out to the threads: MKL with AMD's AVX2.
+    products_by_columns: bool = False
 
     @property
     def device(self) -> str:

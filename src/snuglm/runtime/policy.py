@@ -157,7 +157,7 @@ def loss_rows(hardware: Hardware, vocab_size: int) -> int:
 def _pass_cost(hardware: Hardware, precision: str) -> float:
     if hardware.amx and precision == "bf16":
         return AMX_PASS_COST
-    return COLUMNS_PASS_COST if hardware.blas_deals_rows and precision == "fp32" else 0.0
+    return COLUMNS_PASS_COST if hardware.products_by_columns and precision == "fp32" else 0.0
 
 
 def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
@@ -170,7 +170,7 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
         few_shapes=hardware.kind == "mps",
         pass_cost=_pass_cost(hardware, precision),
         # It compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
-        onednn_rows=0 if hardware.own_blas else 8 if hardware.blas_deals_rows else 64,
+        onednn_rows=0 if hardware.own_blas else 8 if hardware.products_by_columns else 64,
     )
 
 

@@ -63,6 +63,7 @@ class Method(ABC):
     steps_down: ClassVar[bool] = False  # Whether it goes on with lighter settings when out of memory.
     judged_apart: ClassVar[bool] = False  # Whether a later stage compares its model with the first.
     can_shard: ClassVar[bool] = True
+    together: ClassVar[int] = 1  # So many examples of `peak_batches` count as one in --batch-size.
     predicted_before: int = 0  # The peak of what `before_training` did in this process.
     record: RunRecord  # Once the run is open, in every process.
 
@@ -105,7 +106,7 @@ class Method(ABC):
 
         recipe = replace(record.recipe, context=self.longest_example(record))
         step = record.spec, recipe, record.execution, hardware
-        known = loads(self.peak_batches(record), *step, self.objective().together)
+        known = loads(self.peak_batches(record), *step, self.together)
         peaks = (predict(*step, self.stored_dtype, load).peak for load in known)
         return max(peaks, default=predict(*step, self.stored_dtype).peak)
 
