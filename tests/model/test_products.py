@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from snuglm.model import products
+from snuglm.runtime import policy
+from snuglm.runtime.detect import _cpu
 
 
 @pytest.fixture
@@ -56,3 +58,18 @@ def test_columns_dealt_out_to_any_number_of_threads_give_the_same_product(thread
 def test_other_products_stay_whole(threads, count, rows, inner, columns, dtype):
     given, a, b = threads(count), torch.randn(rows, inner).to(dtype), torch.randn(inner, columns).to(dtype)
     assert torch.equal(products.mm(a, b), a @ b) and not given
+
+
+@pytest.mark.parametrize(
+    ("name", "avx512", "by_columns", "onednn_rows"),
+    [("AMD Ryzen 5 5600", False, True, 8), ("AMD EPYC", True, False, 64), ("Intel Core i7", False, False, 0)],
+)
+def test_each_processor_gets_the_route_that_was_fastest_on_its_kind(
+    monkeypatch, name, avx512, by_columns, onednn_rows
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
+    for library in (torch.backends.mkl, torch.backends.mkldnn):
+        monkeypatch.setattr(library, "is_available", lambda: True)
+    hardware = _cpu()
+    assert hardware.products_by_columns == by_columns
+    assert policy.kernels(hardware, "fp32", 97).onednn_rows == onednn_rows

@@ -69,7 +69,8 @@ def heavy_and_usual(lengths: np.ndarray, size: int, steps: int, seed: int) -> li
     batches = [visited(step, size, len(lengths), seed) for step in range(1, looked_at + 1)]
     if looked_at < steps:
         batches.append([int(lengths.argmax()), *batches[0][1:]])
-    return sorted(batches, key=lambda batch: -int(lengths[batch].sum()))[:HEAVY] + batches[:USUAL]
+    heavy = sorted(batches, key=lambda batch: -int(lengths[batch].sum()))[:HEAVY]
+    return heavy + [batch for batch in batches[:USUAL] if batch not in heavy]
 
 
 def shuffled(index: int, count: int, seed: int) -> int:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -333,9 +333,9 @@ class Grpo(TuneSft):
     def batches(self, recipe: Recipe, engine: "Engine") -> BatchSource:
         return Rollouts(self, recipe, engine)
 
-    def peak_batches(self, record: RunRecord) -> list[list[Example]]:
+    def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
         """The replies are yet to be drawn."""
-        return []
+        return iter(())
 
     def recorded_values(self) -> dict[str, Any]:
         parts = self.rewards.parts

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: the replies of conversations are the targets."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
-from snuglm.data.batches import BatchSource, Example, heavy_and_usual
+from snuglm.data.batches import MOST_VISITS, BatchSource, Example, heavy_and_usual
 from snuglm.data.chat.batches import OFTEN_VALIDATED, ChatBatches, ChatData, default_context, load_chat_data
 from snuglm.data.chat.encoding import Encoding
 from snuglm.data.chat.labels import with_rare_repeated
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from snuglm.plan.planner import Planner
 
 FEWEST_STEPS = 30
+LARGEST_SAMPLED = 256  # Reading larger batches only for a prediction would take too long.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,14 +179,15 @@ class Sft(Method):
     def longest_example(self, record: RunRecord) -> int:
         return self.sizes(self.data(record.recipe.context), record.spec).longest
 
-    def peak_batches(self, record: RunRecord) -> list[list[Example]]:
-        recipe, together = record.recipe, self.together
-        rows = with_rare_repeated(self.data(recipe.context).train, recipe.rare_turns)
-        lengths = rows.column("length").reshape(-1, together).sum(1)
-        return [
-            [row for at in chosen for row in rows[together * at : together * (at + 1)]]
-            for chosen in heavy_and_usual(lengths, recipe.batch_size, record.planned_steps, recipe.seed)
-        ]
+    def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
+        recipe, together, data = record.recipe, self.together, self.data(record.recipe.context)
+        if recipe.batch_size > LARGEST_SAMPLED or (len(data.train) > MOST_VISITS and data.mostly_shared):
+            return
+        rows = with_rare_repeated(data.train, recipe.rare_turns)
+        lengths = data.own_lengths(rows).reshape(-1, together).sum(1)
+        steps = recipe.steps or 2 * record.planned_steps  # A time budget may have room for more.
+        for chosen in heavy_and_usual(lengths, recipe.batch_size, steps, recipe.seed):
+            yield [row for at in chosen for row in rows[together * at : together * (at + 1)]]
 
     def mostly_shared(self, context: int) -> bool:
         return self.trains_on_its_rows and self.data(context).mostly_shared
@@ -230,7 +232,7 @@ class Sft(Method):
         def planned(planner: "Planner") -> "Plan":
             plan = self._tuning(planner, traits, sizes, tokens)
             if self.trains_on_its_rows:
-                source = ChatBatches(data, min(plan.recipe.batch_size, 256), plan.recipe.seed)
+                source = ChatBatches(data, min(plan.recipe.batch_size, LARGEST_SAMPLED), plan.recipe.seed)
                 batches = [source.batch(step) for step in (1, 2, 3, 4)]
                 count = len(data.train) + min(len(data.val), OFTEN_VALIDATED)
                 plan = at_usual_speed(plan, batches, count, self.usual_passes(data), planner.machine.hardware)

@@ -1,7 +1,7 @@
 """A tuning step on the rows as they are. Its settings are chosen for a batch of the longest."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,7 +26,7 @@ def _dealt(
     execution: Execution,
     hardware: Hardware,
     together: int = 1,
-) -> list[list[list[MicroBatch]]]:
+) -> Iterator[list[list[MicroBatch]]]:
     """For each batch, the passes of each lane that it uses."""
     lanes = policy.lanes(spec, recipe, execution, hardware)
     limits = PassLimits(
@@ -38,11 +38,11 @@ def _dealt(
         target_cost=target_cost(spec),
         pass_cost=policy.kernels(hardware, execution.precision, spec.vocab_size).pass_cost,
     )
-    return [
+    return (
         (split_among_lanes(batch, limits, lanes) if lanes > 1 else [])
         or [split_batch(batch, limits, Group(), torch.device("cpu"))]
         for batch in batches
-    ]
+    )
 
 
 def loads(

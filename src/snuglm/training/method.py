@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -95,9 +95,9 @@ class Method(ABC):
         """What memory must have room for. It may be well below the recipe's limit."""
         return record.recipe.context
 
-    def peak_batches(self, record: RunRecord) -> list[list[Example]]:
+    def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
         """Those of the run that may make its peak, if examples differ in length and are known beforehand."""
-        return []
+        return iter(())
 
     def predicted_peak(self, record: RunRecord, hardware: "Hardware") -> int:
         """Of training on the batches as they are. The settings would also fit one of the longest examples."""

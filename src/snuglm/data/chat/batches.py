@@ -45,9 +45,20 @@ class ChatData:
     @property
     def mostly_shared(self) -> bool:
         """Whether, in a batch, a row usually has half the longest row's length in common with another."""
-        batch = ChatBatches(self, min(8, len(self.train)), 0).batch(1)
-        rows = sorted((each.tokens for each in batch), key=np.ndarray.tobytes)
+        rows = self._sorted_sample()
         return 2 * sum(map(common_length, rows, rows[1:])) > self.longest * (len(rows) - 1)
+
+    def own_lengths(self, rows: Selection) -> np.ndarray:
+        """Without the beginning that most rows have, where that is most of them. All are read for that."""
+        if not self.mostly_shared:
+            return rows.column("length")
+        sample = self._sorted_sample()
+        usual = sample[len(sample) // 2]
+        return np.array([len(row.tokens) - common_length(row.tokens, usual) for row in rows])
+
+    def _sorted_sample(self) -> list[np.ndarray]:
+        batch = ChatBatches(self, min(8, len(self.train)), 0).batch(1)
+        return sorted((each.tokens for each in batch), key=np.ndarray.tobytes)
 
 
 def default_context(spec: ModelSpec) -> int:
