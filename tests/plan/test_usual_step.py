@@ -91,3 +91,15 @@ def test_short_rows_are_not_promised_the_kept_memory_that_one_long_row_rules_out
         return at_usual_speed(plan, [rows([60] * 8)], 80, 1, hardware).step_seconds
 
     assert seconds(16 * GIB) == seconds(2 * GIB) > 1.2 * seconds(256 * GIB)
+
+
+def test_attention_to_a_shared_beginning_is_counted():
+    def seconds(batch):
+        hardware = dataclasses.replace(CPU, threads=8)
+        step = SPEC, Recipe(8, 1000, steps=10, optimizer="adamw", lora_rank=16), Execution(8)
+        plan = Plan(*step, predict(*step, hardware), GIB, SpeedModel(hardware).step_seconds(*step))
+        tokens = sum(len(row.tokens) - 1 for row in batch)
+        return tokens / at_usual_speed(plan, [batch], 80, 1, hardware).tokens_per_second
+
+    # Both compute 1,280 tokens, and the second has more targets.
+    assert seconds(rows([40] * 8, shared=960)) > 1.1 * seconds(rows([160] * 8))

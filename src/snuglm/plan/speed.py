@@ -59,6 +59,7 @@ class SpeedModel:
     products: float | None = None
     own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond its count.
     launches: float = 1.0
+    reach: int | None = None  # The context whose attention a token takes, if not the recipe's.
 
     def passes_seconds(
         self, spec: ModelSpec, recipe: Recipe, execution: Execution, later_launches: float = 0.0
@@ -143,7 +144,7 @@ class SpeedModel:
         rates = nominal_rates(self.hardware)
         count = execution.accumulation(recipe.batch_size) * lanes(spec, recipe, execution, self.hardware)
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
-        work = (spec.flops_per_token(recipe.context) - 6 * spec.matmul_parameters) / spec.layers
+        work = (spec.flops_per_token(self.reach or recipe.context) - 6 * spec.matmul_parameters) / spec.layers
         fused = not product_attention(spec, recipe, execution, self.hardware)
         if self.hardware.is_cpu and execution.precision != "fp32" and fused:
             work *= NARROW_ATTENTION

@@ -1,6 +1,7 @@
 """A tuning step on the rows as they are. Its settings are chosen for a batch of the longest."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -68,6 +69,12 @@ def loads(
     ]
 
 
+def _reach(lanes: list[list[MicroBatch]]) -> int:
+    """The length of a row whose tokens see as many keys on average. Shared ones are seen too."""
+    branches = [branch for lane in lanes for part in lane for branch in part.tree()]
+    return sum(own * (2 * len(path) - own) for path, own in branches) // sum(own for _, own in branches)
+
+
 def at_usual_speed(
     plan: Plan, batches: Sequence[Sequence[Example]], count: int, passes: float, hardware: Hardware
 ) -> Plan:
@@ -77,16 +84,17 @@ def at_usual_speed(
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     examples = [example for batch in batches for example in batch]
+    dealt = list(_dealt(batches, spec, recipe, execution, hardware))
     computed = sum(  # A step waits for its fullest lane.
-        len(lanes) * max(sum(part.tokens.numel() for part in lane) for lane in lanes)
-        for lanes in _dealt(batches, spec, recipe, execution, hardware)
+        len(lanes) * max(sum(part.tokens.numel() for part in lane) for lane in lanes) for lanes in dealt
     )
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
     longest = SpeedModel(hardware, launches=plan.launches)
-    usual = replace(longest, targets=sum(example.targets for example in examples) / computed)
+    targets = sum(example.targets for example in examples) / computed
+    usual = replace(longest, targets=targets, reach=statistics.median_low(map(_reach, dealt)))
     lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)
     limit = hardware.total_memory if lean else execution.memory_limit
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
