@@ -90,9 +90,8 @@ def _what_would_fit(record: RunRecord, method: Method) -> str:
     from snuglm.plan.memory import predict
     from snuglm.plan.speed import SpeedModel
     from snuglm.runtime.detect import detect
-    from snuglm.training.resume import step_recipe
 
-    job, recipe, stored_dtype = method.job, step_recipe(method, record), method.stored_dtype
+    job, recipe, stored_dtype = method.job, method.step_recipe(record), method.stored_dtype
     hardware, nproc = detect(job.execution.device), record.execution.nproc
     failed = predict(record.spec, recipe, record.execution, hardware, stored_dtype).peak
     flags = replace(job.execution, memory_limit=min(hardware.memory, int(ADVISED_SHARE * failed)))

@@ -95,6 +95,10 @@ class Method(ABC):
         """What memory must have room for. It may be well below the recipe's limit."""
         return record.recipe.context
 
+    def step_recipe(self, record: RunRecord) -> Recipe:
+        """As the engine and the planner need it, with the longest example there is as its context."""
+        return replace(record.recipe, context=self.longest_example(record))
+
     def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
         """Those of the run that may make its peak, if examples differ in length and are known beforehand."""
         return iter(())
@@ -104,8 +108,7 @@ class Method(ABC):
         from snuglm.plan.memory import predict
         from snuglm.plan.usual_step import loads
 
-        recipe = replace(record.recipe, context=self.longest_example(record))
-        step = record.spec, recipe, record.execution, hardware
+        step = record.spec, self.step_recipe(record), record.execution, hardware
         known = loads(self.peak_batches(record), *step, self.together)
         peaks = (predict(*step, self.stored_dtype, load).peak for load in known)
         return max(peaks, default=predict(*step, self.stored_dtype).peak)

@@ -5,7 +5,6 @@ import secrets
 import time
 from dataclasses import dataclass, replace
 
-from snuglm.config.recipe import Recipe
 from snuglm.config.settings import given_values
 from snuglm.core.errors import ELSEWHERE, UserError
 from snuglm.core.events import Notice
@@ -31,11 +30,6 @@ class RunState:
     position: Position
     checkpoint: Checkpoint | None = None
     predicted_tokens_per_second: float | None = None
-
-
-def step_recipe(method: Method, record: RunRecord) -> Recipe:
-    """The recipe as the engine and the planner need it, with the longest example there is as its context."""
-    return replace(record.recipe, context=method.longest_example(record))
 
 
 def start_or_resume(method: Method, machine: Machine, mirror: Mirror | None) -> RunState:
@@ -185,7 +179,7 @@ def _planned(
         return RunState(record, position, checkpoint)
     if record and checkpoint:
         steps_left = round(record.planned_steps * (1 - position.progress))
-        recipe = replace(step_recipe(method, record), whitened=False)  # That pass is behind it.
+        recipe = replace(method.step_recipe(record), whitened=False)  # That pass is behind it.
         planner = replace(planner, mostly_shared=method.mostly_shared(record.recipe.context))
         plan = planner.resumed(record.spec, recipe, steps_left)
         planner.require_fit(plan, begun=True)

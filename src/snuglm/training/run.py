@@ -32,7 +32,7 @@ from snuglm.training.loop import Loop
 from snuglm.training.method import Method
 from snuglm.training.mirror import Mirror
 from snuglm.training.result import TrainResult
-from snuglm.training.resume import RunState, start_or_resume, step_recipe
+from snuglm.training.resume import RunState, start_or_resume
 from snuglm.training.step_log import StepLog
 from snuglm.training.stopping import deferred_signals
 from snuglm.training.validation import Validator
@@ -113,7 +113,7 @@ def _train(
     weights = _stored_weights(method, state) if position.step or record.base else method.first_weights(record)
     if record.execution.compile and hardware.can_compile:
         report(Notice("Compiling, which takes about a minute the first time."))
-    recipe = step_recipe(method, record)
+    recipe = method.step_recipe(record)
     base = _base(method) if recipe.adapter else None
     engine = Engine(
         record.spec, recipe, record.execution, hardware, group, weights, report, method.objective(), base
