@@ -41,6 +41,8 @@ TUNING = [
     ("large", 512, "--batch-size 2 --lora-rank 16 --base-dtype nf4 --offload host"),
     ("large", 512, "--batch-size 2 --lora-rank 16 --base-dtype bf16 --offload host"),
     ("large", 512, "--batch-size 2 --lora-rank 16 --base-dtype bf16 --offload disk"),
+    ("large", 2048, "--batch-size 8 --lora-rank 16"),
+    ("large", 2048, "--batch-size 8 --lora-rank 16 --base-dtype bf16 --offload host"),
     ("large", 2048, "--batch-size 4 --lora-rank 16 --grad-checkpoint"),
     ("large", 512, "--batch-size 4 --memory-limit 5GiB"),
 ]

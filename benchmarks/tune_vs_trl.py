@@ -1,6 +1,6 @@
 """Does `snug tune`, with no flags, reach a held-out score in a third of the time of TRL's SFTTrainer?
 
-    python benchmarks/tune_vs_trl.py [TASK...] [--sweep 1e-3x4 2e-3x8 ...]
+    python benchmarks/tune_vs_trl.py [TASK...] [--sweep 1e-3x4 2e-3x8 ...] [--device cuda]
 
 snuglm's time is the whole command's, scoring and export included. The score to reach is its export's on
 fresh rows, judged by transformers, or 95% if that is less. TRL tunes the same adapters in the same precision
@@ -50,7 +50,9 @@ def share_right(model: object, task: str, least: float = 0.0) -> float:
         ]
         whole = [torch.tensor(a + b) for a, b in zip(asked["input_ids"], replies, strict=True)]
         with torch.no_grad():
-            hidden = model.model(torch.nn.utils.rnn.pad_sequence(whole, True)).last_hidden_state
+            hidden = model.model(
+                torch.nn.utils.rnn.pad_sequence(whole, True).to(model.device)
+            ).last_hidden_state
             for states, ids, reply in zip(hidden, whole, replies, strict=True):
                 wrong += model.lm_head(states[: len(ids) - 1][-len(reply) :]).argmax(-1).tolist() != reply
         if FRESH - wrong < round(least * FRESH):
@@ -58,7 +60,9 @@ def share_right(model: object, task: str, least: float = 0.0) -> float:
     return 1 - wrong / FRESH
 
 
-def with_trl(task: str, rate: float, batch: int, score: float, most_seconds: float, narrow: bool) -> dict:
+def with_trl(
+    task: str, rate: float, batch: int, score: float, most_seconds: float, narrow: bool, device: str
+) -> dict:
     import datasets
     import peft
     import torch
@@ -74,12 +78,17 @@ def with_trl(task: str, rate: float, batch: int, score: float, most_seconds: flo
             nonlocal origin
             found.update(took=time.time() - origin, steps=state.global_step)
             if state.global_step * batch % ROWS_BETWEEN_LOOKS == 0 or found["took"] > most_seconds:
-                with torch.autocast("cpu", torch.bfloat16, enabled=narrow):
+                with torch.autocast(device, torch.bfloat16, enabled=narrow):
                     found["reached"] = share_right(model.get_base_model(), task, score) > 0
                 origin = time.time() - found["took"]
             control.should_training_stop = found["reached"] or found["took"] > most_seconds
 
-    settings = {"use_cpu": True, "bf16": narrow, "gradient_checkpointing": False, "report_to": "none"}
+    settings = {
+        "use_cpu": device == "cpu",
+        "bf16": narrow,
+        "gradient_checkpointing": False,
+        "report_to": "none",
+    }
     settings |= {"save_strategy": "no", "disable_tqdm": True, "optim": "adamw_torch_fused"}
     settings |= {"max_steps": 2400 // batch, "warmup_steps": 3, "learning_rate": rate}
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,13 +106,13 @@ def with_trl(task: str, rate: float, batch: int, score: float, most_seconds: flo
     return found
 
 
-def compare(task: str, sweep: list[str]) -> None:
+def compare(task: str, sweep: list[str], device: str) -> None:
     from transformers import AutoModelForCausalLM
 
     with tempfile.TemporaryDirectory() as scratch:
         data = TASKS["write_task"](task, Path(scratch, "rows.csv"), ROWS)
-        run = snug("tune", MODEL, data, "--out", Path(scratch, "run"), "--device", "cpu")
-        score = share_right(AutoModelForCausalLM.from_pretrained(run["export"]), task)
+        run = snug("tune", MODEL, data, "--out", Path(scratch, "run"), "--device", device)
+        score = share_right(AutoModelForCausalLM.from_pretrained(run["export"]).to(device), task)
     text = run["ordinary_text"]
     print(
         f"{task}: snuglm has {score:.0%} in {run['seconds']:.0f} s and {run['step']} steps; "
@@ -120,6 +129,7 @@ def compare(task: str, sweep: list[str]) -> None:
             min(score, ENOUGH),
             least,
             run["execution"]["precision"] == "bf16",
+            device,
         ]
         found = measured(sys.executable, __file__, "--their-side", json.dumps(order))
         word = "reaches it in" if found["reached"] else "has not reached it after"
@@ -133,6 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*", default=["tickets", "queues", "badges"], metavar="TASK")
     parser.add_argument("--sweep", nargs="+", default=["1e-3x4", "2e-3x8", "1e-3x8", "5e-4x4", "5e-4x2"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--their-side", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.their_side:
@@ -140,7 +151,7 @@ def main() -> None:
         return
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # For TRL. snuglm asks for huge pages by itself.
     for task in options.tasks:
-        compare(task, options.sweep)
+        compare(task, options.sweep, options.device)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ VARIANTS = {
     "disk": (False, "disk", "resident", STREAMED_TARGET),
     "disk, cold": (False, "disk", "resident", STREAMED_TARGET),
     "nf4": (True, "none", "resident", NF4_TARGET),
+    "nf4, host": (True, "host", "nf4", STREAMED_TARGET),
     "nf4, disk": (True, "disk", "nf4", STREAMED_TARGET),
     "nf4, disk, cold": (True, "disk", "nf4", STREAMED_TARGET),
 }

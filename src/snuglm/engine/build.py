@@ -53,7 +53,7 @@ def build_model(
     held = recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload)
     if held:
         assert base is not None
-        hold_frozen(model, base, recipe.frozen_dtype, execution.offload, device, report)
+        hold_frozen(model, base, recipe.frozen_dtype, execution.offload, device, report, hardware.locks_pages)
     if recipe.dropout:
         model.dropout = Dropout(recipe.dropout, spec.width, recipe.seed, device)
     if execution.compile and held:  # Compiled code would keep every dense matrix for backward.

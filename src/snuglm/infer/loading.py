@@ -54,7 +54,7 @@ def load_stored(
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:
-        hold_frozen(network, frozen, dtype, offload, device, report)
+        hold_frozen(network, frozen, dtype, offload, device, report, hardware.locks_pages)
     materialise(network, device)
     one_token = None
     # `OneToken` lays the weights out with gaps that keep the products of many tokens from oneDNN.

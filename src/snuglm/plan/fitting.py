@@ -12,7 +12,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.spec import ModelSpec
 from snuglm.plan.memory import Memory, predict
-from snuglm.plan.speed import SpeedModel
+from snuglm.plan.speed import UPLOAD_RATE, SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import APPLE_GPU_SHARE
 from snuglm.runtime.hardware import Hardware
@@ -49,7 +49,9 @@ class Plan:
     step_seconds: float
     steps: int = 0  # Under a time budget, an estimate.
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
-    launches: float = 1.0  # As `SpeedModel.launches`, in `step_seconds`.
+    # As `SpeedModel`'s, in `step_seconds`.
+    launches: float = 1.0
+    upload_rate: float = UPLOAD_RATE
 
     @property
     def fits(self) -> bool:

@@ -19,7 +19,7 @@ from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.plan.memory import predict
 from snuglm.plan.speed import SpeedModel
-from snuglm.runtime.ceiling import matmul_rates
+from snuglm.runtime.ceiling import matmul_rates, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
@@ -54,10 +54,16 @@ def measure(
         plain |= {"base_dtype": None, "weights_dtype": held}
         recipe = dataclasses.replace(recipe, **plain)
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
+    is_direct = execution.offload == "host" and hardware.locks_pages
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
     execution = dataclasses.replace(execution, memory_limit=limit)
     if not hardware.is_cpu:
-        return _measure_gpu(small, recipe, execution, hardware, seconds, memory)
+        found = _measure_gpu(small, recipe, execution, hardware, seconds, memory)
+        return (
+            dataclasses.replace(found, upload_rate=upload_rate(torch.device(hardware.device)))
+            if is_direct
+            else found
+        )
     rates: list[float] = []
     side = TIMED_SIDE if execution.precision in hardware.native else EMULATED_SIDE
 

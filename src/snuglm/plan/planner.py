@@ -296,7 +296,8 @@ class Planner:
         def fitted(recipe: Recipe) -> Plan:
             plan = self._fitted(fitter, recipe, self._changeable())
             plan = replace(plan, step_seconds=speed.step_seconds(plan.spec, plan.recipe, plan.execution))
-            return replace(plan, steps=self.steps_of(plan), launches=speed.launches)
+            plan = replace(plan, launches=speed.launches, upload_rate=speed.upload_rate)
+            return replace(plan, steps=self.steps_of(plan))
 
         plan = fitted(draft)
         for _ in range(2):  # Dropout takes memory, which may change the settings that the rates follow.

@@ -33,6 +33,8 @@ BUS_BANDWIDTH = 8e9
 PAGE_FAULT_RATE = 1e9
 # Bytes per second from a file: out of the page cache, and off an ordinary SSD.
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
+# Bytes per second from locked host memory to a card: 16 lanes of PCIe 3, or 8 of PCIe 4.
+UPLOAD_RATE = 12e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC = 12
 # Of the time that the same passes take in turn, when every operator is divided among the cores.
@@ -59,6 +61,7 @@ class SpeedModel:
     products: float | None = None
     own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond its count.
     launches: float = 1.0
+    upload_rate: float = UPLOAD_RATE
     reach: int | None = None  # The context whose attention a token takes, if not the recipe's.
 
     def passes_seconds(
@@ -118,11 +121,15 @@ class SpeedModel:
         # Of the embedding only some rows are read, and the loss takes its gradient as the head passes.
         read = spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution) + spec.vocab_size * spec.width
         fetched = read * FROZEN_BYTES[recipe.frozen_dtype] * execution.accumulation(recipe.batch_size)
-        # From the host too, a piece is first copied into pinned memory.
         cached = execution.offload == "host" or size <= (
             hardware.memory if hardware.unified else hardware.host_memory
         )
-        return fetched / CACHED_READ_RATE, 0.0 if cached else fetched / DISK_RATE
+        return fetched / self._streaming_rate(execution), 0.0 if cached else fetched / DISK_RATE
+
+    def _streaming_rate(self, execution: Execution) -> float:
+        """Unless its pages are locked, a piece is first copied into pinned memory, from the host too."""
+        is_direct = execution.offload == "host" and self.hardware.locks_pages
+        return self.upload_rate if is_direct else CACHED_READ_RATE
 
     def _product_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """The passes' arithmetic, attention's included."""
@@ -230,7 +237,7 @@ class SpeedModel:
         if replayed_decoding(self.hardware, execution.offload, execution.nproc) and not spec.foreign:
             launched = min(1, 2 * REPLAYED_LAUNCH + UNREPLAYED_PASSES / recipe.max_tokens)
         token += launched * spec.layers * OPERATORS_PER_BLOCK / 2 * self._operator_seconds
-        token += 0 if execution.offload == "none" else size / CACHED_READ_RATE
+        token += 0 if execution.offload == "none" else size / self._streaming_rate(execution)
         return token * recipe.max_tokens * math.ceil(recipe.batch_size / execution.nproc / rows)
 
 

@@ -92,7 +92,7 @@ def at_usual_speed(
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
-    longest = SpeedModel(hardware, launches=plan.launches)
+    longest = SpeedModel(hardware, launches=plan.launches, upload_rate=plan.upload_rate)
     targets = sum(example.targets for example in examples) / computed
     usual = replace(longest, targets=targets, reach=statistics.median_low(map(_reach, dealt)))
     lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)

@@ -45,6 +45,13 @@ def copy_rates(device: torch.device, size: int, seconds: float) -> list[float]:
     return [2 * size / each for each in timings(lambda: torch.mul(source, 2, out=out), device, seconds)]
 
 
+def upload_rate(device: torch.device, size: int = 2**24) -> float:
+    """Bytes per second from pinned host memory to a GPU."""
+    source = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    out = torch.empty_like(source, device=device)
+    return size / statistics.median(timings(lambda: out.copy_(source, non_blocking=True), device, 0.01))
+
+
 def fastest_matmul(
     device: torch.device, dtype: torch.dtype, memory: int, seconds: float
 ) -> tuple[int, list[float]]:

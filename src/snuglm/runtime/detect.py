@@ -98,6 +98,7 @@ def _cuda() -> Hardware:
         can_compile=has_triton() and (rocm or capability >= (7, 0)),
         graphs=not rocm and os.environ.get("SNUG_CUDA_GRAPHS") != "0",
         expandable=expandable,
+        locks_pages=not (rocm or gpu.integrated) and host.has_nvidias_linux_driver(),
         **others,
     )
 

@@ -89,6 +89,11 @@ def _likely_threads() -> int:
     return max(1, int(asked)) if asked.isdecimal() else min(physical, usable_cores())
 
 
+def has_nvidias_linux_driver() -> bool:
+    """Not under WSL, where the driver is Windows'."""
+    return os.path.exists("/dev/nvidiactl")
+
+
 def prepare_environment() -> None:
     """Defaults that PyTorch reads once, so they must be set before it first allocates or attends."""
     # Huge pages make fresh tensors several times cheaper to fault in.
@@ -99,7 +104,7 @@ def prepare_environment() -> None:
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(48 * (cores if cores <= MOST_LANES else 1)))
     os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
     # Passes of changing lengths fragment a GPU's memory less. Only NVIDIA's Linux driver is known to do it.
-    if os.path.exists("/dev/nvidiactl") and "PYTORCH_ALLOC_CONF" not in os.environ:
+    if has_nvidias_linux_driver() and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", EXPANDABLE)
     # Without it, some AMD GPUs silently get the quadratic attention kernel.
     os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")

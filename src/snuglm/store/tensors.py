@@ -53,6 +53,14 @@ class StoredTensor:
         step = max(1, PIECE // (self.columns * multiple)) * multiple
         return (self.read(at, min(at + step, self.rows), None) for at in range(0, self.rows, step))
 
+    def read_into(self, whole: "Tensor") -> "Tensor":
+        """Of `rows` by `columns`, in any type and on any device."""
+        at = 0
+        for piece in self.pieces():
+            whole[at : at + len(piece)] = piece
+            at += len(piece)
+        return whole
+
     def changed(self, change: Callable[["Tensor", int, int], "Tensor"], dtype: str) -> "StoredTensor":
         """With a function of some rows, their start and their stop applied as they are read."""
         return StoredTensor(self.shape, dtype, lambda a, b, _: change(self.read(a, b, None), a, b))

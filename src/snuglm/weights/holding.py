@@ -29,20 +29,25 @@ def parameter_dtype(dtype: str) -> torch.dtype:
 
 
 def hold_frozen(
-    model: CausalLM, stored: StoredModel, dtype: str, offload: str, device: torch.device, report: Reporter
+    model: CausalLM,
+    stored: StoredModel,
+    dtype: str,
+    offload: str,
+    device: torch.device,
+    report: Reporter,
+    locks_pages: bool = False,
 ) -> None:
     """As with bitsandbytes, the embedding and the head are not quantized. Nor are routers."""
-    spec, streamer = model.spec, Streamer(device)
+    spec, streamer = model.spec, Streamer(device, locks_pages)
 
     def placed(tensor: StoredTensor, kept_as: torch.dtype) -> FrozenWeight:
         if offload == "none" or (offload == "host" and device == CPU):
-            return DenseWeight(_loaded(tensor, kept_as, device))
+            whole = torch.empty(tensor.rows, tensor.columns, dtype=kept_as, device=device)
+            return DenseWeight(tensor.read_into(whole))
         narrowed = str(kept_as).removeprefix("torch.")
         if narrowed not in (tensor.dtype, "float32"):  # Widening loses nothing, so it is left to the device.
             tensor = tensor.changed(lambda rows, *_: rows.to(kept_as), narrowed)
-        if offload == "host":
-            tensor = StoredTensor.of(_loaded(tensor, getattr(torch, tensor.dtype), CPU))
-        return StreamedWeight(tensor, kept_as, streamer)
+        return StreamedWeight(streamer.on_host(tensor) if offload == "host" else tensor, kept_as, streamer)
 
     done, total = 0, spec.count(*BLOCK_ROLES)
     for name, role in spec.roles().items():
@@ -57,14 +62,6 @@ def hold_frozen(
             report(Progress(f"Preparing {dtype} weights", done / total, format_count(done)))
         else:
             model.hold(name, placed(tensor, getattr(torch, TORCH_NAMES.get(dtype, tensor.dtype))))
-
-
-def _loaded(tensor: StoredTensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    whole, at = torch.empty(tensor.rows, tensor.columns, dtype=dtype, device=device), 0
-    for piece in tensor.pieces():
-        whole[at : at + len(piece)] = piece
-        at += len(piece)
-    return whole
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:

@@ -1,7 +1,9 @@
 """Frozen weights that wait in host memory or in their files, and come to the device a piece at a time."""
 
 import functools
+import mmap
 import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -17,13 +19,11 @@ Piece = tuple[StoredTensor, int, int]
 
 @dataclass
 class _Buffer:
-    """Bytes for one piece. A GPU with a stream for copies has some of its own, and the host's are pinned.
-
-    A read holds its buffer until the copy has ended, so the allocator needs no `record_stream`.
-    """
+    """Bytes for one piece. A GPU with a stream for copies has some of its own, and the host's are pinned."""
 
     host: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.uint8, device="cpu"))
     on_gpu: Tensor | None = None
+    copied: torch.Event | None = None  # From the host's bytes to the GPU's.
 
 
 @dataclass
@@ -38,8 +38,9 @@ class _Walk:
 class Streamer:
     """Every pass asks for the same pieces in the same order, so while one is used, the next is fetched."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, locks_pages: bool = False) -> None:
+        self.device, self._locks_pages = device, locks_pages
+        self._locked = weakref.WeakSet[StoredTensor]()
         self._following: dict[object, Piece] = {}
         self._threads, self._latest = threading.local(), _Walk()
         self._copies = torch.Stream(device) if device.type in ("cuda", "xpu") else None
@@ -48,6 +49,21 @@ class Streamer:
             None if self._copies is None else functools.partial(torch.accelerator.set_device_index, device)
         )
         self._pool = ThreadPoolExecutor(1, "snug-stream", select)
+
+    def on_host(self, tensor: StoredTensor) -> StoredTensor:
+        """A copy in host memory. If its pages can be locked, a GPU fetches it with no thread's help."""
+        dtype, page = getattr(torch, tensor.dtype), mmap.PAGESIZE
+        size = tensor.rows * tensor.columns * dtype.itemsize
+        # In pages of its own. PyTorch's pinned allocator would round it up to a power of two, and keep it.
+        room = torch.empty(size + 2 * page, dtype=torch.uint8, device="cpu")
+        rows = room[-room.data_ptr() % page :][:size].view(dtype).view(tensor.rows, tensor.columns)
+        held = StoredTensor.of(tensor.read_into(rows))
+        # A refusal stays with the thread as its last error, and this thread launches no kernel to report it.
+        self._locks_pages = self._locks_pages and self._pool.submit(_lock, rows).result()
+        if self._locks_pages and self._copies is not None:
+            self._locked.add(held)
+            weakref.finalize(held, _unlock, rows, self._copies).atexit = False
+        return held
 
     def fetch(self, piece: Piece, use: str) -> Tensor:
         """Valid until the next call."""
@@ -61,6 +77,8 @@ class Streamer:
             fetching[1].exception()  # It may still be writing to its buffer.
             fetching = None
         rows = (fetching or self._start(walk, piece))[1].result()
+        if copied := walk.buffers[0].copied:  # Only the GPU waits.
+            torch.accelerator.current_stream(self.device).wait_event(copied)
         tensor, start, stop = piece
         onward = (tensor, stop, min(2 * stop - start, tensor.rows)) if stop < tensor.rows else None
         if upcoming := self._following.get(visit, onward):
@@ -80,30 +98,59 @@ class Streamer:
         tensor, start, stop = piece
         size = (stop - start) * tensor.columns * getattr(torch, tensor.dtype).itemsize
         walk.buffers.reverse()
-        buffer, on_gpu = walk.buffers[0], self._copies is not None
-        if len(buffer.host) < size:
-            with torch.inference_mode(False):
-                buffer.host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
-                buffer.on_gpu = torch.empty(size, dtype=torch.uint8, device=self.device) if on_gpu else None
+        buffer, copies, is_locked = walk.buffers[0], self._copies, tensor in self._locked
+        with torch.inference_mode(False):
+            if len(buffer.host) < size and not is_locked:
+                buffer.host = torch.empty(
+                    size, dtype=torch.uint8, device="cpu", pin_memory=copies is not None
+                )
+            if copies is not None and (buffer.on_gpu is None or len(buffer.on_gpu) < size):
+                buffer.on_gpu = torch.empty(size, dtype=torch.uint8, device=self.device)
+                buffer.on_gpu.record_stream(copies)  # It may be freed with a copy on its way.
+        if copies is None:
+            return piece, self._pool.submit(tensor.read, start, stop, buffer.host)
         # All that reads the buffer's last piece has been launched by now, but may not have run.
-        released = torch.accelerator.current_stream(self.device).record_event() if on_gpu else None
-        return piece, self._pool.submit(self._read, piece, buffer, released)
+        released = torch.accelerator.current_stream(self.device).record_event()
+        if not is_locked:
+            return piece, self._pool.submit(self._read, piece, buffer, released)
+        launched = Future[Tensor]()
+        launched.set_result(self._copy(tensor.read(start, stop, None), buffer, released))
+        return piece, launched
 
-    def _read(self, piece: Piece, buffer: _Buffer, released: torch.Event | None) -> Tensor:
+    def _read(self, piece: Piece, buffer: _Buffer, released: torch.Event) -> Tensor:
         tensor, start, stop = piece
+        if buffer.copied:
+            buffer.copied.synchronize()
         rows = tensor.read(start, stop, buffer.host)
-        if self._copies is None or buffer.on_gpu is None or released is None:
-            return rows
-        pinned, target = (
-            each[: rows.nbytes].view(rows.dtype).view(rows.shape) for each in (buffer.host, buffer.on_gpu)
-        )
-        if pinned.data_ptr() != rows.data_ptr():
-            pinned.copy_(rows)
-        with self._copies:
-            self._copies.wait_event(released)
-            target.copy_(pinned, non_blocking=True)
-        self._copies.synchronize()  # Only this thread waits, and the GPU computes meanwhile.
+        if rows.data_ptr() != buffer.host.data_ptr():
+            rows = _like(rows, buffer.host).copy_(rows)
+        return self._copy(rows, buffer, released)
+
+    def _copy(self, rows: Tensor, buffer: _Buffer, released: torch.Event) -> Tensor:
+        """Only launches it. Threads share the stream, whose `with` serves one at a time."""
+        assert self._copies is not None and buffer.on_gpu is not None
+        own = torch.accelerator.current_stream(self.device)
+        self._copies.wait_event(released)
+        torch.accelerator.set_stream(self._copies)
+        try:
+            target = _like(rows, buffer.on_gpu).copy_(rows, non_blocking=True)
+        finally:
+            torch.accelerator.set_stream(own)
+        buffer.copied = self._copies.record_event()
         return target
+
+
+def _like(rows: Tensor, room: Tensor) -> Tensor:
+    return room[: rows.nbytes].view(rows.dtype).view(rows.shape)
+
+
+def _lock(rows: Tensor) -> bool:
+    return not int(torch.cuda.cudart().cudaHostRegister(rows.data_ptr(), rows.nbytes, 0))
+
+
+def _unlock(rows: Tensor, copies: torch.Stream) -> None:
+    copies.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(rows.data_ptr())
 
 
 class StreamedWeight(FrozenWeight):
