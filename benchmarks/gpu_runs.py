@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_runs.py [--small MODEL] [--large MODEL] [--only WORD]
 
-Every conversation fills its context. Targets: memory within 10%, and speed within 25%.
+Conversations fill their context, unless uneven. Targets: memory within 10%, and speed within 25%.
 """
 
 import argparse
@@ -46,6 +46,8 @@ TUNING = [
     ("large", 2048, "--batch-size 4 --lora-rank 16 --grad-checkpoint"),
     ("large", 512, "--batch-size 4 --memory-limit 5GiB"),
 ]
+# On short rows, of which one is forty times as long. The second is planned as if all were.
+UNEVEN = [f"--batch-size 8 --lora-rank 16 --memory-limit 12GiB{more}" for more in ("", " --micro-batch 8")]
 
 
 def snug(*arguments: object) -> dict:
@@ -99,6 +101,12 @@ def main() -> None:
             if options.only in (label := f"{size} --context {context} {flags}"):
                 rows = write_conversations(Path(scratch, f"{context}.jsonl"), 32, context)
                 given = ["--init", getattr(options, size), "--data", rows, "--val", val, "--context", context]
+                errors += compared(label, "sft", *given, *flags.split())
+        parts = [write_conversations(Path(scratch, f"uneven-{n}.jsonl"), 42, n) for n in (10, 20, 30)]
+        parts.append(write_conversations(Path(scratch, "long.jsonl"), 1, 2000))
+        for flags in UNEVEN:
+            if options.only in (label := f"small, uneven, {flags}"):
+                given = ["--init", options.small, "--val", val, *(f"--data={each}" for each in parts)]
                 errors += compared(label, "sft", *given, *flags.split())
     for name, each, target in zip(("Memory", "Speed"), zip(*errors, strict=True), (0.1, 0.25), strict=True):
         median, most = statistics.median(map(abs, each)), max(each, key=abs)

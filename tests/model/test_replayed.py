@@ -44,3 +44,15 @@ def test_a_pass_is_not_replayed_over_the_activations_of_another(monkeypatch):
         (trained._loss_of(parts[0]) * trained._loss_of(parts[1]) / reference).backward()
         found.append([each.grad for each in trained.parameters.values()])
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("usual_share", "padded"), [(1.0, 512), (0.05, 128)])
+def test_a_rare_long_pass_does_not_pad_those_after_it(monkeypatch, usual_share, padded):
+    with_graphs(monkeypatch)
+    trained = packing(trainer("the upper half", "cpu", 1000))
+    trained.recipe = dataclasses.replace(trained.recipe, batch_size=2, context=500)
+    trained.expect_lengths(usual_share)
+    for step, lengths in enumerate([(20, 30), (480, 20), (25, 25)], start=1):
+        batch = [Example(np.arange(at, at + n) % 50, np.arange(n) > 9) for at, n in enumerate(lengths)]
+        trained.step(trained.load(batch, step), step)
+    assert trained.model.replayed.sizes.tokens == padded

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import Execution, ExecutionFlags
 from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
-from snuglm.plan.memory import predict, stored_bytes
+from snuglm.plan.memory import Load, predict, stored_bytes
 from snuglm.plan.planner import Planner
+from snuglm.plan.sizing import BaseTraits
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import named
@@ -94,3 +96,34 @@ def test_a_pass_too_long_to_replay_is_no_faster_and_runs_beside_the_graphs():
     step = SPEC, replace(RECIPE, context=2048), EXECUTION
     assert SpeedModel(CARD).passes_seconds(*step) == SpeedModel(PLAIN).passes_seconds(*step)
     assert predict(*step, CARD).peak > predict(*step, PLAIN).peak + GIB / 2
+
+
+def tuning(hardware, mean, longest, spec=SPEC):
+    flags = RecipeFlags(batch_size=8), ExecutionFlags(), Machine(hardware)
+    planner = Planner(*flags, measuring_seconds=0, stored_dtype="bf16", usual_share=mean / longest)
+    return planner.tuning(BaseTraits(spec, False, 0.02), 1000, longest, None, AdapterFlags(), full=False)
+
+
+@pytest.mark.parametrize("card", ["T4", "RTX 3060", "RTX 4090"])
+def test_one_long_row_does_not_cost_a_card_its_graphs(card):
+    even, uneven = (tuning(named(card), mean, 2048) for mean in (2048, 60))
+    assert not policy.replayed_tokens(SPEC, even.recipe, even.execution, named(card))
+    assert policy.replayed_tokens(SPEC, uneven.recipe, uneven.execution, named(card)) >= 8 * 60
+    assert "a usual batch in one pass" in uneven.reasons["micro_batch"]
+
+
+@pytest.mark.parametrize("mean", [20, 60, 170, 171, 340, 600, 1024])
+def test_a_pass_has_room_for_a_usual_batch_and_a_half(mean):
+    room = 1024 * tuning(named("H100"), mean, 1024).execution.micro_batch
+    assert min(8 * 1024, 1.5 * 8 * mean) <= room <= max(1024, 3 * 8 * mean)
+
+
+def test_a_device_that_does_not_pack_its_rows_plans_for_the_longest():
+    assert tuning(named("M2 Max"), 60, 512).execution == tuning(named("M2 Max"), 512, 512).execution
+
+
+def test_the_plan_leaves_a_rare_long_pass_out_of_the_graphs():
+    step = SPEC, replace(RECIPE, context=4096), replace(EXECUTION, micro_batch=1)
+    plain = predict(*step, PLAIN)
+    more = [predict(*step, CARD, load=Load(4096, 1, 1, share)).peak - plain.peak for share in (1, 0.02)]
+    assert more[0] < plain.activations / 4 < more[1] < plain.activations

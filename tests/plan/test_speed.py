@@ -93,6 +93,20 @@ def test_a_streamed_embedding_is_not_read_whole_and_the_head_only_once():
     assert (large - small) * CACHED_READ_RATE == pytest.approx(1024 * 512 * 2)
 
 
+@pytest.mark.parametrize("offload", ["host", "disk"])
+@pytest.mark.parametrize("locks_pages", [False, True])
+def test_only_locked_host_memory_streams_at_the_rate_of_the_bus(offload, locks_pages):
+    card = dataclasses.replace(named("T4"), locks_pages=locks_pages)
+    recipe, execution = Recipe(1, 256, lora_rank=8, base_dtype="bf16"), Execution(1, offload=offload)
+    slow, fast = (
+        SpeedModel(card, upload_rate=rate).streaming_seconds(
+            Shape(preset="30m").resolve(1024), recipe, execution
+        )[0]
+        for rate in (6e9, 24e9)
+    )
+    assert slow / fast == pytest.approx(4 if locks_pages and offload == "host" else 1)
+
+
 def wrapped(own, **counts):
     tensors = tuple((name, shape, own.roles()[name]) for name, shape in own.shapes().items())
     counts = {"multiplied": own.layers * own.block_parameters} | counts

@@ -1,5 +1,6 @@
 """Where frozen weights wait changes nothing."""
 
+import mmap
 import os
 import threading
 
@@ -67,6 +68,13 @@ def test_the_next_piece_is_read_before_it_is_asked_for_and_none_twice():
             weight.dense(torch.float32)
     weights[0].streamer._pool.shutdown()
     assert len(reads) == 10 and reads[-1][1:] == (0, 64) and reads[-1][0] is reads[0][0]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_a_copy_on_the_host_begins_on_a_page_of_its_own(dtype):
+    matrix = torch.randint(200, (150, 7)).to(dtype)
+    held = Streamer(torch.device("cpu")).on_host(StoredTensor.of(matrix)).whole()
+    assert torch.equal(held, matrix) and held.data_ptr() % mmap.PAGESIZE == 0
 
 
 def test_a_lookup_reads_only_its_rows():

@@ -109,6 +109,12 @@ class Engine:
             self.trunk = Trunk(model, adapter.blocks_skipped(model.spec.matrices()), room, self._split)
             self.trunk.expect(batches)
 
+    def expect_lengths(self, usual_share: float) -> None:
+        """That the mean example has this share of the longest one's tokens."""
+        if isinstance(self.model, Transformer):
+            blocks = self.model.replayed
+            blocks.most_tokens = policy.usually_replayed(blocks.most_tokens, self.recipe, usual_share)
+
     def _split(self, examples: Sequence[Example]) -> side_by_side.Passes:
         """One lane, if they do not run side by side."""
         return self._in_lanes(examples) or [split_batch(examples, self._limits, self.group, self.device)]

@@ -337,6 +337,10 @@ class Grpo(TuneSft):
         """The replies are yet to be drawn."""
         return iter(())
 
+    def usual_share(self, context: int, spec: ModelSpec) -> float:
+        """Any reply may take all its tokens, and the micro-batch also says how many are drawn at once."""
+        return 1.0
+
     def recorded_values(self) -> dict[str, Any]:
         parts = self.rewards.parts
         return super().recorded_values() | {

@@ -192,6 +192,10 @@ class Sft(Method):
     def mostly_shared(self, context: int) -> bool:
         return self.trains_on_its_rows and self.data(context).mostly_shared
 
+    def usual_share(self, context: int, spec: ModelSpec) -> float:
+        sizes = self.sizes(self.data(context), spec)
+        return sizes.mean_length / sizes.longest
+
     def usual_passes(self, data: ChatData) -> float:
         """Over the rows, if it is likely to end before its last step."""
         return math.inf
@@ -241,6 +245,7 @@ class Sft(Method):
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))
 
         planner = replace(planner, mostly_shared=self.mostly_shared(context))
+        planner = replace(planner, usual_share=self.usual_share(context, self.base.spec))
         if self.trains_on_its_rows:
             planner = replace(planner, likely_examples=self.usual_passes(data) * sizes.examples)
         plan = planned(replace(planner, measuring_seconds=0.3) if most_seconds else planner)

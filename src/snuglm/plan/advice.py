@@ -38,6 +38,9 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     if flags.micro_batch is None:
         whole = execution.accumulation(recipe.batch_size) == 1
         why = "the whole batch in one pass" if whole else f"the fastest found {to_fit}"
+        usual = policy.usual_rows(hardware, execution.precision, recipe.batch_size, fitter.usual_share)
+        if not whole and execution.micro_batch * execution.nproc >= usual:
+            why = "of the longest rows, which is room for a usual batch in one pass"
         reasons["micro_batch"] = f"{execution.micro_batch}: {why}"
     if execution.recompute_layers and flags.grad_checkpoint is None and flags.recompute_layers is None:
         reasons["grad_checkpoint"] = f"{execution.recompute_layers} of {plan.spec.layers} blocks, {to_fit}"

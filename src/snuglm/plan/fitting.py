@@ -71,6 +71,7 @@ class Fitter:
     worth_compiling: bool = False
     stored_dtype: str = "fp32"  # Of the weights that the run begins from.
     mostly_shared: bool = False
+    usual_share: float = 1.0
 
     def fit(self, recipe: Recipe, changeable: frozenset[str] = frozenset()) -> Plan:
         """The plan that changes the least about what is learned, or if none fits, the smallest."""
@@ -206,6 +207,8 @@ class Fitter:
         else:
             ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
             most = policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context
+            usual = policy.usual_rows(self.machine.hardware, self.plain(1).precision, share, self.usual_share)
+            most = min(most, *(rows for rows in _halvings(share) if rows >= min(share, usual)))
             # A pass that one row fills would compute the shared beginning again for each.
             cost = policy.shared_cost(self.spec, recipe, self.plain(1), self.machine.hardware)
             most = max(most, 2 if self.mostly_shared and cost is not None else 1)

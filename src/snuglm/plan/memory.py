@@ -51,6 +51,7 @@ class Load:
     tokens: int  # The most that are held at once.
     lanes: int  # They share out the tokens. Each has its own gradients and temporaries.
     passes: int  # Of a lane.
+    usual_share: float = 1.0  # Of the longest example's tokens, what the run's mean one has.
 
 
 def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
@@ -144,6 +145,7 @@ def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: 
     """What CUDA graphs add. Nothing else can use the room of their activations, temporaries and gradients."""
     if not (most := policy.replayed_tokens(spec, recipe, execution, hardware)):
         return 0
+    most = policy.usually_replayed(most, recipe, load.usual_share)
     saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
     padded, gradients = padded_tokens(min(load.tokens, most)), stored_bytes(spec, recipe)[0]
     # The gradients take the room that the activations leave.

@@ -44,6 +44,7 @@ class Planner:
     measuring_seconds: float | None = None  # None: as long as the run's length repays.
     stored_dtype: str = "fp32"  # Of the weights that the run begins from.
     mostly_shared: bool = False  # Whether the examples are mostly a beginning that they share.
+    usual_share: float = 1.0  # Of the longest example's tokens, what the mean one has.
     likely_examples: float = math.inf  # After so many the run is likely to end, though it has steps left.
 
     def __post_init__(self) -> None:
@@ -224,7 +225,8 @@ class Planner:
         hardware = self.machine.hardware
         worth = hardware.can_compile and seconds >= policy.seconds_to_repay_compiling(hardware)
         compiles = worth and not spec.foreign
-        return Fitter(spec, self.flags, self.machine, speed, compiles, self.stored_dtype, self.mostly_shared)
+        rows = self.mostly_shared, self.usual_share
+        return Fitter(spec, self.flags, self.machine, speed, compiles, self.stored_dtype, *rows)
 
     def _measured(self, fitter: Fitter, draft: Recipe) -> SpeedModel:
         hardware, seconds = self.machine.hardware, self.measuring_seconds

@@ -124,6 +124,23 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     return most if _allocated(spec, recipe, execution) <= free / 3 else 0
 
 
+def usually_replayed(most: int, recipe: Recipe, usual_share: float) -> int:
+    """Of `replayed_tokens`, where the mean example has that share of the longest one's.
+
+    Every pass is padded to the longest replayed one, so a rare long pass is left out.
+    """
+    usual = recipe.batch_tokens * usual_share
+    return min(most, max(most // 4, int(2 * usual))) if recipe.adapter else most
+
+
+def usual_rows(hardware: Hardware, precision: str, rows: int, usual_share: float) -> float:
+    """So many of the longest examples have the tokens of nearly every batch of `rows`.
+
+    Where a GPU packs examples, room for more gains nothing, and can cost graphs or bring recomputation.
+    """
+    return 1.5 * rows * usual_share if packed_attention(hardware, precision) else rows
+
+
 def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
     """Of so many tokens, what the blocks below the first adapter make is kept. Not where memory is short."""
     varies = recipe.lora_token_ids or recipe.dropout or recipe.group_size

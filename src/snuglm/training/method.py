@@ -109,13 +109,18 @@ class Method(ABC):
         from snuglm.plan.usual_step import loads
 
         step = record.spec, self.step_recipe(record), record.execution, hardware
-        known = loads(self.peak_batches(record), *step, self.together)
+        share = self.usual_share(record.recipe.context, record.spec)
+        known = loads(self.peak_batches(record), *step, self.together, share)
         peaks = (predict(*step, self.stored_dtype, load).peak for load in known)
         return max(peaks, default=predict(*step, self.stored_dtype).peak)
 
     def mostly_shared(self, context: int) -> bool:
         """Whether the examples are mostly a beginning that they share."""
         return False
+
+    def usual_share(self, context: int, spec: ModelSpec) -> float:
+        """Of the longest example's tokens, what the mean one has."""
+        return 1.0
 
     def first_weights(self, record: RunRecord) -> "WeightSource | None":
         """Of a run with no base. None leaves them random."""

@@ -181,6 +181,7 @@ def _planned(
         steps_left = round(record.planned_steps * (1 - position.progress))
         recipe = replace(method.step_recipe(record), whitened=False)  # That pass is behind it.
         planner = replace(planner, mostly_shared=method.mostly_shared(record.recipe.context))
+        planner = replace(planner, usual_share=method.usual_share(record.recipe.context, record.spec))
         plan = planner.resumed(record.spec, recipe, steps_left)
         planner.require_fit(plan, begun=True)
         kept = {name: why for name, why in record.reasons.items() if name not in vars(job.execution)}

@@ -121,6 +121,7 @@ def _train(
     if record.execution.compile and not engine.execution.compile:
         state = replace(state, record=replace(record, execution=engine.execution))
     source = method.batches(record.recipe, engine)
+    engine.expect_lengths(method.usual_share(record.recipe.context, record.spec))
     if position.step:
         engine.load_state(state.checkpoint)
     elif recipe.whitened:
