@@ -16,7 +16,7 @@ from snuglm.core.errors import UserError
 from snuglm.core.events import Reporter
 from snuglm.methods.pretrain import TrainJob
 from snuglm.methods.sft import SftJob
-from snuglm.methods.tune import TuneJob
+from snuglm.methods.tune_job import TuneJob
 from snuglm.pipeline.jobs import run_job
 from snuglm.progress import ConsoleReporter
 from snuglm.runtime.host import prepare_environment

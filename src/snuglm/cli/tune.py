@@ -7,7 +7,7 @@ from snuglm.cli.console import out, show_table
 from snuglm.cli.eval import show_verdict
 from snuglm.cli.train import figures
 from snuglm.data.chat.preview import Preview
-from snuglm.methods.tune import TuneJob
+from snuglm.methods.tune_job import TuneJob
 
 if TYPE_CHECKING:
     from snuglm.pipeline.tune_result import TuneResult

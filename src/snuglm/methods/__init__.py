@@ -5,7 +5,8 @@ from snuglm.methods.dpo import Dpo
 from snuglm.methods.grpo import Grpo
 from snuglm.methods.pretrain import Pretraining
 from snuglm.methods.sft import Sft
-from snuglm.methods.tune import TuneSft, TuneText
+from snuglm.methods.tune import TuneSft
+from snuglm.methods.tune_text import TuneText
 from snuglm.training.method import Method
 
 METHODS: list[type[Method]] = [

@@ -6,15 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from snuglm.config.adapter import USUAL_RANKS
-from snuglm.config.feedback import Feedback
-from snuglm.config.jobs import EXTEND
 from snuglm.config.model_jobs import Loading
 from snuglm.config.recipe import Recipe
-from snuglm.config.scoring import Scoring
-from snuglm.config.settings import REQUIRED, flag, given_values, setting
+from snuglm.config.settings import flag, given_values
 from snuglm.config.spec import ModelSpec
 from snuglm.core.errors import ELSEWHERE, OutOfMemory, SnugError, UserError
 from snuglm.core.events import Notice, silent
@@ -23,11 +19,11 @@ from snuglm.core.units import format_duration, format_size
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.encoding import Encoding, Rows
 from snuglm.data.chat.holdout import SPLIT, Sides, SplitData, read_sides, split_data, write_sides
-from snuglm.data.chat.labels import are_labels, with_rare_repeated
-from snuglm.data.chat.passages import TextKind, text_kind
 from snuglm.data.tokenizer.tokenizer import Tokenizer
-from snuglm.evals.metrics import Metric, metrics_named, suitable_metric
-from snuglm.methods.sft import Sft, SftJob, Sizes
+from snuglm.evals.metrics import Metric, metrics_named
+from snuglm.methods.sft import Sft, Sizes
+from snuglm.methods.tune_job import TuneJob
+from snuglm.methods.tune_recipe import QuickTuning
 from snuglm.plan import tune_defaults
 from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime import policy
@@ -47,41 +43,6 @@ if TYPE_CHECKING:
 
 # Of a time budget, for exporting and for the report.
 ENDING_SECONDS = 6.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class TuneJob(SftJob):
-    init: str = setting(
-        REQUIRED, "A Hugging Face id, a model's folder or a run.", metavar="MODEL", positional=True
-    )
-    data: tuple[str, ...] = setting(
-        REQUIRED,
-        "Conversations, text, pairs or prompts: files, folders, or hf://datasets/OWNER/NAME.",
-        metavar="SOURCE",
-        positional=True,
-    )
-    val: tuple[str, ...] = setting(
-        (), "Judge the result on these rows. Default: a share of the sources.", metavar="SOURCE"
-    )
-    method: Literal["sft", "text", "dpo", "grpo"] | None = setting(
-        None, "Learn from replies, a text, preference pairs or a reward. Default: by the data and --reward."
-    )
-    full: bool = setting(False, "Train every weight, not an adapter.")
-    publish: str | None = setting(None, "Upload the finished export here.", metavar="LOCATION")
-    extend: Path | None = setting(None, EXTEND, metavar="RUN")
-    scoring: Scoring = Scoring()
-    feedback: Feedback = Feedback()
-
-    def __post_init__(self) -> None:
-        if self.full and (given := given_values(self.adapter)):
-            raise UserError(
-                f"--full trains every weight, and {flag(min(given))} is for an adapter. Drop one."
-            )
-        if "-" in (*self.data, *self.val):
-            raise UserError(
-                "`tune` reads its rows more than once, so not from standard input. Save them to a file."
-            )
-        super().__post_init__()
 
 
 @dataclass
@@ -179,8 +140,10 @@ class TuneSft(Sft):
         new = super().plan(planner)
         plan, data = new.plan, cast(SplitData, self.data(new.context))
         if self.chats and self.trains_on_its_rows:
-            plan = self._quickened(plan, data, planner.machine.hardware)
-            plan = self._with_early_end(self._with_rare_turns(plan, data), data)
+            hardware, by_heart = planner.machine.hardware, self._only_by_heart(data)
+            plan = QuickTuning(self.job, data, self.tokenizer(), hardware, self.stored_dtype, by_heart).of(
+                plan
+            )
         sizes, about = self.sizes(data, plan.spec), "at most about" if plan.recipe.ends_early else "about"
         seconds = plan.steps * plan.step_seconds * sizes.mean_length / sizes.longest
         plan.reasons["time"] = f"{about} {format_duration(seconds)} of tuning, and scoring before and after"
@@ -192,82 +155,13 @@ class TuneSft(Sft):
         peak = max(self.predicted_peak(self.record, hardware), self._scoring_peak(self.record, self.base))
         return {"memory": f"about {format_size(peak)} of {format_size(plan.limit)}"}
 
-    def _quickened(self, plan: "Plan", data: SplitData, hardware: Hardware) -> "Plan":
-        from snuglm.plan.memory import predict
-
-        job, recipe = self.job, plan.recipe
-        if recipe.adapter and recipe.optimizer == "adamw":
-            recipe = replace(recipe, **tune_defaults.QUICK_ADAPTER)  # type: ignore[arg-type]
-            if self._suits_exact_steps(plan, data):
-                exact = tune_defaults.for_exact_replies(recipe, plan.spec)
-                memory = predict(plan.spec, exact, plan.execution, hardware, self.stored_dtype)
-                if memory.peak <= max(plan.limit, plan.memory.peak):
-                    recipe, plan = exact, replace(plan, memory=memory)
-                    plan.reasons["optimizer"] = "Polyak steps from a whitened start: a prompt has one reply"
-            spread = f"{recipe.lora_spread:g}"
-            plan.reasons["lr"] = (
-                f"{spread} times as high for an adapter's second matrix, 1/{spread} for its first"
-            )
-            if recipe.rates_by_depth:
-                plan.reasons["lr"] += ", and less in lower blocks"
-            if job.recipe.warmup_steps is None:
-                recipe = replace(recipe, warmup_steps=min(recipe.warmup_steps, tune_defaults.QUICK_WARMUP))
-        return replace(plan, recipe=recipe)
-
-    def _with_rare_turns(self, plan: "Plan", data: SplitData) -> "Plan":
-        if self.job.epochs or not (plan.recipe.polyak_cap and are_labels(data.train)):
-            return plan
-        recipe = replace(plan.recipe, rare_turns=tune_defaults.RARE_TURNS)
-        rows = len(with_rare_repeated(data.train, recipe.rare_turns))
-        if rows == len(data.train):
-            return plan
-        plan.reasons["rare_turns"] = f"{recipe.rare_turns}: the most times that a pass has a rare label's row"
-        if recipe.steps and not self.job.recipe.steps:  # The other rows must still come as often.
-            recipe = replace(recipe, steps=math.ceil(recipe.steps * rows / len(data.train)))
-        return replace(plan, recipe=recipe, steps=recipe.steps or plan.steps)
-
-    def _with_early_end(self, plan: "Plan", data: SplitData) -> "Plan":
-        recipe, by_heart = plan.recipe, self._only_by_heart(data)
-        rows = len(with_rare_repeated(data.train, recipe.rare_turns))
-        steps = tune_defaults.steps_of_evidence(rows, recipe.batch_size, by_heart)
-        # By heart, it takes a pass to learn the rows before the two that show it.
-        if self._has_length or (by_heart and not (recipe.polyak_cap and 1.5 * steps < plan.steps)):
-            return plan
-        plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
-        recipe = replace(recipe, ends_early=steps, ends_by_heart=by_heart and data.val_is_held_out)
-        if recipe.polyak_cap and not by_heart:
-            recipe = replace(recipe, pass_steps=tune_defaults.steps_of_a_pass(rows, recipe.batch_size))
-        return replace(plan, recipe=recipe)
-
     def _only_by_heart(self, data: SplitData) -> bool:
         """In a sample or a mean, the rows that an earlier run learned would hide the new ones."""
         return bool(self.job.extend or self._earlier_sides or not data.val_is_held_out)
 
-    @property
-    def _has_length(self) -> bool:
-        given = self.job.recipe
-        return bool(self.job.epochs or given.steps or given.minutes) or given.decay_fraction is not None
-
     def usual_passes(self, data: ChatData) -> float:
-        is_long = self._has_length or not self.chats or self._only_by_heart(cast(SplitData, data))
+        is_long = self.job.has_length or not self.chats or self._only_by_heart(cast(SplitData, data))
         return math.inf if is_long else tune_defaults.USUAL_PASSES
-
-    def _flags_for_adamw(self) -> set[str]:
-        given = given_values(self.job.recipe).keys() | given_values(self.job.adapter).keys()
-        return given & tune_defaults.FLAGS_FOR_ADAMW
-
-    def _suits_exact_steps(self, plan: "Plan", data: SplitData) -> bool:
-        recipe, is_small = plan.recipe, tune_defaults.is_small_task(len(data.train), plan.spec)
-        # Without clipping, a later command could update in backward, before a step's length is known.
-        if self._flags_for_adamw() or recipe.lora_token_ids or not recipe.clip:
-            return False
-        if recipe.lora_rank != USUAL_RANKS[0] or not is_small or self.job.scoring.metric[:1] == ("overlap",):
-            return False
-        examples, tokenizer = [each for each in data.train if each.targets], self.tokenizer()
-        if not (tune_defaults.are_short(examples) and tune_defaults.agree(examples)):
-            return False
-        replies = [tokenizer.decode(tune_defaults.turns(each)[-1][1].tolist()) for each in examples]
-        return suitable_metric(replies).name != "overlap"
 
     def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
         return tune_defaults.for_conversations(sizes.examples, sizes.mean_length, batch_size, spec)
@@ -310,7 +204,7 @@ class TuneSft(Sft):
     def own_differences(self, record: RunRecord) -> list[str]:
         if self.job.full and record.recipe.adapter:
             return ["it trains an adapter, and --full trains every weight"]
-        if record.recipe.polyak_cap and (flags := self._flags_for_adamw()):
+        if record.recipe.polyak_cap and (flags := self.job.flags_for_adamw):
             return [f"it takes Polyak steps, and {flag(min(flags))} turns them off"]
         return super().own_differences(record)
 
@@ -410,37 +304,3 @@ class TuneSft(Sft):
         loading, max_tokens = self._loading(record), self.max_tokens(record)
         path = self.run.scores / f"{when}.json"
         return trial(model, self.questions, max_tokens, loading, path, when.capitalize(), self.report)
-
-
-class TuneText(TuneSft):
-    name, command, title = "tune-text", "tune --method text", "Tuning on text"
-    chats, unit = False, "passages"
-    uncompiled_because = "passages differ in length, and each length would compile anew"
-
-    @cached_property
-    def _kind(self) -> TextKind:
-        return text_kind(self.job.data, self.job.reading, self.job.fields) or "documents"
-
-    def _context(self, spec: ModelSpec) -> int:
-        return self.job.context or min(spec.context, tune_defaults.PASSAGE_TOKENS)
-
-    def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
-        return replace(super()._encoding(context, spec), text=self._kind)
-
-    def tokenizer(self) -> Tokenizer:
-        """It gains no chat template."""
-        if self.run.tokenizer.is_dir() and (self.run.checkpoints.steps() or self.base_if_present is None):
-            return Tokenizer.load(self.run.tokenizer)
-        assert self.base is not None
-        return self.base.tokenizer
-
-    def check(self) -> None:
-        super().check()
-        if self.job.scoring.metric or self.job.fields.prompt_field or self.job.fields.reply_field:
-            raise UserError(
-                "Plain text has no prompts or replies, and is judged by its loss. Drop --metric and the "
-                "flags for columns, or give --method sft."
-            )
-
-    def defaults(self, sizes: Sizes, batch_size: int | None, spec: ModelSpec) -> tune_defaults.Defaults:
-        return tune_defaults.for_text(sizes.examples, batch_size, spec)

@@ -10,7 +10,7 @@ from snuglm.core.errors import ELSEWHERE, UserError
 from snuglm.core.events import Notice, Reporter
 from snuglm.core.files import Damaged
 from snuglm.methods.pretrain import Pretraining
-from snuglm.methods.tune import TuneJob
+from snuglm.methods.tune_job import TuneJob
 from snuglm.store.run import RunFolder
 from snuglm.training.job import ResolvedJob
 

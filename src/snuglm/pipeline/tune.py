@@ -13,7 +13,9 @@ from snuglm.data.chat.passages import text_kind
 from snuglm.data.chat.preview import Preview
 from snuglm.methods.dpo import Dpo
 from snuglm.methods.grpo import Grpo
-from snuglm.methods.tune import TuneJob, TuneSft, TuneText
+from snuglm.methods.tune import TuneSft
+from snuglm.methods.tune_job import TuneJob
+from snuglm.methods.tune_text import TuneText
 from snuglm.pipeline.extending import extended
 from snuglm.pipeline.launch import under_torchrun
 from snuglm.pipeline.remedies import with_remedies
