@@ -49,10 +49,10 @@ def test_it_is_the_peak_of_the_heaviest_step(chat_model, tmp_path, monkeypatch, 
     def texts(batches):
         return {tuple(row.tokens.tobytes() for row in batch) for batch in batches}
 
-    batches, (*step, together, share) = asked[-1]
+    batches, (*step, together) = asked[-1]
     real = [batch for batch in taken if batch[0].trained is not None]  # Not those that time the device.
     assert batches and texts(batches) <= texts(real)
-    chosen, every = (loads(each, *step, together, share) for each in (batches, real))
+    chosen, every = (loads(each, *step, together) for each in (batches, real))
     assert max(each.tokens for each in chosen) >= 0.95 * max(each.tokens for each in every)
     if sheet != "pairs":  # Scoring takes more than those.
         wanted = max(predict(*step, "fp32", each).peak for each in chosen)

@@ -10,7 +10,7 @@ from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
-from snuglm.plan.memory import Load, predict, stored_bytes
+from snuglm.plan.memory import predict, stored_bytes
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
 from snuglm.plan.speed import SpeedModel
@@ -112,10 +112,28 @@ def test_one_long_row_does_not_cost_a_card_its_graphs(card):
     assert "a usual batch in one pass" in uneven.reasons["micro_batch"]
 
 
-@pytest.mark.parametrize("mean", [20, 60, 170, 171, 340, 600, 1024])
-def test_a_pass_has_room_for_a_usual_batch_and_a_half(mean):
-    room = 1024 * tuning(named("H100"), mean, 1024).execution.micro_batch
-    assert min(8 * 1024, 1.5 * 8 * mean) <= room <= max(1024, 3 * 8 * mean)
+@pytest.mark.parametrize("card", ["H100", "MI300X"])
+@pytest.mark.parametrize("mean", [20, 60, 170, 340])
+def test_a_pass_is_not_made_smaller_for_nothing(card, mean):
+    assert tuning(named(card), mean, 512).execution.micro_batch == 8
+
+
+@pytest.mark.parametrize("mean", [60, 250])
+@pytest.mark.parametrize("card", ["T4", "RTX 4060", "RTX 3060"])
+def test_short_rows_are_not_recomputed_or_streamed_so_that_long_ones_could_share_a_pass(card, mean):
+    execution = tuning(named(card), mean, 2048, Shape(preset="385m").resolve(49152)).execution
+    assert (execution.recompute_layers, execution.offload) == (0, "none")
+
+
+@pytest.mark.parametrize("limit", [6, 7, 8, 9])
+def test_uneven_rows_cost_full_tuning_no_part_of_its_recipe(limit):
+    traits = BaseTraits(Shape(preset="385m").resolve(49152), False, 0.02)
+    flags = RecipeFlags(batch_size=8), ExecutionFlags(memory_limit=limit * GIB), Machine(named("RTX 3060"))
+    even, uneven = (
+        Planner(*flags, usual_share=share).tuning(traits, 1000, 256, None, AdapterFlags(), full=True)
+        for share in (1, 0.3)
+    )
+    assert even.recipe == uneven.recipe and uneven.fits
 
 
 def test_a_device_that_does_not_pack_its_rows_plans_for_the_longest():
@@ -125,5 +143,5 @@ def test_a_device_that_does_not_pack_its_rows_plans_for_the_longest():
 def test_the_plan_leaves_a_rare_long_pass_out_of_the_graphs():
     step = SPEC, replace(RECIPE, context=4096), replace(EXECUTION, micro_batch=1)
     plain = predict(*step, PLAIN)
-    more = [predict(*step, CARD, load=Load(4096, 1, 1, share)).peak - plain.peak for share in (1, 0.02)]
+    more = [predict(*step, CARD, usual_share=share).peak - plain.peak for share in (1, 0.02)]
     assert more[0] < plain.activations / 4 < more[1] < plain.activations

@@ -33,14 +33,14 @@ def test_wherever_the_weights_wait_the_steps_follow_the_cpus(tmp_path, family, b
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
 @pytest.mark.parametrize("granted", [0, 2, 4])
 def test_a_host_far_ahead_of_its_card_overwrites_no_piece_whatever_the_driver_locks(monkeypatch, granted):
-    lock, answers = streaming._lock, []
+    lock, answers = streaming._register, []
 
     def lock_some(rows):
         # A null pointer gets a real refusal.
         answers.append(lock(rows if len(answers) < granted else rows.new_empty(0)))
         return answers[-1]
 
-    monkeypatch.setattr(streaming, "_lock", lock_some)
+    monkeypatch.setattr(streaming, "_register", lock_some)
     streamer = streaming.Streamer(torch.device("cuda", 0), locks_pages=True)
     matrices = [torch.randn(1024 * rows, 2048) for rows in (1, 3, 2, 4)]
     held = [streamer.on_host(StoredTensor.of(each)) for each in matrices]

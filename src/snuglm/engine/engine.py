@@ -100,6 +100,7 @@ class Engine:
         self._forward = parallel.replicate(self.model) if replicated else self.model
         self._early = _EarlyUpdates(self.optimizers, self.scaler, group) if execution.in_backward else None
         self.trunk: Trunk | None = None
+        self.usual_rows = execution.micro_batch  # The examples in a pass.
 
     def expect(self, batches: Iterable[Sequence[Example]]) -> None:
         """Examples that will come again. What no step can change of their passes is then kept."""
@@ -111,6 +112,8 @@ class Engine:
 
     def expect_lengths(self, usual_share: float) -> None:
         """That the mean example has this share of the longest one's tokens."""
+        if policy.packs_on_gpu(self.model.spec, self.execution.precision, self.hardware):
+            self.usual_rows = policy.usual_rows(self.recipe, self.execution, usual_share)
         if isinstance(self.model, Transformer):
             blocks = self.model.replayed
             blocks.most_tokens = policy.usually_replayed(blocks.most_tokens, self.recipe, usual_share)

@@ -224,7 +224,7 @@ class Sft(Method):
         self.base.spec.check_context(context)
         data = self.data(context)
         traits = self.base_traits(replace(self.base.spec, context=max(self.base.spec.context, context)))
-        # The plan is for a batch of the longest conversations; an ordinary one is shorter.
+        # The plan must fit a batch of the longest conversations; an ordinary one is shorter.
         sizes = self.sizes(data, self.base.spec)
         share = sizes.mean_length / sizes.longest
 

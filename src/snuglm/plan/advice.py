@@ -38,9 +38,13 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
     if flags.micro_batch is None:
         whole = execution.accumulation(recipe.batch_size) == 1
         why = "the whole batch in one pass" if whole else f"the fastest found {to_fit}"
-        usual = policy.usual_rows(hardware, execution.precision, recipe.batch_size, fitter.usual_share)
-        if not whole and execution.micro_batch * execution.nproc >= usual:
-            why = "of the longest rows, which is room for a usual batch in one pass"
+        usual = policy.usual_rows(recipe, execution, fitter.usual_share) * execution.nproc
+        if (
+            not whole
+            and usual >= recipe.batch_size
+            and policy.packs_on_gpu(plan.spec, execution.precision, hardware)
+        ):
+            why = "so many of the longest rows leave room for a usual batch in one pass"
         reasons["micro_batch"] = f"{execution.micro_batch}: {why}"
     if execution.recompute_layers and flags.grad_checkpoint is None and flags.recompute_layers is None:
         reasons["grad_checkpoint"] = f"{execution.recompute_layers} of {plan.spec.layers} blocks, {to_fit}"
@@ -91,7 +95,7 @@ def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, st
     exact = fitter.fastest_holding(wanted, frozenset(), [fitter.stored_dtype])
     why = f"no exact way fits in {format_size(plan.limit)}"
     if exact.fits:
-        slower = exact.step_seconds / plan.step_seconds
+        slower = fitter.cost(exact) / fitter.cost(plan)
         why = f"--base-dtype {fitter.stored_dtype} is exact, but would take {slower:.1f} times as long"
         if exact.execution.offload == "disk" and not hardware.unified:
             assumed = "assumed" if hardware.rated_flops else "free"

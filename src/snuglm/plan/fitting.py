@@ -23,6 +23,8 @@ HEADROOM = 0.05
 SAVERS = frozenset({"optimizer", "weights_dtype", "clip", "batch_size"})
 # Frozen weights are rounded only if every way that keeps them exact takes so many times as long.
 SLOWDOWN_WORTH_ROUNDING = 3
+# Among rows of uneven length, a batch of the longest stands for the heavy ones, and counts as so many steps.
+HEAVY_STEPS = 0.02
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,29 @@ class Fitter:
         for dtype in self._rounded_dtypes() if free_dtype else ():
             rounded = self.fastest_holding(recipe, changeable, [dtype])
             if best.fits:
-                better = rounded.fits and SLOWDOWN_WORTH_ROUNDING * rounded.step_seconds < best.step_seconds
+                better = rounded.fits and SLOWDOWN_WORTH_ROUNDING * self.cost(rounded) < self.cost(best)
             else:
                 better = rounded.memory.peak < best.memory.peak
             best = rounded if better else best
         return best
+
+    def cost(self, plan: Plan) -> float:
+        """The seconds that plans are ranked by. On a GPU they are a usual step's.
+
+        Room for a batch of the longest rows would not speed that, and can cost graphs or bring recomputation.
+        """
+        spec, recipe, execution, hardware = self.spec, plan.recipe, plan.execution, self.machine.hardware
+        if self.usual_share == 1 or not policy.packs_on_gpu(spec, execution.precision, hardware):
+            return plan.step_seconds
+        graphs = bool(policy.replayed_tokens(spec, recipe, execution, hardware))
+        speed = dataclasses.replace(self.speed, hardware=dataclasses.replace(hardware, graphs=graphs))
+        usual = (
+            dataclasses.replace(recipe, context=math.ceil(recipe.context * self.usual_share)),
+            dataclasses.replace(
+                execution, micro_batch=policy.usual_rows(recipe, execution, self.usual_share)
+            ),
+        )
+        return speed.step_seconds(spec, *usual) + HEAVY_STEPS * plan.step_seconds
 
     def _exact_dtypes(self) -> list[str | None]:
         return [None] if self.stored_dtype == "fp32" else [None, self.stored_dtype]
@@ -113,11 +133,11 @@ class Fitter:
                 )
                 plans.append(fitter._first_that_fits(held, changeable - {"weights_dtype"}))
         roomy = [plan for plan in plans if plan.memory.peak <= plan.limit * (1 - HEADROOM)]
-        if self.machine.hardware.is_cpu:  # Its cores do the copying, which longer passes do not repay.
-            at_ease = (plan for plan in roomy if not plan.execution.recompute_layers)
-            roomy = [plan for plan in at_ease if plan.execution.offload == "none"] or roomy
+        # Longer passes do not repay a CPU's copying, nor the host's memory and a bus that may be slow.
+        at_ease = (plan for plan in roomy if not plan.execution.recompute_layers)
+        roomy = [plan for plan in at_ease if plan.execution.offload == "none"] or roomy
         if fitting := roomy or [plan for plan in plans if plan.fits]:
-            return min(fitting, key=lambda plan: plan.step_seconds)
+            return min(fitting, key=self.cost)
         return min(plans, key=lambda plan: plan.memory.peak)
 
     def _offloads(self, recipe: Recipe) -> list[OffloadName]:
@@ -181,7 +201,7 @@ class Fitter:
                 )
                 sized = dataclasses.replace(recipe, batch_size=batch_size)
                 plans.append(self._least_recomputed(sized, execution, headroom))
-            yield from sorted(plans, key=lambda plan: (-plan.recipe.batch_size, plan.step_seconds))
+            yield from sorted(plans, key=lambda plan: (-plan.recipe.batch_size, self.cost(plan)))
 
     def plain(self, rows: int) -> Execution:
         """Execution with nothing done to save memory."""
@@ -207,8 +227,6 @@ class Fitter:
         else:
             ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
             most = policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context
-            usual = policy.usual_rows(self.machine.hardware, self.plain(1).precision, share, self.usual_share)
-            most = min(most, *(rows for rows in _halvings(share) if rows >= min(share, usual)))
             # A pass that one row fills would compute the shared beginning again for each.
             cost = policy.shared_cost(self.spec, recipe, self.plain(1), self.machine.hardware)
             most = max(most, 2 if self.mostly_shared and cost is not None else 1)
@@ -229,14 +247,18 @@ class Fitter:
 
         def peak(count: int) -> int:
             trial = dataclasses.replace(execution, recompute_layers=count)
-            return predict(self.spec, recipe, trial, self.machine.hardware, self.stored_dtype).peak
+            return self._memory(recipe, trial).peak
 
         enough = max(limit * (1 - headroom), peak(counts[-1]))
         count = counts[bisect.bisect_left(counts, True, key=lambda count: peak(count) <= enough)]
         return self.plan(recipe, dataclasses.replace(execution, recompute_layers=count))
 
+    def _memory(self, recipe: Recipe, execution: Execution) -> Memory:
+        hardware = self.machine.hardware
+        return predict(self.spec, recipe, execution, hardware, self.stored_dtype, None, self.usual_share)
+
     def plan(self, recipe: Recipe, execution: Execution) -> Plan:
-        memory = predict(self.spec, recipe, execution, self.machine.hardware, self.stored_dtype)
+        memory = self._memory(recipe, execution)
         seconds = self.speed.step_seconds(self.spec, recipe, execution)
         return Plan(self.spec, recipe, execution, memory, self.machine.limit(self.flags), seconds)
 

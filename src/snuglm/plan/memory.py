@@ -51,7 +51,6 @@ class Load:
     tokens: int  # The most that are held at once.
     lanes: int  # They share out the tokens. Each has its own gradients and temporaries.
     passes: int  # Of a lane.
-    usual_share: float = 1.0  # Of the longest example's tokens, what the run's mean one has.
 
 
 def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
@@ -93,10 +92,11 @@ def predict(
     hardware: Hardware,
     stored_dtype: str = "bf16",
     load: Load | None = None,
+    usual_share: float = 1.0,
 ) -> Memory:
     """Beside quantized blocks, the embedding and the head stay in the base's `stored_dtype`.
 
-    Without a `load`, every row fills the context.
+    Without a `load`, every row fills the context. The run's mean row has `usual_share` of it.
     """
     lanes = policy.lanes(spec, recipe, execution, hardware)
     passes = execution.accumulation(recipe.batch_size)
@@ -123,7 +123,7 @@ def predict(
         workspace += CREEP * min(1, (recipe.steps or math.inf) / STEPS_OF_CREEP)
     else:
         workspace += slack * churned
-    workspace += _in_graphs(spec, recipe, execution, hardware, load)
+    workspace += _in_graphs(spec, recipe, execution, hardware, load, usual_share)
     if room := policy.trunk_tokens(spec, recipe, execution, hardware):
         batch = min(recipe.batch_tokens, load.tokens * load.passes)
         kept = min(room, (recipe.steps or math.inf) * batch)
@@ -141,11 +141,13 @@ def predict(
     )
 
 
-def _in_graphs(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, load: Load) -> int:
+def _in_graphs(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, load: Load, usual_share: float
+) -> int:
     """What CUDA graphs add. Nothing else can use the room of their activations, temporaries and gradients."""
     if not (most := policy.replayed_tokens(spec, recipe, execution, hardware)):
         return 0
-    most = policy.usually_replayed(most, recipe, load.usual_share)
+    most = policy.usually_replayed(most, recipe, usual_share)
     saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
     padded, gradients = padded_tokens(min(load.tokens, most)), stored_bytes(spec, recipe)[0]
     # The gradients take the room that the activations leave.

@@ -1,4 +1,4 @@
-"""A tuning step on the rows as they are. Its settings are chosen for a batch of the longest."""
+"""A tuning step on the rows as they are. Its settings must also fit a batch of the longest."""
 
 import math
 import statistics
@@ -53,7 +53,6 @@ def loads(
     execution: Execution,
     hardware: Hardware,
     together: int = 1,
-    usual_share: float = 1.0,
 ) -> list[Load]:
     """Of each batch, on one device. None is known where examples may be padded."""
     cost = policy.shared_cost(spec, recipe, execution, hardware)
@@ -64,11 +63,10 @@ def loads(
         own = part.tokens.numel()
         return math.ceil(own + cost * (sum(len(each.tokens) - 1 for each in part.examples) - own))
 
-    def load(lanes: list[list[MicroBatch]]) -> Load:
-        tokens = sum(max(map(held, lane), default=0) for lane in lanes)
-        return Load(tokens, len(lanes), max(map(len, lanes)), usual_share)
-
-    return list(map(load, _dealt(batches, spec, recipe, execution, hardware, together)))
+    return [
+        Load(sum(max(map(held, lane), default=0) for lane in lanes), len(lanes), max(map(len, lanes)))
+        for lanes in _dealt(batches, spec, recipe, execution, hardware, together)
+    ]
 
 
 def _reach(lanes: list[list[MicroBatch]]) -> int:

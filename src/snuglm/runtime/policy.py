@@ -133,12 +133,15 @@ def usually_replayed(most: int, recipe: Recipe, usual_share: float) -> int:
     return min(most, max(most // 4, int(2 * usual))) if recipe.adapter else most
 
 
-def usual_rows(hardware: Hardware, precision: str, rows: int, usual_share: float) -> float:
-    """So many of the longest examples have the tokens of nearly every batch of `rows`.
+def packs_on_gpu(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
+    """Whether a pass costs by its tokens alone, however many examples they are of."""
+    return not spec.foreign and packed_attention(hardware, precision) is not None
 
-    Where a GPU packs examples, room for more gains nothing, and can cost graphs or bring recomputation.
-    """
-    return 1.5 * rows * usual_share if packed_attention(hardware, precision) else rows
+
+def usual_rows(recipe: Recipe, execution: Execution, usual_share: float) -> int:
+    """How many usual examples a packed pass holds, in a batch that is half as long again as the mean."""
+    whole = math.ceil(recipe.batch_size / execution.nproc)
+    return max(execution.micro_batch, min(whole, int(execution.micro_batch / usual_share / 1.5)))
 
 
 def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:

@@ -110,9 +110,9 @@ class Method(ABC):
 
         step = record.spec, self.step_recipe(record), record.execution, hardware
         share = self.usual_share(record.recipe.context, record.spec)
-        known = loads(self.peak_batches(record), *step, self.together, share)
-        peaks = (predict(*step, self.stored_dtype, load).peak for load in known)
-        return max(peaks, default=predict(*step, self.stored_dtype).peak)
+        known = loads(self.peak_batches(record), *step, self.together)
+        peaks = (predict(*step, self.stored_dtype, load, share).peak for load in known)
+        return max(peaks, default=predict(*step, self.stored_dtype, None, share).peak)
 
     def mostly_shared(self, context: int) -> bool:
         """Whether the examples are mostly a beginning that they share."""

@@ -72,7 +72,7 @@ class Validator:
             return None
         execution, nats, each = self.engine.execution, 0.0, list[float]()
         stride = (
-            PASSES_BETWEEN_CHECKS * execution.micro_batch * execution.nproc * self.engine.objective.together
+            PASSES_BETWEEN_CHECKS * self.engine.usual_rows * execution.nproc * self.engine.objective.together
         )
         for start in range(0, len(examples), stride):
             if interrupted():

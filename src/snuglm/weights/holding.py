@@ -6,7 +6,7 @@ import torch
 
 from snuglm.config.execution import TORCH_NAMES
 from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES
-from snuglm.core.events import Progress, Reporter
+from snuglm.core.events import Notice, Progress, Reporter
 from snuglm.core.units import format_count
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import DenseWeight, FrozenWeight, QuantizedWeight
@@ -62,6 +62,10 @@ def hold_frozen(
             report(Progress(f"Preparing {dtype} weights", done / total, format_count(done)))
         else:
             model.hold(name, placed(tensor, getattr(torch, TORCH_NAMES.get(dtype, tensor.dtype))))
+    if locks_pages and not streamer.locks_pages:
+        report(
+            Notice("Not all weights could be locked in host memory, so streaming may be slower than planned.")
+        )
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:

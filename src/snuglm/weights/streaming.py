@@ -12,9 +12,11 @@ from torch import Tensor
 
 from snuglm.model.frozen import FrozenWeight, cast
 from snuglm.runtime.device import send
+from snuglm.runtime.host import host_memory
 from snuglm.store.tensors import StoredTensor
 
 Piece = tuple[StoredTensor, int, int]
+FREE_BESIDE_LOCKED = 0.1  # Of the host's memory.
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Streamer:
     """Every pass asks for the same pieces in the same order, so while one is used, the next is fetched."""
 
     def __init__(self, device: torch.device, locks_pages: bool = False) -> None:
-        self.device, self._locks_pages = device, locks_pages
+        self.device, self.locks_pages = device, locks_pages
         self._locked = weakref.WeakSet[StoredTensor]()
         self._following: dict[object, Piece] = {}
         self._threads, self._latest = threading.local(), _Walk()
@@ -59,11 +61,16 @@ class Streamer:
         rows = room[-room.data_ptr() % page :][:size].view(dtype).view(tensor.rows, tensor.columns)
         held = StoredTensor.of(tensor.read_into(rows))
         # A refusal stays with the thread as its last error, and this thread launches no kernel to report it.
-        self._locks_pages = self._locks_pages and self._pool.submit(_lock, rows).result()
-        if self._locks_pages and self._copies is not None:
-            self._locked.add(held)
-            weakref.finalize(held, _unlock, rows, self._copies).atexit = False
+        self.locks_pages = self.locks_pages and self._pool.submit(self._lock, held, rows).result()
         return held
+
+    def _lock(self, held: StoredTensor, rows: Tensor) -> bool:
+        total, free = host_memory()  # Locked pages cannot be swapped out.
+        if self._copies is None or free < FREE_BESIDE_LOCKED * total or not _register(rows):
+            return False
+        self._locked.add(held)
+        weakref.finalize(held, _unregister, rows, self._copies).atexit = False
+        return True
 
     def fetch(self, piece: Piece, use: str) -> Tensor:
         """Valid until the next call."""
@@ -131,8 +138,8 @@ class Streamer:
         assert self._copies is not None and buffer.on_gpu is not None
         own = torch.accelerator.current_stream(self.device)
         self._copies.wait_event(released)
-        torch.accelerator.set_stream(self._copies)
         try:
+            torch.accelerator.set_stream(self._copies)
             target = _like(rows, buffer.on_gpu).copy_(rows, non_blocking=True)
         finally:
             torch.accelerator.set_stream(own)
@@ -144,13 +151,14 @@ def _like(rows: Tensor, room: Tensor) -> Tensor:
     return room[: rows.nbytes].view(rows.dtype).view(rows.shape)
 
 
-def _lock(rows: Tensor) -> bool:
+def _register(rows: Tensor) -> bool:
     return not int(torch.cuda.cudart().cudaHostRegister(rows.data_ptr(), rows.nbytes, 0))
 
 
-def _unlock(rows: Tensor, copies: torch.Stream) -> None:
+def _unregister(rows: Tensor, copies: torch.Stream) -> None:
     copies.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(rows.data_ptr())
+    with torch.cuda.device(copies.device_index):  # Any thread may collect the last reference.
+        torch.cuda.cudart().cudaHostUnregister(rows.data_ptr())
 
 
 class StreamedWeight(FrozenWeight):
@@ -162,6 +170,6 @@ class StreamedWeight(FrozenWeight):
         return cast(self.streamer.fetch((self.tensor, start, stop), use), dtype)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """Only the rows that are named are read. The host waits for the ids, as it does for every piece."""
+        """Only the rows that are named are read. The host waits for the ids."""
         distinct, places = ids.cpu().unique(return_inverse=True)
         return send(self.tensor.rows_at(distinct.tolist()).index_select(0, places), self.device).float()
