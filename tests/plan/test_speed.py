@@ -12,6 +12,7 @@ from snuglm.plan.memory import predict
 from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
+from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.rates import nominal_rates
 
 SPEC, RECIPE = Shape(preset="385m").resolve(32768), Recipe(64, 1024, steps=100)
@@ -105,6 +106,17 @@ def test_only_locked_host_memory_streams_at_the_rate_of_the_bus(offload, locks_p
         for rate in (6e9, 24e9)
     )
     assert slow / fast == pytest.approx(4 if locks_pages and offload == "host" else 1)
+
+
+@pytest.mark.parametrize("ratio", [1, 5])
+def test_a_cpu_decodes_4_bits_at_its_own_rate_however_slow_the_rest_of_a_step_is(ratio):
+    spec, cpu = Shape(preset="135m").resolve(1024), Hardware("cpu", "CPU", 1, 2**35, 2**35, threads=2)
+    speed = SpeedModel(cpu, passes=ratio, products=1.0, decoding=1e-9)
+    narrow, decoded = (
+        speed.step_seconds(spec, Recipe(1, 64, lora_rank=8, base_dtype=dtype), Execution(1))
+        for dtype in ("bf16", "nf4")
+    )
+    assert decoded - narrow == pytest.approx(2 * spec.layers * spec.block_parameters * 1e-9)
 
 
 def wrapped(own, **counts):

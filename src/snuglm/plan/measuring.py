@@ -1,6 +1,7 @@
 """Correcting the counted speed by timing a small model of like shape."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections import Counter
@@ -11,15 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from snuglm.config.execution import Execution
+from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import round_up
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
+from snuglm.model import nf4
 from snuglm.plan.memory import predict
 from snuglm.plan.speed import SpeedModel
-from snuglm.runtime.ceiling import matmul_rates, upload_rate
+from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
@@ -75,12 +77,21 @@ def measure(
     release_freed_memory()
     expected = nominal_rates(hardware).products(execution.precision, side, side)
     found = _calibrated(small, recipe, execution, hardware, timed, expected / statistics.median(rates))
+    if whole.frozen_dtype not in BYTES:
+        found = dataclasses.replace(found, decoding=_decoding_seconds(DTYPES[execution.precision]))
     if spec.foreign:
         # A failure that would also stop training says so there.
         with suppress(RuntimeError):
             found = dataclasses.replace(found, own_work=_own_work(spec, whole, execution, found, seconds))
         release_freed_memory()
     return found
+
+
+def _decoding_seconds(dtype: torch.dtype) -> float:
+    """For a 4-bit weight on a CPU. The stand-in has none."""
+    out = torch.randn(nf4.CACHED_BLOCKS, nf4.BLOCK, generator=torch.Generator()).to(dtype)
+    decode = functools.partial(nf4.dequantize, nf4.quantize(out), out)
+    return statistics.median(timings(decode, out.device, 0.03)) / out.numel()
 
 
 def _own_work(

@@ -37,6 +37,8 @@ CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 UPLOAD_RATE = 12e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC = 12
+# A CPU decodes within its cache, and one core takes so long for a weight.
+DECODING_SECONDS = 1.1e-9
 # Of the time that the same passes take in turn, when every operator is divided among the cores.
 TIME_IN_LANES = 0.8
 # A CPU's fused attention gains little from half precision, so it costs so much more beside the products.
@@ -60,6 +62,7 @@ class SpeedModel:
     # ratios are then of the rest.
     products: float | None = None
     own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond its count.
+    decoding: float | None = None  # Seconds for a 4-bit weight, if a CPU was timed.
     launches: float = 1.0
     upload_rate: float = UPLOAD_RATE
     reach: int | None = None  # The context whose attention a token takes, if not the recipe's.
@@ -86,6 +89,9 @@ class SpeedModel:
             # `own_work` may be negative, and was timed under other settings.
             seconds = max(seconds, self._corrected(products, 0, share * self.passes))
             seconds += count * _expert_seconds(spec, recipe, execution)
+            if recipe.frozen_dtype not in BYTES:
+                decoded = count * spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution)
+                seconds += decoded * (self.decoding or DECODING_SECONDS / self.hardware.threads**0.9)
             return math.hypot(seconds + copying, waiting)
         work *= self.passes
         if self._is_replayed(spec, recipe, execution):
@@ -175,7 +181,7 @@ class SpeedModel:
         if recipe.adapter and not self.hardware.is_cpu:  # Frozen ones are only read.
             size = BYTES[execution.precision] * (1 + casts)
             weights = read * size * count * _uses(spec, recipe, execution)
-        if recipe.frozen_dtype not in BYTES:
+        if recipe.frozen_dtype not in BYTES and not self.hardware.is_cpu:
             weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
         seconds += (tokens * moved + weights) / rates.bandwidth
         if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
