@@ -1,5 +1,8 @@
 """What only a GPU has, done on the CPU."""
 
+import threading
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -61,3 +64,66 @@ def with_graphs(monkeypatch):
     for module in (prefixes, transformer):
         monkeypatch.setattr(module, "attend_packed", attend_packed)
     return tapes
+
+
+class Stream:
+    """It runs nothing until it must. An `eager` one runs at once, but for what waits on another."""
+
+    lock = threading.RLock()
+
+    def __init__(self, eager=False):
+        self.eager, self.work, self.done = eager, [], 0
+
+    def launch(self, action):
+        with self.lock:
+            self.work.append(action)
+            while self.eager and self.done < len(self.work) and not self._waits():
+                self.run_until(self.done + 1)
+
+    def _waits(self):
+        return (event := getattr(self.work[self.done], "__self__", None)) and event.stream.done < event.count
+
+    def run_until(self, count):
+        with self.lock:
+            while self.done < count:
+                self.work[self.done]()
+                self.done += 1
+
+    def synchronize(self):
+        self.run_until(len(self.work))
+
+    def record_event(self):
+        return Event(self, len(self.work))
+
+    def wait_event(self, event):
+        self.launch(event.synchronize)
+
+
+@dataclass
+class Event:
+    stream: Stream
+    count: int
+
+    def synchronize(self):
+        self.stream.run_until(self.count)
+
+
+def with_streams(monkeypatch):
+    """Returns the stream that every thread begins on. A copy that need not block goes on the current one."""
+    usual, chosen, copy, empty = Stream(), threading.local(), torch.Tensor.copy_, torch.empty
+
+    def current(device=None):
+        return getattr(chosen, "stream", usual)
+
+    def copy_(target, source, non_blocking=False):
+        if not non_blocking:
+            return copy(target, source)
+        current().launch(lambda: copy(target, source))
+        return target
+
+    monkeypatch.setattr(torch.accelerator, "current_stream", current)
+    monkeypatch.setattr(torch.accelerator, "set_stream", lambda stream: setattr(chosen, "stream", stream))
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory=False, **more: empty(*size, **more))
+    return usual

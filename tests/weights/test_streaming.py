@@ -2,15 +2,18 @@
 
 import mmap
 import os
+import random
 import threading
 
 import pytest
 import torch
 from engines import differing, examples, state, steps
 from frozen_support import small_pieces, tuner, write_model
+from gpu_stand_ins import Stream, with_streams
 
 from snuglm.core.files import Damaged
 from snuglm.store.tensors import StoredTensor
+from snuglm.weights import streaming
 from snuglm.weights.streaming import StreamedWeight, Streamer
 
 BATCHES = [examples(seed, (17, 9, 12, 5)) for seed in range(2)]
@@ -75,6 +78,44 @@ def test_a_copy_on_the_host_begins_on_a_page_of_its_own(dtype):
     matrix = torch.randint(200, (150, 7)).to(dtype)
     held = Streamer(torch.device("cpu")).on_host(StoredTensor.of(matrix)).whole()
     assert torch.equal(held, matrix) and held.data_ptr() % mmap.PAGESIZE == 0
+
+
+def on_a_gpu(monkeypatch, granted, eager=False):
+    """A streamer whose driver locks so many tensors, and the addresses of those that are locked."""
+    streamer, locked = Streamer(torch.device("cpu"), locks_pages=True), set()
+    streamer._copies = Stream(eager)
+    monkeypatch.setattr(streaming, "host_memory", lambda: (16, 8))
+    monkeypatch.setattr(
+        streaming, "_register", lambda rows: len(locked) < granted and not locked.add(rows.data_ptr())
+    )
+    monkeypatch.setattr(streaming, "_unregister", lambda rows, _: locked.remove(rows.data_ptr()))
+    return streamer, locked
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("granted", [0, 2, 4])
+def test_a_piece_is_whole_whether_the_copies_lead_the_products_or_lag(monkeypatch, granted, eager):
+    products, (streamer, locked) = with_streams(monkeypatch), on_a_gpu(monkeypatch, granted, eager)
+    matrices, found = [torch.randn(16 * rows, 8) for rows in (1, 3, 2, 4)], []
+    weights = [
+        StreamedWeight(streamer.on_host(StoredTensor.of(m)), torch.float32, streamer) for m in matrices
+    ]
+    order = [0, 1, 2, 3] * 3 + random.Random(granted).choices(range(4), k=30)
+    for at in order:
+        rows = weights[at].rows(0, len(matrices[at]), torch.float32, "linear")
+        products.launch(lambda rows=rows, at=at: found.append(torch.equal(rows, matrices[at])))
+    products.synchronize()
+    streamer._pool.shutdown()
+    assert found == [True] * len(order) and len(locked) == granted
+    del streamer, weights
+    assert not locked
+
+
+def test_pages_stay_unlocked_where_the_host_is_nearly_full(monkeypatch):
+    streamer, locked = on_a_gpu(monkeypatch, 4)
+    monkeypatch.setattr(streaming, "host_memory", lambda: (16, 1))
+    held = streamer.on_host(StoredTensor.of(torch.ones(4, 4)))
+    assert held.whole().sum() == 16 and not locked and not streamer.locks_pages
 
 
 def test_a_lookup_reads_only_its_rows():
