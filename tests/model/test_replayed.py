@@ -56,3 +56,14 @@ def test_a_rare_long_pass_does_not_pad_those_after_it(monkeypatch, usual_share, 
         batch = [Example(np.arange(at, at + n) % 50, np.arange(n) > 9) for at, n in enumerate(lengths)]
         trained.step(trained.load(batch, step), step)
     assert trained.model.replayed.sizes.tokens == padded
+
+
+@pytest.mark.parametrize(
+    ("kind", "usual_share", "rows"), [("cuda", 0.02, 8), ("cuda", 0.2, 3), ("cpu", 0.02, 1)]
+)
+def test_validation_on_a_gpu_takes_as_many_usual_rows_as_a_pass_holds(kind, usual_share, rows):
+    trained = trainer("the upper half", "cpu", 0, micro_batch=1)
+    trained.recipe = dataclasses.replace(trained.recipe, batch_size=8)
+    trained.hardware = dataclasses.replace(trained.hardware, kind=kind)
+    trained.expect_lengths(usual_share)
+    assert trained.usual_rows == rows

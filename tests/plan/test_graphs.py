@@ -9,7 +9,7 @@ from snuglm.config.execution import Execution, ExecutionFlags
 from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.config.shape import Shape
 from snuglm.core.units import GIB
-from snuglm.plan.fitting import Machine
+from snuglm.plan.fitting import Fitter, Machine
 from snuglm.plan.memory import predict, stored_bytes
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
@@ -145,3 +145,13 @@ def test_the_plan_leaves_a_rare_long_pass_out_of_the_graphs():
     plain = predict(*step, PLAIN)
     more = [predict(*step, CARD, usual_share=share).peak - plain.peak for share in (1, 0.02)]
     assert more[0] < plain.activations / 4 < more[1] < plain.activations
+
+
+def test_weights_that_fit_in_short_passes_are_not_streamed_however_fast_the_bus():
+    spec = replace(Shape(layers=40, width=5120, heads=40, mlp=13824).resolve(32000), context=4096)
+    card = replace(CARD, locks_pages=True)
+    fitter = Fitter(
+        spec, ExecutionFlags(), Machine(card), SpeedModel(card, upload_rate=50e9), stored_dtype="bf16"
+    )
+    plan = fitter.fit(Recipe(8, 512, steps=100, optimizer="adamw", lora_rank=16, base_dtype="nf4"))
+    assert plan.execution.offload == "none" and plan.execution.recompute_layers

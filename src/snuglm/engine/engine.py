@@ -112,7 +112,10 @@ class Engine:
 
     def expect_lengths(self, usual_share: float) -> None:
         """That the mean example has this share of the longest one's tokens."""
-        if policy.packs_on_gpu(self.model.spec, self.execution.precision, self.hardware):
+        # Processes on unlike cards would disagree, and so on the number of their collective calls.
+        if self.group.size == 1 and policy.packs_on_gpu(
+            self.model.spec, self.execution.precision, self.hardware
+        ):
             self.usual_rows = policy.usual_rows(self.recipe, self.execution, usual_share)
         if isinstance(self.model, Transformer):
             blocks = self.model.replayed

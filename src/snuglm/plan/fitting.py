@@ -12,7 +12,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.spec import ModelSpec
 from snuglm.plan.memory import Memory, predict
-from snuglm.plan.speed import UPLOAD_RATE, SpeedModel
+from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import APPLE_GPU_SHARE
 from snuglm.runtime.hardware import Hardware
@@ -53,7 +53,7 @@ class Plan:
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
     # As `SpeedModel`'s, in `step_seconds`.
     launches: float = 1.0
-    upload_rate: float = UPLOAD_RATE
+    upload_rate: float = CACHED_READ_RATE
 
     @property
     def fits(self) -> bool:
@@ -134,11 +134,21 @@ class Fitter:
                 plans.append(fitter._first_that_fits(held, changeable - {"weights_dtype"}))
         roomy = [plan for plan in plans if plan.memory.peak <= plan.limit * (1 - HEADROOM)]
         # Longer passes do not repay a CPU's copying, nor the host's memory and a bus that may be slow.
-        at_ease = (plan for plan in roomy if not plan.execution.recompute_layers)
-        roomy = [plan for plan in at_ease if plan.execution.offload == "none"] or roomy
+        resident = [plan for plan in roomy if plan.execution.offload == "none"]
+        if at_ease := [plan for plan in resident if not plan.execution.recompute_layers]:
+            roomy = at_ease
+        elif any(map(self._could_keep_activations, resident)):
+            roomy = resident
         if fitting := roomy or [plan for plan in plans if plan.fits]:
             return min(fitting, key=self.cost)
         return min(plans, key=lambda plan: plan.memory.peak)
+
+    def _could_keep_activations(self, plan: Plan) -> bool:
+        """Whether a plan recomputes only for the sake of longer passes."""
+        if self.flags.grad_checkpoint or self.flags.recompute_layers or self.flags.micro_batch:
+            return False
+        shortest = dataclasses.replace(plan.execution, micro_batch=1, recompute_layers=0)
+        return self._memory(plan.recipe, shortest).peak <= plan.limit * (1 - HEADROOM)
 
     def _offloads(self, recipe: Recipe) -> list[OffloadName]:
         if self.flags.offload:

@@ -74,11 +74,11 @@ def measure(
 
     # Between the steps, since a CPU's speed changes from one second to the next.
     timed = _timed_steps(small, recipe, execution, hardware, seconds, time_products)
+    decoding = None if whole.frozen_dtype in BYTES else _decoding_seconds(DTYPES[execution.precision])
     release_freed_memory()
     expected = nominal_rates(hardware).products(execution.precision, side, side)
     found = _calibrated(small, recipe, execution, hardware, timed, expected / statistics.median(rates))
-    if whole.frozen_dtype not in BYTES:
-        found = dataclasses.replace(found, decoding=_decoding_seconds(DTYPES[execution.precision]))
+    found = dataclasses.replace(found, decoding=decoding)
     if spec.foreign:
         # A failure that would also stop training says so there.
         with suppress(RuntimeError):

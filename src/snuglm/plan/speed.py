@@ -33,8 +33,6 @@ BUS_BANDWIDTH = 8e9
 PAGE_FAULT_RATE = 1e9
 # Bytes per second from a file: out of the page cache, and off an ordinary SSD.
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
-# Bytes per second from locked host memory to a card: 16 lanes of PCIe 3, or 8 of PCIe 4.
-UPLOAD_RATE = 12e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC = 12
 # A CPU decodes within its cache, and one core takes so long for a weight.
@@ -64,7 +62,7 @@ class SpeedModel:
     own_work: float = 0.0  # Seconds for each token that a wrapped family's block takes beyond its count.
     decoding: float | None = None  # Seconds for a 4-bit weight, if a CPU was timed.
     launches: float = 1.0
-    upload_rate: float = UPLOAD_RATE
+    upload_rate: float = CACHED_READ_RATE  # From locked pages. Until it is timed, it counts as no faster.
     reach: int | None = None  # The context whose attention a token takes, if not the recipe's.
 
     def passes_seconds(

@@ -114,7 +114,6 @@ def named(name: str, count: int = 1) -> Hardware:
         can_compile=kind != "mps" and "fp16" in native and card != "P100",
         fp64=fp64,
         graphs=kind == "cuda",
-        locks_pages=kind == "cuda",
         rated_flops=tuple((each, (single if each == "fp32" else half) * 1e12) for each in native),
         rated_bandwidth=bandwidth * 1e9,
     )
