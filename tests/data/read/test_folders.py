@@ -4,8 +4,10 @@ import builtins
 import gzip
 import json
 import os
+import random
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from reading_support import (
@@ -22,6 +24,12 @@ from reading_support import (
     write,
     write_tree,
 )
+
+from snuglm.config.reading import Reading
+from snuglm.core.events import silent
+from snuglm.data.read.filters import FileFilter
+from snuglm.data.read.folders import walk
+from snuglm.data.read.log import ReadLog
 
 KEY = "-----BEGIN " + "OPENSSH PRIVATE KEY-----\nQUJDREVGR0hJSktMTU5PUFFSU1RVVldYWVo\n"
 WANTED = {
@@ -88,10 +96,59 @@ def test_ignore_rules_agree_with_git(tmp_path, folder):
     assert len(texts(tmp_path, gitignore=False)) == len(names)
 
 
+def drawn_rules(draw):
+    def rule():
+        parts = draw.choices(["a", "b", "*", "*", "**", "*.py", "n.txt", "c*"], k=draw.choice([1, 1, 2, 3]))
+        return draw.choice(["", "", "!", "/", "!/"]) + "/".join(parts) + draw.choice(["", "", "/", " ", "/ "])
+
+    return [rule() for _ in range(draw.randint(1, 4))]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_drawn_rules_leave_what_git_leaves(tmp_path):
+    folders = ("", "a/", "a/b/", "b/", "b/a/", "x.py/", "a/b/c/")
+    names = {where + name for where in folders for name in ("n.txt", "m.py", "c.md")}
+    write_tree(tmp_path, {name: name for name in names})
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    draw = random.Random(0)
+
+    def by_git(*flags):
+        listing = subprocess.check_output(["git", "ls-files", "--others", *flags], cwd=tmp_path, text=True)
+        return set(listing.split()) & names
+
+    def by_us():
+        found = walk(str(tmp_path), FileFilter.of(Reading()), {}, ReadLog(silent))
+        return {Path(path).relative_to(tmp_path).as_posix() for path, _ in found}
+
+    for _ in range(100):
+        outer, inner = drawn_rules(draw), drawn_rules(draw)
+        write_tree(tmp_path, {".gitignore": "\n".join(outer), "a/.gitignore": "\n".join(inner)})
+        assert by_us() == by_git("--exclude-per-directory=.gitignore"), (outer, inner)
+
+
+@pytest.mark.parametrize("form", ["folder", "zip"])
+def test_one_kind_of_file_is_kept_at_every_depth(tmp_path, form):
+    rules, files = ("*", "!*/", "!*.py"), {name: name for name in ("a.py", "a.md", "b/c/d.py", "b/e.md")}
+    for at, (more, reading) in enumerate([({".gitignore": "\n".join(rules)}, {}), ({}, {"exclude": rules})]):
+        if form == "zip":
+            source = write(tmp_path / f"{at}.zip", as_zip(files | more))
+        else:
+            source = write_tree(tmp_path / str(at), files | more)
+        assert sorted(texts(source, **reading)) == ["a.py", "b/c/d.py"]
+
+
+@pytest.mark.parametrize("named", ["data", "data/raw"])
 @pytest.mark.parametrize("rule", ["data/", "data/*", "/data"])
-def test_an_ignored_folder_is_read_when_it_is_named(tmp_path, rule):
-    write_tree(tmp_path, {".git/HEAD": "x", ".gitignore": rule, "data/a.txt": "wanted"})
-    assert texts(tmp_path / "data") == ["wanted"]
+def test_an_ignored_folder_is_read_when_it_is_named(tmp_path, rule, named):
+    files = {".git/HEAD": "x", ".gitignore": f"{rule}\n*.txt", "data/raw/a.txt": "wanted"}
+    write_tree(tmp_path, files)
+    assert texts(tmp_path / named) == ["wanted"]
+
+
+def test_an_excluded_path_is_left_out_even_if_the_shell_names_it(tmp_path, monkeypatch):
+    write_tree(tmp_path / "notes", {"final/a.txt": "kept", "drafts/old/b.txt": "dropped"})
+    monkeypatch.chdir(tmp_path)
+    assert texts("notes/drafts", "notes/final", exclude=("notes/drafts",)) == ["kept"]
 
 
 @pytest.mark.parametrize(

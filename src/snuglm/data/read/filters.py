@@ -9,13 +9,14 @@ from pathspec import GitIgnoreSpec
 
 from snuglm.config.reading import Reading
 from snuglm.core.errors import UserError
+from snuglm.data.read.ignore_rules import IgnoreRules, upwards
 from snuglm.data.read.log import ReadLog
 
 OWN_OUTPUT = "snuglm's own output"
 SECRET = "holds secrets, which a model would repeat"
 _OWN_FILES = ("run.json", "manifest.json", "snug.json")
 RULE_FILE_BYTES = 2**20
-_NAME_THAT_NO_RULE_SPELLS = "\x01"
+_NAME_THAT_NO_RULE_SPELLS = "\x02"
 _OWN_FORMAT = re.compile(rb'"format"\s*:\s*"snuglm-')
 
 _FOLDERS = (
@@ -66,11 +67,11 @@ def is_private_key(head: str) -> bool:
 class FileFilter:
     """The rules in force in one folder. Paths are relative to the source, and a folder's ends in `/`."""
 
-    exclude: GitIgnoreSpec
-    exclude_as_typed: GitIgnoreSpec
+    exclude: IgnoreRules
+    exclude_as_typed: IgnoreRules
     gitignore: bool
     # For each .gitignore, outermost first: what to cut from a path, what to put before it, and the rules.
-    ignores: tuple[tuple[int, str, GitIgnoreSpec], ...] = ()
+    ignores: tuple[tuple[int, str, IgnoreRules], ...] = ()
 
     @classmethod
     def of(cls, reading: Reading) -> "FileFilter":
@@ -78,9 +79,10 @@ class FileFilter:
         # A path may also be given from the current folder. A bare `tests` must not match ~/tests/corpus.
         typed = [pattern for pattern in patterns if re.match(r"!|[^*]*/.", pattern)]
         try:
-            return cls(GitIgnoreSpec.from_lines(patterns), GitIgnoreSpec.from_lines(typed), reading.gitignore)
+            GitIgnoreSpec.from_lines(patterns)
         except (ValueError, re.error) as error:
             raise UserError(f"--exclude has a bad pattern ({error}). Write it as in .gitignore.") from error
+        return cls(IgnoreRules(patterns), IgnoreRules(typed), reading.gitignore)
 
     def with_ignore_file(self, content: bytes, folder: str, above: str = "") -> "FileFilter":
         """Add a .gitignore that lies in `folder`, or that lies above the source and knows it as `above`."""
@@ -88,7 +90,7 @@ class FileFilter:
             return self
         wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")  # PowerShell's `>` writes UTF-16.
         lines = content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
-        rules = GitIgnoreSpec.from_lines(list(_valid(lines)))
+        rules = IgnoreRules(_valid(lines))
         return dataclasses.replace(self, ignores=(*self.ignores, (len(folder), above, rules)))
 
     def enter(self, folder: str, names: Collection[str], read: Callable[[str], bytes]) -> "FileFilter | str":
@@ -102,7 +104,7 @@ class FileFilter:
     def skip_reason(self, path: str, shown: str = "") -> str | None:
         """Why to skip a path, if at all. `shown` is the path as the user would type it."""
         name = path.rstrip("/").rpartition("/")[2].lower()
-        if self.exclude and (self.exclude.match_file(path) or self.exclude_as_typed.match_file(shown)):
+        if self.exclude.verdict(path) or (shown and self.exclude_as_typed.covers(shown)):
             return "matches --exclude"
         if path.endswith("/"):
             built_in = _FOLDERS.get(name)
@@ -112,12 +114,14 @@ class FileFilter:
 
     def ignores_everything(self) -> bool:
         """Whether a rule such as `data/` or `data/*` covers the source itself."""
-        return self._in_gitignore(_NAME_THAT_NO_RULE_SPELLS)
+        depth = max((above.count("/") for _, above, _ in self.ignores), default=0)
+        return any(self._in_gitignore(_NAME_THAT_NO_RULE_SPELLS, up) for up in range(depth + 1))
 
-    def _in_gitignore(self, path: str) -> bool:
+    def _in_gitignore(self, path: str, up: int = 0) -> bool:
+        """Of the path itself, or of the folder so many levels above it."""
         for prefix_length, above, rules in reversed(self.ignores):
-            verdict = rules.check_file(above + path[prefix_length:]).include
-            if verdict is not None:
+            seen = upwards(above + path[prefix_length:])
+            if up < len(seen) and (verdict := rules.verdict(seen[up])) is not None:
                 return verdict
         return False
 
