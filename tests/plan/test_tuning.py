@@ -1,5 +1,6 @@
 """What the planner chooses for tuning, from a model's config alone."""
 
+import dataclasses
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from support import snug
 from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import ExecutionFlags
 from snuglm.config.recipe import RecipeFlags
+from snuglm.core.errors import UserError
 from snuglm.core.events import silent
 from snuglm.core.units import GIB
 from snuglm.plan.fitting import Machine
@@ -85,6 +87,31 @@ def test_flags_that_cannot_fit_get_flags_that_do(plan):
     advice = json.loads(refused.out)["advice"].partition("It would fit with ")[2].rstrip(".").split()
     assert "--offload" in advice
     assert plan("--gpu", "RTX4060", "--lora-rank", 16, "--base-dtype", "bf16", *advice, "--json").json["fits"]
+
+
+def asking_for_the_host(card, gib, gives_way=False, **adapter):
+    flags = ExecutionFlags(offload="host", compile=False)
+    machine = Machine(dataclasses.replace(card, host_memory=gib * GIB))
+    planner = Planner(RecipeFlags(batch_size=4), flags, machine, 0, gives_way, 0, stored_dtype="bf16")
+    traits = BaseTraits(read_spec(LLAMA_8B, "config.json", silent), False, 0.02)
+    return planner, planner.tuning(traits, 1000, 2048, None, AdapterFlags(**adapter))
+
+
+def test_weights_that_the_host_cannot_hold_are_refused_before_they_are_read():
+    card = dataclasses.replace(named("RTX4060", 1), rated_flops=())
+    planner, found = asking_for_the_host(card, 11, base_dtype="bf16")
+    with pytest.raises(UserError, match=r"14\.96 GiB of the host's memory.*11\.00 GiB.*with --offload disk"):
+        planner.require_fit(found)
+    assert asking_for_the_host(card, 16, base_dtype="bf16")[1].fits
+    assert asking_for_the_host(named("RTX4060", 1), 11, base_dtype="bf16")[1].fits  # Its host is not known.
+    supervised = asking_for_the_host(card, 11, gives_way=True, base_dtype="bf16")[1]
+    assert supervised.fits and supervised.execution.offload == "disk"
+
+
+def test_rounding_to_fit_the_host_names_the_exact_way():
+    found = asking_for_the_host(dataclasses.replace(named("RTX4060", 1), rated_flops=()), 11)[1]
+    assert found.fits and (found.recipe.base_dtype, found.execution.offload) == ("nf4", "host")
+    assert "--offload disk" in found.reasons["base_dtype"]
 
 
 @pytest.mark.parametrize("flags", [("--layers", 2), ("--preset", "tiny")])

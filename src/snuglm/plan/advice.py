@@ -94,7 +94,11 @@ def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, st
     hardware = fitter.machine.hardware
     exact = fitter.fastest_holding(wanted, frozenset(), [fitter.stored_dtype])
     why = f"no exact way fits in {format_size(plan.limit)}"
-    if exact.fits:
+    if exact.host_shortfall:
+        why = (
+            f"exact ones exceed the {format_size(hardware.host_memory)} free on the host; see --offload disk"
+        )
+    elif exact.fits:
         slower = fitter.cost(exact) / fitter.cost(plan)
         why = f"--base-dtype {fitter.stored_dtype} is exact, but would take {slower:.1f} times as long"
         if exact.execution.offload == "disk" and not hardware.unified:
@@ -107,9 +111,12 @@ def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, st
 
 def shortfall(fitter: Fitter, plan: Plan, begun: bool = False) -> str:
     """By how much a plan does not fit, and what would."""
-    need, limit = plan.memory.peak, plan.limit
+    need, limit, memory = plan.memory.peak, plan.limit, "memory"
+    if plan.host_shortfall:
+        limit, memory = fitter.machine.hardware.host_memory, "the host's memory for --offload host"
+        need = limit + plan.host_shortfall
     return (
-        f"This does not fit: it needs {format_size(need)} of memory, {format_size(need - limit)} more than "
+        f"This does not fit: it needs {format_size(need)} of {memory}, {format_size(need - limit)} more than "
         f"the {format_size(limit)} available. {what_would_fit(fitter, plan.recipe, begun)}"
     )
 

@@ -54,10 +54,11 @@ class Plan:
     # As `SpeedModel`'s, in `step_seconds`.
     launches: float = 1.0
     upload_rate: float = CACHED_READ_RATE
+    host_shortfall: int = 0  # By how much the weights that wait in host memory exceed what is free there.
 
     @property
     def fits(self) -> bool:
-        return self.memory.peak <= self.limit
+        return self.memory.peak <= self.limit and not self.host_shortfall
 
     @property
     def tokens_per_second(self) -> float:
@@ -87,7 +88,7 @@ class Fitter:
             if best.fits:
                 better = rounded.fits and SLOWDOWN_WORTH_ROUNDING * self.cost(rounded) < self.cost(best)
             else:
-                better = rounded.memory.peak < best.memory.peak
+                better = _need(rounded) < _need(best)
             best = rounded if better else best
         return best
 
@@ -132,7 +133,7 @@ class Fitter:
                     self, flags=flags, worth_compiling=self.worth_compiling and plain
                 )
                 plans.append(fitter._first_that_fits(held, changeable - {"weights_dtype"}))
-        roomy = [plan for plan in plans if plan.memory.peak <= plan.limit * (1 - HEADROOM)]
+        roomy = [plan for plan in plans if plan.fits and plan.memory.peak <= plan.limit * (1 - HEADROOM)]
         # Longer passes do not repay a CPU's copying, nor the host's memory and a bus that may be slow.
         resident = [plan for plan in roomy if plan.execution.offload == "none"]
         if at_ease := [plan for plan in resident if not plan.execution.recompute_layers]:
@@ -141,7 +142,7 @@ class Fitter:
             roomy = resident
         if fitting := roomy or [plan for plan in plans if plan.fits]:
             return min(fitting, key=self.cost)
-        return min(plans, key=lambda plan: plan.memory.peak)
+        return min(plans, key=_need)
 
     def _could_keep_activations(self, plan: Plan) -> bool:
         """Whether a plan recomputes only for the sake of longer passes."""
@@ -154,9 +155,13 @@ class Fitter:
         if self.flags.offload:
             return [self.flags.offload]
         hardware = self.machine.hardware
-        size = policy.stored_frozen_bytes(self.spec, recipe.frozen_dtype, self.stored_dtype)
-        host_has_room = not hardware.unified and size * self.machine.local_nproc < 0.8 * hardware.host_memory
+        host_has_room = not hardware.unified and self._on_host(recipe) < 0.8 * hardware.host_memory
         return ["none", "host", "disk"] if host_has_room else ["none", "disk"]
+
+    def _on_host(self, recipe: Recipe) -> int:
+        """Each process has its own copy."""
+        size = policy.stored_frozen_bytes(self.spec, recipe.frozen_dtype, self.stored_dtype)
+        return size * self.machine.local_nproc
 
     def _first_that_fits(self, recipe: Recipe, changeable: frozenset[str]) -> Plan:
         tried = []
@@ -270,7 +275,15 @@ class Fitter:
     def plan(self, recipe: Recipe, execution: Execution) -> Plan:
         memory = self._memory(recipe, execution)
         seconds = self.speed.step_seconds(self.spec, recipe, execution)
-        return Plan(self.spec, recipe, execution, memory, self.machine.limit(self.flags), seconds)
+        hardware, limit = self.machine.hardware, self.machine.limit(self.flags)
+        # Of a card that is only named, the host is not known.
+        counts = execution.offload == "host" and not (hardware.unified or hardware.rated_flops)
+        short = max(0, self._on_host(recipe) - hardware.host_memory) if counts else 0
+        return Plan(self.spec, recipe, execution, memory, limit, seconds, host_shortfall=short)
+
+
+def _need(plan: Plan) -> tuple[int, int]:
+    return plan.host_shortfall, plan.memory.peak
 
 
 def _halvings(number: int) -> Iterator[int]:
