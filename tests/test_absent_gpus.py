@@ -24,7 +24,7 @@ from snuglm.engine.objectives import Objective
 from snuglm.infer import loading
 from snuglm.infer.rollouts import roll_out
 from snuglm.methods.dpo import DpoLoss, sides
-from snuglm.methods.grpo import GrpoLoss, Rollout
+from snuglm.methods.grpo_loss import GrpoLoss, Rollout
 from snuglm.model import nf4
 from snuglm.runtime import policy
 from snuglm.store.tensors import StoredTensor

@@ -4,218 +4,41 @@ import hashlib
 import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from snuglm.config.feedback import GROUP_SIZE
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
-from snuglm.core.errors import SnugError, UserError
+from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, silent
-from snuglm.core.seeds import derive
-from snuglm.data.batches import BatchSource, Example, visited
+from snuglm.data.batches import BatchSource, Example
 from snuglm.data.chat.batches import ChatData
 from snuglm.data.chat.encoding import Encoding, Rows
-from snuglm.data.chat.renderer import stop_ids
 from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.engine.objectives import Objective
-from snuglm.evals.metrics import BUILT_IN, Metric, MetricFailed, metrics_named
+from snuglm.evals.metrics import BUILT_IN, Metric, metrics_named
 from snuglm.evals.questions import Question, read_questions, room_for_replies
 from snuglm.evals.rewards import Rewards
+from snuglm.methods.grpo_batches import Rollouts
+from snuglm.methods.grpo_loss import GrpoLoss
 from snuglm.methods.sft import Sizes
 from snuglm.methods.tune import Judged, TuneSft
 from snuglm.plan import tune_defaults
-from snuglm.runtime import policy
 from snuglm.store.metrics import read_metrics
 from snuglm.store.record import Position, RunRecord
 from snuglm.training.method import changed_flags
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from snuglm.engine.engine import Engine
-    from snuglm.engine.microbatch import MicroBatch
     from snuglm.evals.scores import Scored
-    from snuglm.model.causal_lm import CausalLM
 
-LEAST_DEVIATION = 1e-4
 # The temperature where a right answer must be hit. Any other reward gains more from varied replies.
 COOLER = 0.7
-# A reward is said to give no signal after so many batches without any.
-BATCHES_TRIED = 3
-SHOWN_CHARACTERS = 300
 FEWER_ENDED = 0.15
 # Before the checksum of a reward's file, once it has failed and is expected to be mended.
 FAILED = "failed:"
-
-
-@dataclass(frozen=True)
-class Rollout(Example):
-    advantage: float = 0.0
-    reference: np.ndarray | None = None  # Its targets' log-probabilities with the adapter off.
-
-
-def advantages(rewards: np.ndarray) -> np.ndarray:
-    """Of (groups, replies). Equal rewards give exactly zero, whatever their mean rounds to."""
-    centred = (rewards - rewards.mean(1, keepdims=True)) * (np.ptp(rewards, axis=1, keepdims=True) > 0)
-    return centred / (rewards.std(1, ddof=1, keepdims=True) + LEAST_DEVIATION)
-
-
-@dataclass(frozen=True)
-class GrpoLoss(Objective):
-    """Each batch is used once, by the weights that drew it. So every ratio is 1, and none is ever clipped."""
-
-    beta: float
-    temperature: float = 1.0
-
-    def needed(self, examples: Sequence[Any]) -> Sequence[Example]:
-        useful = [each for each in examples if each.targets and (each.advantage or self.beta)]
-        return useful or [examples[0].without_targets()]
-
-    def loss(self, model: "CausalLM", part: "MicroBatch") -> "Tensor":
-        rollouts: Any = part.examples
-        log_probs = part.log_probs(model, self.temperature)
-        losses = part.for_targets([-each.advantage for each in rollouts])
-        if self.beta:
-            gap = part.for_targets([each.reference[: each.targets] for each in rollouts]) - log_probs
-            gap = gap if part.counted is None else gap * part.counted
-            losses = losses + self.beta * (gap.exp() - gap - 1)
-        return part.sum(losses * (log_probs - log_probs.detach()).exp())
-
-
-@dataclass(frozen=True)
-class Reply:
-    tokens: list[int]  # With the one that ended it.
-    text: str
-    stopped: bool
-    scores: list[float]
-
-
-class Rollouts(BatchSource):
-    """A batch follows from the seed, the step and the weights, so nothing of it needs saving."""
-
-    prefetch = False
-
-    def __init__(self, method: "Grpo", recipe: Recipe, engine: "Engine") -> None:
-        data, base = method.data(recipe.context), method.record.base
-        self.method, self.recipe, self.engine, self.fingerprint = method, recipe, engine, data.fingerprint
-        self.questions, self.tokenizer = method.trained_questions[data.fingerprint], method.tokenizer()
-        self.stop_ids = {*stop_ids(self.tokenizer), *(base.stop_ids if base else ())}
-        self.size, self._figures = recipe.group_size or GROUP_SIZE, dict[str, Any]()
-
-    def validation(self, tokens: int) -> list[Example]:
-        return []
-
-    def figures(self) -> dict[str, Any]:
-        return self._figures
-
-    def batch(self, step: int, pieces: int = 1) -> list[Example]:
-        asked, replies, rewards = self._draw(step)
-        if step == 1:
-            self._tell_of_the_signal(replies, rewards)
-        self._figures = self._measure(asked, replies, rewards)
-        rollouts = []
-        for question, reply, advantage in zip(asked, replies, advantages(rewards).flat, strict=True):
-            tokens = np.array([*(question.prompt or ()), *reply.tokens], np.int32)
-            trained = np.arange(len(tokens)) >= len(tokens) - len(reply.tokens)
-            rollout = Rollout(tokens, trained, float(advantage))
-            masked = self.method.setting("mask_truncated") and not reply.stopped
-            rollouts.append(rollout.without_targets() if masked else rollout)
-        if not self.method.setting("beta"):
-            return list(rollouts)
-        with self.engine.model.without_adapter():
-            references = self.engine.log_probs(rollouts, self.method.setting("temperature"))
-        return [replace(each, reference=found) for each, found in zip(rollouts, references, strict=True)]
-
-    def _draw(self, step: int) -> tuple[list[Question], list[Reply], np.ndarray]:
-        """Each process draws and scores a part. All get the whole, or the same error."""
-        recipe, group = self.recipe, self.engine.group
-        chosen = visited(step, recipe.batch_size // self.size, len(self.questions), recipe.seed)
-        asked = [self.questions[at] for at in chosen for _ in range(self.size)]
-        own = range(group.rank * len(asked) // group.size, (group.rank + 1) * len(asked) // group.size)
-        try:
-            found: dict[str, Any] = {"replies": [vars(each) for each in self._replies(asked, own, step)]}
-        except SnugError as error:
-            found = {"error": str(error), "reward": error.name if isinstance(error, MetricFailed) else None}
-        parts = group.gather(found)
-        for failure in (part for part in parts if "error" in part):
-            if not failure["reward"]:
-                raise SnugError(failure["error"])
-            if group.leads:
-                self.method.expect_mending(failure["reward"])
-            raise UserError(failure["error"])
-        replies = [Reply(**each) for part in parts for each in part["replies"]]
-        totals = [self.method.rewards.total(reply.scores) for reply in replies]
-        return asked, replies, np.reshape(totals, (-1, self.size))
-
-    def _replies(self, asked: Sequence[Question], own: range, step: int) -> list[Reply]:
-        from snuglm.infer.rollouts import roll_out
-
-        engine, recipe = self.engine, self.recipe
-        prompts = [(asked[at].prompt or [], derive(recipe.seed, "rollout", step, at)) for at in own]
-        at_once = policy.rollouts_at_once(engine.hardware, recipe, engine.execution)
-        limits = recipe.max_tokens or 1, engine.recipe.context, at_once, self.method.setting("temperature")
-        requests = roll_out(engine.model, engine.device, self.tokenizer, prompts, self.stop_ids, *limits)
-        return [
-            Reply(
-                each.reply + ([] if each.stop_token is None else [each.stop_token]),
-                each.text,
-                each.stopped,
-                self.method.rewards.scores(each.text, asked[at].reference),
-            )
-            for at, each in zip(own, requests, strict=True)
-        ]
-
-    def _useful(self, replies: list[Reply], rewards: np.ndarray) -> np.ndarray:
-        """For each group, whether any reply of it is learned from."""
-        counted = [reply.stopped or not self.method.setting("mask_truncated") for reply in replies]
-        return (advantages(rewards) * np.reshape(counted, rewards.shape)).any(1)
-
-    def _measure(self, asked: list[Question], replies: list[Reply], rewards: np.ndarray) -> dict[str, Any]:
-        parts = self.method.rewards.parts
-        each = np.mean([reply.scores for reply in replies], axis=0).tolist() if len(parts) > 1 else []
-        return {
-            "reward": float(rewards.mean()),
-            **{f"reward/{part.name}": mean for part, mean in zip(parts, each, strict=False)},
-            "reply_tokens": statistics.fmean(len(reply.tokens) for reply in replies),
-            "truncated": statistics.fmean(not reply.stopped for reply in replies),
-            "useful_groups": float(self._useful(replies, rewards).mean()),
-            "rollout": {
-                "asked": asked[0].asked[-SHOWN_CHARACTERS:],
-                "reply": replies[0].text[:SHOWN_CHARACTERS],
-                "reward": float(rewards[0, 0]),
-            },
-        }
-
-    def _tell_of_the_signal(self, replies: list[Reply], rewards: np.ndarray) -> None:
-        for step in range(2, 1 + BATCHES_TRIED):
-            if not self._useful(replies, rewards).any():
-                _, more, totals = self._draw(step)
-                replies, rewards = replies + more, np.concatenate((rewards, totals))
-        useful, cut = int(self._useful(replies, rewards).sum()), sum(not each.stopped for each in replies)
-        tried = f"Tried the reward on {len(replies)} replies to {len(rewards)} prompts"
-        if useful:
-            text = (
-                f"{tried}: it is {rewards.mean():.3g} on average, and differs within {useful} of the groups."
-            )
-        else:
-            same = (
-                f"each got {rewards[0, 0]:g}"
-                if not np.ptp(rewards)
-                else "no reply that counts stood out from its group"
-            )
-            text = (
-                f"{tried}, and there is no signal to learn from: {same}. One was {replies[0].text[:80]!r}. "
-                "Reward a partly right reply too, raise --group-size, or first tune on a few examples."
-            )
-        self.method.report(Notice(text, warning=not useful))
-        if 2 * cut > len(replies):
-            fate = "not learned from" if self.method.setting("mask_truncated") else "scored as they stand"
-            text = f"{cut} of them were cut by --max-tokens or --context, and are {fate}."
-            self.method.report(Notice(text, warning=True))
 
 
 class Grpo(TuneSft):
