@@ -145,6 +145,20 @@ def test_an_ignored_folder_is_read_when_it_is_named(tmp_path, rule, named):
     assert texts(tmp_path / named) == ["wanted"]
 
 
+@pytest.mark.parametrize("rules", ["data/ !data/keep/", "/* !/data/keep", "data/** !data/keep/**"])
+def test_the_other_rules_hold_in_a_folder_that_is_let_in_again(tmp_path, rules):
+    files = {".git/HEAD": "x", ".gitignore": "\n".join([*rules.split(), "*.log"])}
+    write_tree(tmp_path, files | {"data/keep/a.txt": "wanted", "data/keep/b.log": "private"})
+    assert texts(tmp_path / "data/keep") == ["wanted"]
+
+
+@pytest.mark.parametrize("source", [".", "../notes", "{}/notes"])
+@pytest.mark.parametrize("patterns", [("/.*", "/old"), ("/*", "!/src")])
+def test_an_anchored_exclude_is_of_the_source_however_it_is_typed(tmp_path, monkeypatch, patterns, source):
+    monkeypatch.chdir(write_tree(tmp_path / "notes", {"src/a.txt": "kept", "old/b.txt": "no", ".c": "no"}))
+    assert texts(source.format(tmp_path), exclude=patterns) == ["kept"]
+
+
 def test_an_excluded_path_is_left_out_even_if_the_shell_names_it(tmp_path, monkeypatch):
     write_tree(tmp_path / "notes", {"final/a.txt": "kept", "drafts/old/b.txt": "dropped"})
     monkeypatch.chdir(tmp_path)

@@ -77,7 +77,7 @@ class FileFilter:
     def of(cls, reading: Reading) -> "FileFilter":
         patterns = [pattern.removeprefix("./") for pattern in reading.exclude]
         # A path may also be given from the current folder. A bare `tests` must not match ~/tests/corpus.
-        typed = [pattern for pattern in patterns if re.match(r"!|[^*]*/.", pattern)]
+        typed = [pattern for pattern in patterns if re.match(r"!|(?!/\*)[^*]*/.", pattern)]
         try:
             GitIgnoreSpec.from_lines(patterns)
         except (ValueError, re.error) as error:
@@ -104,7 +104,7 @@ class FileFilter:
     def skip_reason(self, path: str, shown: str = "") -> str | None:
         """Why to skip a path, if at all. `shown` is the path as the user would type it."""
         name = path.rstrip("/").rpartition("/")[2].lower()
-        if self.exclude.verdict(path) or (shown and self.exclude_as_typed.covers(shown)):
+        if self.exclude.verdict(path) or (shown and self._excluded_as_typed(path, shown)):
             return "matches --exclude"
         if path.endswith("/"):
             built_in = _FOLDERS.get(name)
@@ -113,17 +113,24 @@ class FileFilter:
         return built_in or ("in .gitignore (--no-gitignore reads it)" if self._in_gitignore(path) else None)
 
     def ignores_everything(self) -> bool:
-        """Whether a rule such as `data/` or `data/*` covers the source itself."""
-        depth = max((above.count("/") for _, above, _ in self.ignores), default=0)
-        return any(self._in_gitignore(_NAME_THAT_NO_RULE_SPELLS, up) for up in range(depth + 1))
+        """Whether a rule such as `data/` or `data/*` covers the source itself. The nearest one decides."""
+        outer = [(rules, upwards(above + _NAME_THAT_NO_RULE_SPELLS)) for _, above, rules in self.ignores]
+        levels = range(max((len(paths) for _, paths in outer), default=0))
+        return _first(
+            rules.verdict(paths[up]) for up in levels for rules, paths in outer[::-1] if up < len(paths)
+        )
 
-    def _in_gitignore(self, path: str, up: int = 0) -> bool:
-        """Of the path itself, or of the folder so many levels above it."""
-        for prefix_length, above, rules in reversed(self.ignores):
-            seen = upwards(above + path[prefix_length:])
-            if up < len(seen) and (verdict := rules.verdict(seen[up])) is not None:
-                return verdict
-        return False
+    def _excluded_as_typed(self, path: str, shown: str) -> bool:
+        """The source and the folders above it are asked about along with its own entries."""
+        is_deeper = "/" in path.rstrip("/")
+        return any(map(self.exclude_as_typed.verdict, [shown] if is_deeper else upwards(shown)))
+
+    def _in_gitignore(self, path: str) -> bool:
+        return _first(rules.verdict(above + path[cut:]) for cut, above, rules in reversed(self.ignores))
+
+
+def _first(verdicts: Iterable[bool | None]) -> bool:
+    return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 def filter_listing(

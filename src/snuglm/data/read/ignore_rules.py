@@ -15,20 +15,19 @@ class IgnoreRules:
     """A folder's path ends in `/`."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._spec = GitIgnoreSpec.from_lines([_ended(pattern) for pattern in patterns])
+        self._spec = GitIgnoreSpec.from_lines([_ended(pattern) for pattern in patterns if pattern.strip()])
 
     def verdict(self, path: str) -> bool | None:
         """Whether the last pattern that matches it leaves it out. None if none does."""
+        if not self._spec:
+            return None
         return self._spec.check_file(path.rstrip("/") + _END + "/" * path.endswith("/")).include
-
-    def covers(self, path: str) -> bool:
-        """Whether it is left out, or a folder above it."""
-        return bool(self._spec) and any(map(self.verdict, upwards(path)))
 
 
 def upwards(path: str) -> list[str]:
-    """The path, and then each folder above it."""
-    return [path, *reversed([path[: slash.end()] for slash in re.finditer("/(?=.)", path)])]
+    """The path, and then each folder above it that has a name."""
+    folders = re.finditer("([^/]+)/(?=.)", path)
+    return [path, *reversed([path[: each.end()] for each in folders if each[1] not in (".", "..")])]
 
 
 def _ended(pattern: str) -> str:
