@@ -22,13 +22,15 @@ def show(result: "PlanResult") -> None:
     if recipe["lora_rank"]:
         blocks = f" in {recipe['lora_layers']} of the blocks," if recipe.get("lora_layers") else ""
         weights = f"LoRA rank {recipe['lora_rank']}{blocks} on {result.execution['base_dtype']} weights"
+    short = result.host_shortfall_bytes
+    host = f" on the card, and the host lacks {format_size(short)}" if short else ""
     rows = [
         ("Model", result.model),
         ("Device", result.device + (" (not here: all figures are estimates)" if result.estimate else "")),
         ("Memory", f"{total}, {limit} usable: {result.memory_note}"),
         ("Recipe", f"{recipe['optimizer']}, {weights}, {batch}"),
         ("Execution", result.summary),
-        ("Fits", f"{'yes' if result.fits else 'no'}: {peak} of {limit}"),
+        ("Fits", f"{'yes' if result.fits else 'no'}: {peak} of {limit}{host}"),
     ]
     if result.fits:
         rows += [

@@ -83,7 +83,7 @@ def place(
             f"The weights take {format_size(weights(dtype, offload))} in {dtype}, and {hardware.name} has "
             f"{format_size(hardware.memory)} free. {'Free some memory' if offload == 'disk' else remedy}."
         )
-    on_host = policy.stored_frozen_bytes(spec, stored_dtype if dtype == "fp32" else dtype, stored_dtype)
+    on_host = policy.streamed_bytes(spec, dtype, stored_dtype)
     if offload == "host" and on_host > hardware.host_memory:
         raise OutOfMemory(
             f"The weights take {format_size(on_host)}, and the host has "

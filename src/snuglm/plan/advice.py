@@ -26,7 +26,7 @@ def without_memory_flags(flags: ExecutionFlags) -> ExecutionFlags:
 
 def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
     flags, hardware, execution, recipe = fitter.flags, fitter.machine.hardware, plan.execution, plan.recipe
-    to_fit = f"to {'fit in' if plan.fits else 'come nearest to'} {format_size(plan.limit)}"
+    to_fit = f"to {'fit in' if plan.fits_device else 'come nearest to'} {format_size(plan.limit)}"
     reasons = {
         "precision": "{}: {}".format(
             *policy.precision(hardware, flags.precision, plan.spec.unsuited_precisions)
@@ -81,7 +81,7 @@ def execution_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, s
 
 def _holding_reasons(fitter: Fitter, wanted: Recipe, plan: Plan) -> dict[str, str]:
     dtype, offload, reasons = plan.recipe.frozen_dtype, plan.execution.offload, {}
-    size = format_size(policy.stored_frozen_bytes(plan.spec, dtype, fitter.stored_dtype))
+    size = format_size(policy.streamed_bytes(plan.spec, dtype, fitter.stored_dtype))
     if offload != "none" and fitter.flags.offload is None and plan.fits:
         reasons["offload"] = (
             f"{offload}: streaming the {size} of frozen weights is the fastest way "

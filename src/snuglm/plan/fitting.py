@@ -25,6 +25,8 @@ SAVERS = frozenset({"optimizer", "weights_dtype", "clip", "batch_size"})
 SLOWDOWN_WORTH_ROUNDING = 3
 # Among rows of uneven length, a batch of the longest stands for the heavy ones, and counts as so many steps.
 HEAVY_STEPS = 0.02
+# What a process takes of the host beside the weights that wait there: kernels, buffers and checkpoints.
+BESIDE_HOST_WEIGHTS = 2**29
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,12 @@ class Plan:
     host_shortfall: int = 0  # By how much the weights that wait in host memory exceed what is free there.
 
     @property
+    def fits_device(self) -> bool:
+        return self.memory.peak <= self.limit
+
+    @property
     def fits(self) -> bool:
-        return self.memory.peak <= self.limit and not self.host_shortfall
+        return self.fits_device and not self.host_shortfall
 
     @property
     def tokens_per_second(self) -> float:
@@ -160,7 +166,7 @@ class Fitter:
 
     def _on_host(self, recipe: Recipe) -> int:
         """Each process has its own copy."""
-        size = policy.stored_frozen_bytes(self.spec, recipe.frozen_dtype, self.stored_dtype)
+        size = policy.streamed_bytes(self.spec, recipe.frozen_dtype, self.stored_dtype)
         return size * self.machine.local_nproc
 
     def _first_that_fits(self, recipe: Recipe, changeable: frozenset[str]) -> Plan:
@@ -278,7 +284,8 @@ class Fitter:
         hardware, limit = self.machine.hardware, self.machine.limit(self.flags)
         # Of a card that is only named, the host is not known.
         counts = execution.offload == "host" and not (hardware.unified or hardware.rated_flops)
-        short = max(0, self._on_host(recipe) - hardware.host_memory) if counts else 0
+        need = self._on_host(recipe) + BESIDE_HOST_WEIGHTS * self.machine.local_nproc if counts else 0
+        short = max(0, need - hardware.host_memory)
         return Plan(self.spec, recipe, execution, memory, limit, seconds, host_shortfall=short)
 
 

@@ -141,7 +141,7 @@ class Planner:
             replace(plain, **values, lora_token_ids=tokens if values else ())
             for values in ([{}] if full else adapter.choices(wanted))
         ]
-        fitting = (each for each in drafts if self._fitted(fitter, each, self._changeable()).fits)
+        fitting = (each for each in drafts if self._fitted(fitter, each, self._changeable()).fits_device)
         draft = next(fitting, drafts[-1])
 
         def rates(recipe: Recipe, count: int) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class Planner:
         if draft.adapter and not adapter.lora_rank:
             limit = format_size(plan.limit)
             why = f"the most that fits in {limit}" if draft.lora_rank < USUAL_RANKS[0] else "the usual rank"
-            if not plan.fits:
+            if not plan.fits_device:
                 why = "the least that is tried"
             elif not drafts[0].adapter:
                 why += f"; only adapters are trained, since training every weight does not fit in {limit}"

@@ -54,6 +54,7 @@ class PlanResult:
     memory_note: str = ""  # Where those two figures come from.
     disk_bytes: int = 0  # The run's checkpoints, and any quantized copy of its base.
     download_bytes: int = 0  # The weights of --init that are not here.
+    host_shortfall_bytes: int = 0  # What the host lacks for --offload host.
 
 
 def plan_workload(
@@ -180,6 +181,7 @@ def plan(job: PlanJob, report: Reporter = silent) -> PlanResult:
         memory_note=_memory_note(job, hardware, found.limit),
         disk_bytes=_disk_bytes(found),
         download_bytes=download,
+        host_shortfall_bytes=found.host_shortfall,
     )
 
 

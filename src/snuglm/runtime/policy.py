@@ -292,6 +292,11 @@ def stored_frozen_bytes(spec: ModelSpec, dtype: str, table_dtype: str) -> int:
     )
 
 
+def streamed_bytes(spec: ModelSpec, dtype: str, stored_dtype: str) -> int:
+    """What a streamed model takes where it waits. Only the device widens it."""
+    return stored_frozen_bytes(spec, stored_dtype if dtype == "fp32" else dtype, stored_dtype)
+
+
 def frozen_bytes(spec: ModelSpec, dtype: str, table_dtype: str, offload: str, hardware: Hardware) -> int:
     """What a frozen model takes of the device: its weights, or the pieces that are being fetched."""
     piece = min(piece_elements(hardware), max(spec.vocab_size * spec.width, spec.block_parameters // 3))
