@@ -358,7 +358,7 @@ def test_a_run_that_may_end_early_is_predicted_to_reuse_fewer_lower_blocks(deep,
     monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
     ratios, usual = [], usual_step.at_usual_speed
 
-    def compared(plan, batches, count, most, hardware):
+    def compared(plan, batches, count, most, hardware, *_):
         early, whole = (usual(plan, batches, count, each, hardware) for each in (most, math.inf))
         ratios.append(early.step_seconds / whole.step_seconds)
         return early

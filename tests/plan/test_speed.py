@@ -8,7 +8,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.shape import Shape
 from snuglm.config.spec import Foreign
 from snuglm.plan import measuring
-from snuglm.plan.memory import predict
+from snuglm.plan.memory import Load, predict
 from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
@@ -55,6 +55,20 @@ def test_the_timing_takes_no_more_memory_than_the_run(monkeypatch):
     monkeypatch.setattr(measuring, "_timed_steps", timed)
     measuring.measure(SPEC, small, EXECUTION, card, 1.0)
     assert len(peaks) > 3 and max(peaks) <= predict(SPEC, small, EXECUTION, card).peak
+
+
+def test_on_uneven_rows_the_timing_stays_under_a_usual_batch_with_the_longest(monkeypatch):
+    peaks, card = [], named("H100")
+    step = (
+        SPEC,
+        Recipe(8, 2000, steps=100, optimizer="adamw", lora_rank=16),
+        Execution(8, "cuda", "bf16", "bf16"),
+    )
+    monkeypatch.setattr(
+        measuring, "_timed_steps", lambda *step: peaks.append(predict(*step[:4]).peak) or (1, 1)
+    )
+    measuring.measure(*step, card, 1.0, usual_share=0.03)
+    assert len(peaks) > 2 and max(peaks) <= predict(*step, card, load=Load(2420, 1, 1), usual_share=0.03).peak
 
 
 def test_a_stand_in_that_stays_all_launches_says_nothing_of_the_card(monkeypatch):

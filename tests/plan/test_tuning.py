@@ -168,7 +168,7 @@ def test_a_pass_has_room_beside_a_long_shared_beginning_unless_memory_is_short(t
 def test_a_run_that_is_likely_to_end_early_is_timed_as_a_short_one(monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "snuglm.plan.planner.measure", lambda *step: asked.append(step[-1]) or SpeedModel(step[-2])
+        "snuglm.plan.planner.measure", lambda *step: asked.append(step[4]) or SpeedModel(step[3])
     )
     traits = BaseTraits(read_spec(LLAMA_8B, "config.json", silent), False, 0.02)
     cpu = Hardware("cpu", "CPU", 1, 64 * GIB, 64 * GIB, native=("fp32", "bf16"), threads=32)

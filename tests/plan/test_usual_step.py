@@ -93,6 +93,26 @@ def test_short_rows_are_not_promised_the_kept_memory_that_one_long_row_rules_out
     assert seconds(16 * GIB) == seconds(2 * GIB) > 1.2 * seconds(256 * GIB)
 
 
+@pytest.mark.parametrize("graphs", [True, False])
+def test_a_replayed_pass_takes_as_long_as_the_heaviest_that_was_replayed(graphs):
+    card = dataclasses.replace(named("H100"), graphs=graphs)
+    spec = Shape(preset="1.5b").resolve(8192)
+    recipe = Recipe(8, 500, steps=10, optimizer="adamw", lora_rank=16, base_dtype="bf16")
+    step = spec, recipe, Execution(8, "cuda", "bf16", "bf16")
+    plan = Plan(*step, predict(*step, card), 80 * GIB, SpeedModel(card).step_seconds(*step))
+
+    def seconds(usual, heavy):
+        found = at_usual_speed(plan, [rows([usual] * 8)], 80, 1, card, [rows([heavy] * 8)], 0.3)
+        return 8 * usual / found.tokens_per_second
+
+    assert seconds(128, 500) == seconds(128, 128)  # That one is too long to be replayed.
+    if graphs:
+        assert seconds(128, 256) == pytest.approx(seconds(256, 256), rel=0.1)
+        assert seconds(128, 256) > 1.4 * seconds(128, 128)
+    else:
+        assert seconds(128, 256) == seconds(128, 128)
+
+
 def test_attention_to_a_shared_beginning_is_counted():
     def seconds(batch):
         hardware = dataclasses.replace(CPU, threads=8)

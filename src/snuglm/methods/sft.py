@@ -180,12 +180,15 @@ class Sft(Method):
         return self.sizes(self.data(record.recipe.context), record.spec).longest
 
     def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
-        recipe, together, data = record.recipe, self.together, self.data(record.recipe.context)
+        steps = record.recipe.steps or 2 * record.planned_steps  # A time budget may have room for more.
+        return self._heavy_batches(self.data(record.recipe.context), record.recipe, steps)
+
+    def _heavy_batches(self, data: ChatData, recipe: Recipe, steps: int) -> Iterator[list[Example]]:
+        together = self.together
         if recipe.batch_size > LARGEST_SAMPLED or (len(data.train) > MOST_VISITS and data.mostly_shared):
             return
         rows = with_rare_repeated(data.train, recipe.rare_turns)
         lengths = data.own_lengths(rows).reshape(-1, together).sum(1)
-        steps = recipe.steps or 2 * record.planned_steps  # A time budget may have room for more.
         for chosen in heavy_and_usual(lengths, recipe.batch_size, steps, recipe.seed):
             yield [row for at in chosen for row in rows[together * at : together * (at + 1)]]
 
@@ -239,7 +242,9 @@ class Sft(Method):
                 source = ChatBatches(data, min(plan.recipe.batch_size, LARGEST_SAMPLED), plan.recipe.seed)
                 batches = [source.batch(step) for step in (1, 2, 3, 4)]
                 count = len(data.train) + min(len(data.val), OFTEN_VALIDATED)
-                plan = at_usual_speed(plan, batches, count, self.usual_passes(data), planner.machine.hardware)
+                heavy = self._heavy_batches(data, plan.recipe, plan.steps // 2)  # Before the median step.
+                passes, hardware = self.usual_passes(data), planner.machine.hardware
+                plan = at_usual_speed(plan, batches, count, passes, hardware, heavy, planner.usual_share)
                 if plan.recipe.minutes:
                     plan = replace(plan, steps=planner.steps_of(plan))
             return replace(plan, steps=plan.recipe.steps or math.ceil(plan.steps / share))

@@ -19,7 +19,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.model import nf4
-from snuglm.plan.memory import predict
+from snuglm.plan.memory import Load, predict
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
@@ -37,12 +37,24 @@ MOST_IN_PRODUCTS = 0.9  # Of a phase. A timing that says more is noise.
 
 
 def measure(
-    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, seconds: float
+    spec: ModelSpec,
+    recipe: Recipe,
+    execution: Execution,
+    hardware: Hardware,
+    seconds: float,
+    usual_share: float = 1.0,
 ) -> SpeedModel:
-    """Run real steps of a small stand-in for about so many seconds."""
+    """Run real steps of a small stand-in for about so many seconds.
+
+    The run's mean row has `usual_share` of the context.
+    """
     memory = min(hardware.memory, execution.memory_limit or hardware.memory)
-    # Or the measuring would be the run's peak.
-    memory = min(memory // 2, predict(spec, recipe, execution, hardware).peak)
+    # Or the measuring would be the run's peak. That is at least of a usual batch with the longest row.
+    longest_rows = min(execution.rows(recipe.batch_size), 1 + (recipe.batch_size - 1) * usual_share)
+    load = Load(int(longest_rows * recipe.context), 1, 1) if usual_share < 1 else None
+    memory = min(
+        memory // 2, predict(spec, recipe, execution, hardware, load=load, usual_share=usual_share).peak
+    )
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
     whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))

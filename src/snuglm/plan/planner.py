@@ -239,7 +239,7 @@ class Planner:
             )
         if not seconds or not plan.fits or hardware.rated_flops:
             return self._nominal
-        return measure(plan.spec, plan.recipe, plan.execution, hardware, seconds)
+        return measure(plan.spec, plan.recipe, plan.execution, hardware, seconds, self.usual_share)
 
     def _drafted(
         self, spec: ModelSpec, speed: SpeedModel, data_tokens: int | None, continued: bool = False

@@ -1,5 +1,6 @@
 """A tuning step on the rows as they are. Its settings must also fit a batch of the longest."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
 from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, split_batch, target_cost
+from snuglm.model.replayed import padded_tokens
 from snuglm.plan.fitting import Plan
 from snuglm.plan.memory import Load
 from snuglm.plan.speed import SpeedModel
@@ -75,12 +77,28 @@ def _reach(lanes: list[list[MicroBatch]]) -> int:
     return sum(own * (2 * len(path) - own) for path, own in branches) // sum(own for _, own in branches)
 
 
+def _padded(plan: Plan, batches: Iterable[Sequence[Example]], usual_share: float, hardware: Hardware) -> int:
+    """The tokens of every replayed pass once these batches have come, or 0 if none is replayed."""
+    step = plan.spec, plan.recipe, plan.execution, hardware
+    if not (most := policy.usually_replayed(policy.replayed_tokens(*step), plan.recipe, usual_share)):
+        return 0
+    sizes = (part.tokens.numel() for lanes in _dealt(batches, *step) for part in lanes[0])
+    return padded_tokens(max((size for size in sizes if size <= most), default=0))
+
+
 def at_usual_speed(
-    plan: Plan, batches: Sequence[Sequence[Example]], count: int, passes: float, hardware: Hardware
+    plan: Plan,
+    batches: Sequence[Sequence[Example]],
+    count: int,
+    passes: float,
+    hardware: Hardware,
+    heavy: Iterable[Sequence[Example]] = (),
+    usual_share: float = 1.0,
 ) -> Plan:
     """The plan with the tokens a second of these batches, where rows may share tokens and few are targets.
 
     There are `count` examples, with those that are held out. The run takes at most `passes` over them.
+    A CUDA graph pads each pass to the size that the `heavy` batches gave it.
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     examples = [example for batch in batches for example in batch]
@@ -88,8 +106,13 @@ def at_usual_speed(
     computed = sum(  # A step waits for its fullest lane.
         len(lanes) * max(sum(part.tokens.numel() for part in lane) for lane in lanes) for lanes in dealt
     )
+    if padded := _padded(plan, itertools.chain(batches, heavy), usual_share, hardware):
+        computed = sum(max(padded, part.tokens.numel()) for lanes in dealt for part in lanes[0])
     length = math.ceil(computed / len(examples))
-    rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
+    rows = min(
+        recipe.batch_size,
+        max(execution.micro_batch * recipe.context, padded and padded + recipe.batch_size) // length,
+    )
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
     longest = SpeedModel(hardware, launches=plan.launches, upload_rate=plan.upload_rate)
