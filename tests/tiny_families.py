@@ -41,6 +41,10 @@ from snuglm.model.weights import empty_model, materialise
 from snuglm.weights.holding import hold_frozen, needs_holding
 from snuglm.weights.locate import open_model
 
+# The GPU tests run without it. Online it would fetch a kernel.
+with contextlib.suppress(ImportError), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
 CPU = torch.device("cpu")
 NAMED = (
     *("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
@@ -285,10 +289,6 @@ def check_gradients(folder, reference):
 
 def check_nf4(folder, reference):
     """Against transformers on weights that bitsandbytes has rounded. Streaming must change nothing."""
-    # Imported here, so that the GPU tests run without it. Online it would fetch a kernel.
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
     adapter, ids, rounded = Adapter(rank=2, alpha=4), some_ids(30), in_transformers(folder)
     model = frozen_model(folder, dtype="nf4")
     for name, role in model.spec.roles().items():

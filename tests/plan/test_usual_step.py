@@ -113,6 +113,18 @@ def test_a_replayed_pass_takes_as_long_as_the_heaviest_that_was_replayed(graphs)
         assert seconds(128, 256) == seconds(128, 128)
 
 
+def test_a_step_of_replayed_passes_costs_by_their_number():
+    def seconds(batch_size):
+        recipe = Recipe(batch_size, 520, steps=10, optimizer="adamw", lora_rank=16, base_dtype="bf16")
+        step = Shape(preset="1.5b").resolve(8192), recipe, Execution(3, "cuda", "bf16", "bf16")
+        card = named("H100")
+        plan = Plan(*step, predict(*step, card), 80 * GIB, SpeedModel(card).step_seconds(*step))
+        return at_usual_speed(plan, [rows([520] * batch_size)], 80, 1, card).step_seconds
+
+    assert seconds(5) == pytest.approx(seconds(6), rel=0.02)
+    assert seconds(7) == pytest.approx(1.5 * seconds(6), rel=0.1)
+
+
 def test_attention_to_a_shared_beginning_is_counted():
     def seconds(batch):
         hardware = dataclasses.replace(CPU, threads=8)

@@ -64,6 +64,7 @@ class SpeedModel:
     launches: float = 1.0
     upload_rate: float = CACHED_READ_RATE  # From locked pages. Until it is timed, it counts as no faster.
     reach: int | None = None  # The context whose attention a token takes, if not the recipe's.
+    replayed: bool = False  # Whether the passes are known to be graphs, and have their padded size.
 
     def passes_seconds(
         self, spec: ModelSpec, recipe: Recipe, execution: Execution, later_launches: float = 0.0
@@ -107,7 +108,7 @@ class SpeedModel:
 
     def _is_replayed(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
         tokens = execution.rows(recipe.batch_size) * recipe.context
-        return tokens <= replayed_tokens(spec, recipe, execution, self.hardware)
+        return self.replayed or tokens <= replayed_tokens(spec, recipe, execution, self.hardware)
 
     @property
     def _operator_seconds(self) -> float:

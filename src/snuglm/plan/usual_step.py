@@ -106,13 +106,8 @@ def at_usual_speed(
     computed = sum(  # A step waits for its fullest lane.
         len(lanes) * max(sum(part.tokens.numel() for part in lane) for lane in lanes) for lanes in dealt
     )
-    if padded := _padded(plan, itertools.chain(batches, heavy), usual_share, hardware):
-        computed = sum(max(padded, part.tokens.numel()) for lanes in dealt for part in lanes[0])
     length = math.ceil(computed / len(examples))
-    rows = min(
-        recipe.batch_size,
-        max(execution.micro_batch * recipe.context, padded and padded + recipe.batch_size) // length,
-    )
+    rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
     longest = SpeedModel(hardware, launches=plan.launches, upload_rate=plan.upload_rate)
@@ -121,6 +116,13 @@ def at_usual_speed(
     lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)
     limit = hardware.total_memory if lean else execution.memory_limit
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
+    padded = _padded(plan, itertools.chain(batches, heavy), usual_share, hardware)
+    if padded >= statistics.median_low(max(part.tokens.numel() for part in lanes[0]) for lanes in dealt) > 0:
+        # Each pass counts as one row. A large batch was sampled in part.
+        sampled = statistics.median_low(len(lanes[0]) for lanes in dealt)
+        each = math.ceil(sampled * recipe.batch_size / len(batches[0]))
+        how = replace(recipe, batch_size=each, context=padded), replace(execution, micro_batch=1)
+        usual = replace(usual, targets=targets * length * recipe.batch_size / (each * padded), replayed=True)
     seconds = usual.step_seconds(spec, *how)
     if recipe.lora_layers and (room := policy.trunk_tokens(spec, recipe, execution, hardware)):
         passes = min(passes, plan.steps * recipe.batch_size / count)
