@@ -268,3 +268,12 @@ def test_a_sampled_softmax_adds_nothing_where_freed_memory_is_returned():
     spec, lean = Shape(layers=2, width=128, context=256).resolve(4096), Execution(8, memory_limit=GIB)
     full, sampled = (predict(spec, Recipe(8, 256, negatives=count), lean, EPYC).peak for count in (0, 512))
     assert sampled == full
+
+
+@pytest.mark.parametrize(
+    ("width", "steps", "flags", "expected"),
+    [(256, 9000, [], True), (384, 2000, [], True), (384, 9000, [], False), (384, 9000, ["--priors"], True)],
+)
+def test_a_wide_model_starts_from_priors_only_in_a_short_run(width, steps, flags, expected):
+    shape = ["--layers", 4, "--width", width, "--context", 256, "--batch-size", 32, "--steps", steps]
+    assert snug("plan", "--gpu", "T4", *shape, *flags, "--json").json["recipe"]["priors"] == expected

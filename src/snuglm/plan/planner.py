@@ -68,8 +68,9 @@ class Planner:
             return self._sized(shape, vocab_size, speed, data_tokens)
 
         def rates(recipe: Recipe, steps: int) -> dict[str, Any]:
-            epochs = steps * recipe.batch_tokens / (data_tokens or math.inf)
-            priors = pretraining.priors(fitter.spec, recipe, self.recipe.priors, continued=base is not None)
+            tokens = steps * recipe.batch_tokens
+            epochs = tokens / (data_tokens or math.inf)
+            priors = pretraining.priors(fitter.spec, recipe, tokens, self.recipe.priors, base is not None)
             numbers = sizing.pretraining_rates(
                 fitter.spec, replace(recipe, priors=priors), steps, epochs, base
             )
@@ -269,7 +270,7 @@ class Planner:
             plan = self._fitted(fitter, draft, self._entailed())
             tokens = self.steps_of(plan) * plan.recipe.batch_tokens
             asked = self.recipe.priors
-            priors = pretraining.priors(spec, plan.recipe, None, False) if asked is None else asked
+            priors = pretraining.priors(spec, plan.recipe, tokens, None, False) if asked is None else asked
             if chosen and not (plan.fits and sizing.suits(spec, tokens, data_tokens, priors)):
                 break
             chosen = fitter, draft

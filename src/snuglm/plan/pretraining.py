@@ -9,6 +9,8 @@ from snuglm.optim.schedule import SAMPLED_SHARE
 FEWEST_STEPS = 1000
 # Wider models are trained for long enough to find for themselves what the priors hold.
 WIDEST_WITH_PRIORS = 512
+# From this width and these tokens on, a run without them has caught up.
+CATCHING_UP_WIDTH, CATCHING_UP_TOKENS = 320, 34e6
 # Qwen3's own. It leaves half of the rotary pairs all but still, which the copying circuit needs.
 PRIORS_ROPE_THETA = 1e6
 LEAST_SAVING = 0.15
@@ -18,7 +20,7 @@ def _is_trial(recipe: Recipe) -> bool:
     return recipe.steps is not None and recipe.steps < FEWEST_STEPS
 
 
-def priors(spec: ModelSpec, recipe: Recipe, asked: bool | None, continued: bool) -> bool:
+def priors(spec: ModelSpec, recipe: Recipe, tokens: float, asked: bool | None, continued: bool) -> bool:
     needs = {
         "a new model, without --init": not continued,
         "--optimizer muon": recipe.optimizer == "muon",
@@ -32,7 +34,8 @@ def priors(spec: ModelSpec, recipe: Recipe, asked: bool | None, continued: bool)
         raise UserError(f"--priors needs {' and '.join(missing)}. Change that, or drop --priors.")
     if asked is not None:
         return asked
-    return not (missing or _is_trial(recipe)) and spec.width <= WIDEST_WITH_PRIORS
+    catches_up = spec.width >= CATCHING_UP_WIDTH and tokens >= CATCHING_UP_TOKENS
+    return not (missing or _is_trial(recipe) or catches_up) and spec.width <= WIDEST_WITH_PRIORS
 
 
 def negatives(spec: ModelSpec, recipe: Recipe) -> int:
