@@ -117,7 +117,8 @@ def at_usual_speed(
     limit = hardware.total_memory if lean else execution.memory_limit
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
     padded = _padded(plan, itertools.chain(batches, heavy), usual_share, hardware)
-    if padded >= statistics.median_low(max(part.tokens.numel() for part in lanes[0]) for lanes in dealt) > 0:
+    fullest = (max(part.tokens.numel() for part in lanes[0]) for lanes in dealt)
+    if padded and padded >= statistics.median_low(fullest):
         # Each pass counts as one row. A large batch was sampled in part.
         sampled = statistics.median_low(len(lanes[0]) for lanes in dealt)
         each = math.ceil(sampled * recipe.batch_size / len(batches[0]))
