@@ -103,11 +103,8 @@ def test_weights_that_the_host_cannot_hold_are_refused_before_they_are_read():
     with pytest.raises(UserError, match=r"15\.46 GiB of the host's memory.*11\.00 GiB.*with --offload disk"):
         planner.require_fit(found)
     assert found.recipe.lora_rank == asking_for_the_host(card, 16, base_dtype="bf16")[1].recipe.lora_rank
-    for flags in (
-        {"base_dtype": "bf16"},
-        {"base_dtype": "fp32"},
-        {"gives_way": True},
-    ):  # None is widened there.
+    # The weights are not widened on the host.
+    for flags in ({"base_dtype": "bf16"}, {"base_dtype": "fp32"}, {"gives_way": True}):
         found = asking_for_the_host(card, 16, **flags)[1]
         assert found.fits and found.execution.offload == "host" and "memory_limit" not in found.reasons
     assert asking_for_the_host(named("RTX4060", 1), 11, base_dtype="bf16")[1].fits  # Its host is not known.

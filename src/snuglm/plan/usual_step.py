@@ -77,12 +77,14 @@ def _reach(lanes: list[list[MicroBatch]]) -> int:
     return sum(own * (2 * len(path) - own) for path, own in branches) // sum(own for _, own in branches)
 
 
-def _padded(plan: Plan, batches: Iterable[Sequence[Example]], usual_share: float, hardware: Hardware) -> int:
+def _padded(
+    plan: Plan, dealt: Iterable[list[list[MicroBatch]]], usual_share: float, hardware: Hardware
+) -> int:
     """The tokens of every replayed pass once these batches have come, or 0 if none is replayed."""
     step = plan.spec, plan.recipe, plan.execution, hardware
     if not (most := policy.usually_replayed(policy.replayed_tokens(*step), plan.recipe, usual_share)):
         return 0
-    sizes = (part.tokens.numel() for lanes in _dealt(batches, *step) for part in lanes[0])
+    sizes = (part.tokens.numel() for lanes in dealt for part in lanes[0])
     return padded_tokens(max((size for size in sizes if size <= most), default=0))
 
 
@@ -116,7 +118,8 @@ def at_usual_speed(
     lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)
     limit = hardware.total_memory if lean else execution.memory_limit
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
-    padded = _padded(plan, itertools.chain(batches, heavy), usual_share, hardware)
+    seen = itertools.chain(dealt, _dealt(heavy, spec, recipe, execution, hardware))
+    padded = _padded(plan, seen, usual_share, hardware)
     fullest = (max(part.tokens.numel() for part in lanes[0]) for lanes in dealt)
     if padded and padded >= statistics.median_low(fullest):
         # Each pass counts as one row. A large batch was sampled in part.

@@ -79,7 +79,7 @@ class FileFilter:
         # A path may also be given from the current folder. A bare `tests` must not match ~/tests/corpus.
         typed = [pattern for pattern in patterns if re.match(r"!|(?!/\*)[^*]*/.", pattern)]
         try:
-            GitIgnoreSpec.from_lines(patterns)
+            GitIgnoreSpec.from_lines(patterns)  # As typed: `IgnoreRules` rewrites them, which hides faults.
         except (ValueError, re.error) as error:
             raise UserError(f"--exclude has a bad pattern ({error}). Write it as in .gitignore.") from error
         return cls(IgnoreRules(patterns), IgnoreRules(typed), reading.gitignore)
