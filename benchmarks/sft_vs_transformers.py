@@ -2,7 +2,7 @@
 A family that transformers runs must be no slower.
 
     python benchmarks/sft_vs_transformers.py CONVERSATIONS [--precision bf16] [--their-micro-batches 1 4]
-    python benchmarks/sft_vs_transformers.py --shared
+    python benchmarks/sft_vs_transformers.py [CONVERSATIONS] --shared
 
 Each side runs in its own process, on the same batches, in one precision, with AdamW and adapters
 on every projection. They take turns step by step, and the first step is left out. `snug sft` chooses its own
@@ -27,17 +27,16 @@ RATE, SEED = 1e-3, 0
 TASKS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tasks.py"))
 
 
-def write_shared(path: Path) -> str:
-    """Short tickets, under a system message of about 300 tokens."""
+def write_shared(path: Path, data: str | None) -> str:
+    """The rows of a JSONL file, or short tickets, under a system message of about 300 tokens."""
     teams = [f"{team}: {about.replace('|', ', ')}." for team, (about, _) in TASKS["TEAMS"].items()]
     system = " ".join(
         ["Name the team that should get the ticket.", *(f"Choose {each} Say nothing else." for each in teams)]
     )
-    rows = [
-        {"system": system, "prompt": text, "reply": team}
-        for text, team in TASKS["rows_of"]("tickets", 300, 0)
-    ]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = [{"prompt": text, "reply": team} for text, team in TASKS["rows_of"]("tickets", 300, 0)]
+    if data:
+        rows = list(map(json.loads, Path(data).read_bytes().splitlines()))
+    path.write_text("".join(json.dumps(row | {"system": system}) + "\n" for row in rows))
     return str(path)
 
 
@@ -180,7 +179,7 @@ def compare(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="?", help="Conversations, such as GSM8K's test.jsonl.")
-    parser.add_argument("--shared", action="store_true", help="Short rows under a long system message.")
+    parser.add_argument("--shared", action="store_true", help="Puts a long system message on the rows.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=("cpu", "cuda", "mps", "xpu"), default="cpu")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
@@ -197,7 +196,8 @@ def main() -> None:
     if not options.side:
         with tempfile.TemporaryDirectory() as scratch:
             options.scratch = Path(scratch)
-            options.data = write_shared(Path(scratch, "rows.jsonl")) if options.shared else options.data
+            if options.shared:
+                options.data = write_shared(Path(scratch, "rows.jsonl"), options.data)
             return compare(options)
     options.data = options.scratch / "rows.jsonl" if options.shared else options.data
     wait_for_turn()

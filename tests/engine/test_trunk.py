@@ -59,7 +59,7 @@ def test_losses_and_weights_are_those_of_whole_passes(seed, lanes, micro_batch, 
     whole, kept = (expecting(each, lanes, shape, micro_batch=micro_batch) for each in ([], batches[:3]))
     for ours, theirs in zip(steps(kept, batches), steps(whole, batches), strict=True):
         torch.testing.assert_close(vars(ours), vars(theirs), rtol=1e-3, atol=0)
-    assert 0 < sum(len(each) for each in {each.of_pass for each in kept.trunk._kept.values()}) <= room
+    assert 0 < sum(len(each) for each in {each.of_batch for each in kept.trunk._kept.values()}) <= room
     for name, wanted in state(whole).items():
         assert (state(kept)[name] - wanted).norm() <= 2e-3 * wanted.norm(), name
     mixed = [*batches[0][:3], *rows(9)[:3]]

@@ -21,11 +21,13 @@ from snuglm.core.seeds import derive
 from snuglm.data.batches import Example
 from snuglm.engine import parallel, sampled_softmax, side_by_side
 from snuglm.engine.build import build_model
-from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, split_batch
+from snuglm.engine.dealer import Deal, Dealer
+from snuglm.engine.microbatch import MicroBatch, PassLimits
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
 from snuglm.engine.subtotals import Subtotals
 from snuglm.engine.trunk import Trunk
+from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import WeightSource
 from snuglm.optim.base import Optimizer, Update, local
@@ -48,10 +50,18 @@ SCALER, METHOD = f"{STATE}loss_scaler/", f"{STATE}method/"
 class Batch:
     """A batch on its way to the device. The counts are of the whole batch, over all processes."""
 
-    parts: list[MicroBatch]
+    deal: Deal
     divisor: int
     tokens: int
-    lanes: side_by_side.Passes = ()  # The parts again, if they run side by side.
+
+    @property
+    def parts(self) -> list[MicroBatch]:
+        return self.deal.parts
+
+    @property
+    def lanes(self) -> side_by_side.Passes:
+        """The parts again, if they run side by side."""
+        return self.deal.lanes if len(self.deal.lanes) > 1 else ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,7 @@ class Engine:
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.lanes = policy.lanes(spec, recipe, self.execution, hardware)
+        self.prefix_cost = policy.prefix_cost(spec, recipe, self.execution, hardware)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizers = build_optimizers(
             self.parameters, spec, recipe, execution, hardware, self.lanes, group
@@ -107,7 +118,7 @@ class Engine:
         model, adapter = self.model, self.recipe.adapter
         room = policy.trunk_tokens(model.spec, self.recipe, self.execution, self.hardware)
         if room and adapter and isinstance(model, Transformer):
-            self.trunk = Trunk(model, adapter.blocks_skipped(model.spec.matrices()), room, self._split)
+            self.trunk = Trunk(model, adapter.blocks_skipped(model.spec.matrices()), room, self._dealer.deal)
             self.trunk.expect(batches)
 
     def expect_lengths(self, usual_share: float) -> None:
@@ -121,12 +132,16 @@ class Engine:
             blocks = self.model.replayed
             blocks.most_tokens = policy.usually_replayed(blocks.most_tokens, self.recipe, usual_share)
 
-    def _split(self, examples: Sequence[Example]) -> side_by_side.Passes:
-        """One lane, if they do not run side by side."""
-        return self._in_lanes(examples) or [split_batch(examples, self._limits, self.group, self.device)]
-
-    def _on_trunk(self, lanes: side_by_side.Passes) -> side_by_side.Passes:
-        return self.trunk.under(lanes) if self.trunk else lanes
+    def _begun(self, deal: Deal) -> tuple[side_by_side.Passes, PrefixCache | None]:
+        """Each lane's passes, with what is computed once for them all."""
+        passes: side_by_side.Passes = [*deal.lanes, [deal.prefix] if deal.prefix else []]
+        *lanes, apart = self.trunk.under(passes) if self.trunk else passes
+        if not apart:
+            return lanes, None
+        assert isinstance(self.model, Transformer)
+        with self.phase("forward") if torch.is_grad_enabled() else contextlib.nullcontext():
+            cache = self.model.prefix_cache(apart[0].tokens, apart[0].entry)
+        return [[dataclasses.replace(part, prefix=cache) for part in lane] for lane in lanes], cache
 
     def load(self, examples: Sequence[Example], step: int, negatives: int = 0) -> Batch:
         """Send a step's batch to the device. It does not wait, so it can overlap the step before."""
@@ -135,24 +150,9 @@ class Engine:
         if negatives:
             seed = derive(self.recipe.seed, "negatives", step)
             listed = sampled_softmax.draw(examples, self.model.spec.vocab_size, negatives, seed)
-        needed = self.objective.needed(examples)
-        lanes = self._in_lanes(needed, noise_seed, listed)
-        parts = [part for lane in lanes for part in lane]
-        parts = parts or split_batch(needed, self._limits, self.group, self.device, noise_seed, listed)
+        deal = self._dealer.deal(self.objective.needed(examples), noise_seed, listed)
         tokens = sum(len(example.tokens) - 1 for example in examples)
-        return Batch(parts, max(1, self.objective.count(examples)), tokens, lanes)
-
-    def _in_lanes(
-        self,
-        examples: Sequence[Example],
-        noise_seed: int | None = None,
-        listed: sampled_softmax.Shortlist | None = None,
-    ) -> side_by_side.Passes:
-        return (
-            split_among_lanes(examples, self._limits, self.lanes, noise_seed, listed)
-            if self.lanes > 1
-            else ()
-        )
+        return Batch(deal, max(1, self.objective.count(examples)), tokens)
 
     def step(self, batch: Batch, step: int, rate: float = 1.0) -> StepResult:
         """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
@@ -161,21 +161,28 @@ class Engine:
             self._early.begin(step, rate)
         # DDP and FSDP2 average over the processes, and the whole batch's count is the one divisor.
         weight = self.scaler.scale * (self.group.size / batch.divisor)
-        norm = None
-        if batch.lanes:
-            with self.phase("backward"):
-                trained: list[Tensor] = list(self.parameters.values())
-                total, norm = side_by_side.backward(
-                    self._on_trunk(batch.lanes), self._loss_of, weight, trained
-                )
-        else:
-            total = self._backward(self._on_trunk([batch.parts])[0], weight)
+        total, norm = self._gradients(batch.deal, weight)
         loss = self.group.sum(total) / batch.divisor
         with self.phase("optimizer"):
             norm = self._early.norm() if self._early else self._update(step, rate, loss, norm, batch.lanes)
             applied = norm.isfinite().float()
             self.scaler.update(applied)
         return StepResult(loss, norm, applied)
+
+    def _gradients(self, deal: Deal, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the summed loss, and the gradients' norm if that came with them."""
+        (lanes, cache), norm = self._begun(deal), None
+        if len(lanes) > 1:
+            with self.phase("backward"):
+                leaves = [*self.parameters.values(), *(cache.leaves if cache else ())]
+                total, norm = side_by_side.backward(lanes, self._loss_of, weight, leaves)
+        else:
+            total = self._backward(lanes[0], weight)
+        if cache is None:
+            return total, norm
+        with self.phase("backward"):
+            cache.backward()
+        return total, None
 
     def _loss_of(self, part: MicroBatch) -> Tensor:
         return self._forward(self.objective.loss, part)
@@ -219,7 +226,7 @@ class Engine:
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
         """The objective's summed loss, in passes no larger than training's."""
-        lanes = self._on_trunk(self._split(examples))
+        lanes = self._begun(self._dealer.deal(examples))[0]
         if len(lanes) > 1:
             return side_by_side.summed(lanes, self._loss_of)
         total = torch.zeros((), device=self.device)
@@ -245,7 +252,7 @@ class Engine:
                     whole[starts[id(example)] :][: example.targets] = found[: example.targets]
                     found = found[example.targets :]
 
-        lanes = self._on_trunk(self._split(examples))
+        lanes = self._begun(self._dealer.deal(examples))[0]
         if len(lanes) > 1:
             in_lanes(len(lanes), score, lanes)
         else:
@@ -300,9 +307,10 @@ class Engine:
             yield SCALER + key, own, own.shape
 
     @property
-    def _limits(self) -> PassLimits:
+    def _dealer(self) -> Dealer:
         rows, one_pass = self.execution.micro_batch, self.execution.in_backward
-        return PassLimits.of(self.model, rows, self.recipe.context, one_pass, self.objective.together)
+        limits = PassLimits.of(self.model, rows, self.recipe.context, one_pass, self.objective.together)
+        return Dealer(limits, self.lanes, self.prefix_cost, self.group, self.device)
 
 
 def _norm(grads: list[Tensor], shards: Group) -> Tensor:

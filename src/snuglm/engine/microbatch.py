@@ -14,6 +14,7 @@ from snuglm.core.dealing import evened
 from snuglm.data.batches import Example, common_length
 from snuglm.engine.sampled_softmax import Shortlist
 from snuglm.model.causal_lm import CausalLM
+from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.prefixes import Branch, branches_of
 from snuglm.model.shapes import size_above, size_below
 from snuglm.model.transformer import Entry
@@ -42,12 +43,15 @@ class MicroBatch:
     counted: Tensor | None  # False for the targets at the end that are only padding, if there may be any.
     branches: Sequence[Branch] = ()  # If given, a beginning that examples share is in the one row once.
     entry: Entry | None = None
+    prefix: PrefixCache | None = None  # What the first branch goes on from.
 
     def hidden(self, model: CausalLM) -> Tensor:
         """What the head reads, one row for each target."""
         layout: dict[str, Any] = {"branches": self.branches} if self.branches else {"lengths": self.lengths}
         if self.entry:
             layout["entry"] = self.entry
+        if self.prefix:
+            layout["prefix"] = self.prefix
         return model.hidden(self.tokens, noise=self.noise, where=self.where, **layout)
 
     def tree(self) -> Sequence[Branch]:
@@ -94,6 +98,7 @@ class PassLimits:
     shared_cost: float | None = None
     target_cost: float = 0.0  # The head's work for a target, beside the blocks' for a token.
     pass_cost: float = 0.0  # The same for what a pass takes whatever its length.
+    cached: int = 0  # So many first tokens of every example are in a `PrefixCache`.
 
     @classmethod
     def of(
@@ -209,8 +214,8 @@ class _Batch:
         """What each adds to the work of those before it."""
         order = [at for unit in units for at in unit]
         own = np.array([self.sizes[at] for at in order], int)
-        if self.limits.shared_cost is not None and len(order) > 1:
-            own[1:] -= [_shared(self.examples[a], self.examples[b]) for a, b in itertools.pairwise(order)]
+        if self.limits.shared_cost is not None and order:
+            own -= _shared([self.examples[at] for at in order], self.limits)
         return own.reshape(-1, self.limits.together).sum(1).tolist()
 
     def work(self, units: Sequence[range]) -> list[float]:
@@ -244,17 +249,21 @@ def _packed(units: Sequence[range], sizes: Sequence[int], limits: PassLimits) ->
     return passes
 
 
-def _shared(earlier: Example, example: Example) -> int:
-    """How many of its first inputs need not be computed again."""
-    count = common_length(earlier.tokens[:-1], example.tokens[:-1])
-    return count if count >= max(FEWEST_SHARED, LEAST_SHARED * len(example.tokens)) else 0
+def _shared(examples: Sequence[Example], limits: PassLimits) -> list[int]:
+    """Of each in a pass, how many of its first inputs need not be computed again."""
+    counts = [limits.cached]
+    for earlier, example in itertools.pairwise(examples):
+        count = common_length(earlier.tokens[:-1], example.tokens[:-1])
+        is_worth = count >= max(FEWEST_SHARED, LEAST_SHARED * len(example.tokens))
+        counts.append(count if is_worth else limits.cached)
+    return counts
 
 
 def _as_trees(units: Sequence[range], examples: Sequence[Example], limits: PassLimits) -> list[list[int]]:
     """The units are sorted, so those that begin alike are neighbours."""
 
     def cost(unit: range, before: Sequence[int]) -> float:
-        shared = sum(_shared(examples[a], examples[b]) for a, b in itertools.pairwise([*before[-1:], *unit]))
+        shared = sum(_shared([examples[at] for at in (*before[-1:], *unit)], limits)[-len(unit) :])
         return sum(len(examples[at].tokens) - 1 for at in unit) - shared * (1 - (limits.shared_cost or 0))
 
     passes: list[list[int]] = []
@@ -322,10 +331,11 @@ def _on_device(
     if shortlist:
         targets = np.searchsorted(shortlist.ids, targets)
         listed = sent(shortlist.ids), send(torch.from_numpy(shortlist.log_weights), device)
-    if limits.shared_cost is not None and any(shared := [0, *map(_shared, examples, examples[1:])]):
+    if limits.shared_cost is not None and any(shared := _shared(examples, limits)):
         branches = branches_of(lengths, shared)
         row = np.concatenate([each.tokens[count:-1] for each, count in zip(examples, shared, strict=True)])
         places = np.concatenate([branch.path for branch in branches])[slice(None) if where is None else where]
+        places -= limits.cached
         return MicroBatch(
             examples, sent(row[None]), sent(targets), sent(places), None, None, listed, None, branches
         )

@@ -27,15 +27,18 @@ BAND_QUERIES = 128
 
 
 class Branch(NamedTuple):
-    """One example. Its last `own` tokens come next in the row, and the others are in it already."""
+    """One example. Its last `own` tokens come next in the row, and the others are in it already.
+
+    The places in a row count on from those of a `PrefixCache`, if there is one.
+    """
 
     path: np.ndarray  # The place in the row of each of its tokens.
     own: int
 
 
 def branches_of(lengths: Sequence[int], shared: Sequence[int]) -> list[Branch]:
-    """Each example begins with `shared` tokens of the one before it."""
-    branches, path, end = [], np.arange(0), 0
+    """Each example begins with `shared` tokens of the one before it, and the first with so many cached."""
+    branches, path, end = [], np.arange(shared[0]), shared[0]
     for length, count in zip(lengths, shared, strict=True):
         path = np.concatenate((path[:count], np.arange(end, end := end + length - count)))
         branches.append(Branch(path, length - count))
@@ -78,8 +81,9 @@ class Prefixes:
     def __init__(self, branches: Sequence[Branch], kernels: Kernels, device: torch.device) -> None:
         branches = [branch for branch in branches if branch.own]
         self.device, self._masks = device, dict[int, list[Tensor | None]]()
-        self._positions = positions_of(branches)
-        self.positions, self.longest = self._sent(self._positions), max(len(each.path) for each in branches)
+        positions, cached = positions_of(branches), len(branches[0].path) - branches[0].own
+        self._positions = np.concatenate((np.arange(cached), positions))  # Of the keys.
+        self.positions, self.longest = self._sent(positions), max(len(each.path) for each in branches)
         self._gathering = None
         if kernels.packed_attention:
             packing = Packing.of([len(branch.path) for branch in branches], kernels, device)
@@ -92,7 +96,7 @@ class Prefixes:
         return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
-        """All are (1, heads, the row's tokens, head size)."""
+        """All are (1, heads, the row's tokens, head size). Any cached keys and values come first."""
         if self._gathering:
             return self._gathering.attend(q, k, v, window, kernels)
         k, v = _select(k, self._gathered), _select(v, self._gathered)

@@ -18,6 +18,7 @@ from snuglm.model import lean, plain
 from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
+from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.prefixes import Branch, Gathering, Prefixes, branches_of
 from snuglm.model.product_attention import attend_by_products, has_small_scores
 from snuglm.model.projection import Projection, Weights
@@ -36,8 +37,9 @@ class BlockInputs:
     dtype: torch.dtype
     kernels: Kernels
     packing: Packing | Prefixes | Gathering | None = None
-    cache: KVCache | Together | EveryRow | None = None
+    cache: KVCache | Together | EveryRow | PrefixCache | None = None
     where: Tensor | None = None  # For the last block: of the other tokens it needs only keys and values.
+    prefix: PrefixCache | None = None  # Of a beginning that the row does not hold.
 
 
 class Entry(NamedTuple):
@@ -112,6 +114,8 @@ class Block(nn.Module):
         q = ops.norm_and_rotate(q, attn.q_norm and attn.q_norm.weight, self.eps, inputs.cos, inputs.sin)
         k = ops.norm_and_rotate(k, attn.k_norm and attn.k_norm.weight, self.eps, inputs.cos, inputs.sin)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if inputs.prefix is not None:
+            k, v = inputs.prefix.before(self.index, k, v)
         if inputs.cache is not None:
             mixed = inputs.cache.attend(self.index, q, k, v, self.window, kernels)
         elif isinstance(inputs.packing, Prefixes | Gathering):
@@ -195,6 +199,7 @@ class Transformer(CausalLM):
         where: Tensor | None = None,
         branches: Sequence[Branch] = (),
         entry: Entry | None = None,
+        prefix: PrefixCache | None = None,
     ) -> Tensor:
         first, x = entry or (0, self._embedded(tokens))
         if cache is None and self.adapted and self.replayed.takes(len(x), branches, self.kernels):
@@ -202,16 +207,30 @@ class Transformer(CausalLM):
             x = self.replayed(self, x, branches or branches_of(lengths, [0] * len(lengths)), noise)
             x = x if where is None else x.index_select(0, where)
         else:
-            x = self._through(x, self._block_inputs(tokens, lengths, cache, branches), noise, where, first)
+            inputs = self._block_inputs(tokens, lengths, cache, branches, prefix)
+            x = self._through(x, inputs, noise, where, first)
         if isinstance(cache, KVCache):
             cache.length += tokens.shape[1]
         return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
 
+    def prefix_cache(self, tokens: Tensor, entry: Entry | None = None) -> PrefixCache:
+        """Of one row of tokens, for `hidden` to go on from."""
+        (first, x), cache = entry or (0, self._embedded(tokens)), PrefixCache()
+        self._through(x, self._block_inputs(tokens, None, cache, ()), None, tokens.new_empty(0), first)
+        return cache
+
     def below(
-        self, block: int, tokens: Tensor, lengths: list[int] | None, branches: Sequence[Branch]
+        self,
+        block: int,
+        tokens: Tensor,
+        lengths: list[int] | None = None,
+        branches: Sequence[Branch] = (),
+        *,
+        cache: PrefixCache | None = None,
+        prefix: PrefixCache | None = None,
     ) -> Tensor:
-        """The stream of an `Entry` at that block."""
-        x, inputs = self._embedded(tokens), self._block_inputs(tokens, lengths, None, branches)
+        """The stream of an `Entry` at that block. It fills a `cache`, or goes on from a `prefix`."""
+        x, inputs = self._embedded(tokens), self._block_inputs(tokens, lengths, cache, branches, prefix)
         for each in self.blocks[:block]:
             x = each.compute(x, inputs, [])
         return x
@@ -242,20 +261,21 @@ class Transformer(CausalLM):
         self,
         tokens: Tensor,
         lengths: list[int] | None,
-        cache: KVCache | Together | EveryRow | None,
+        cache: KVCache | Together | EveryRow | PrefixCache | None,
         branches: Sequence[Branch],
+        prefix: PrefixCache | None = None,
     ) -> BlockInputs:
         if branches:
             prefixes = Prefixes(branches, self.kernels, tokens.device)
             tables = self.rotary(0, prefixes.longest, tokens.device)
             cos, sin = (table.index_select(0, prefixes.positions) for table in tables)
-            return BlockInputs(cos, sin, self.dtype, self.kernels, prefixes)
+            return BlockInputs(cos, sin, self.dtype, self.kernels, prefixes, prefix=prefix)
         if isinstance(cache, Together | EveryRow):
             tables = self.rotary(0, cache.caches.rows[0].capacity, tokens.device)
             cos, sin = (table.index_select(0, cache.positions) for table in tables)
             return BlockInputs(cos, sin, self.dtype, self.kernels, cache=cache)
         if lengths is None:
-            start = cache.length if cache else 0
+            start = cache.length if isinstance(cache, KVCache) else 0
             cos, sin = self.rotary(start, start + tokens.shape[1], tokens.device)
             return BlockInputs(cos, sin, self.dtype, self.kernels, cache=cache)
         tables = self.rotary(0, max(lengths), tokens.device)

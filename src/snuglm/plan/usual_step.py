@@ -6,19 +6,17 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import torch
-
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
-from snuglm.engine.microbatch import MicroBatch, PassLimits, split_among_lanes, split_batch, target_cost
+from snuglm.engine.dealer import Deal, Dealer
+from snuglm.engine.microbatch import MicroBatch, PassLimits, target_cost
 from snuglm.model.replayed import padded_tokens
 from snuglm.plan.fitting import Plan
 from snuglm.plan.memory import Load
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
-from snuglm.runtime.group import Group
 from snuglm.runtime.hardware import Hardware
 
 
@@ -29,8 +27,7 @@ def _dealt(
     execution: Execution,
     hardware: Hardware,
     together: int = 1,
-) -> Iterator[list[list[MicroBatch]]]:
-    """For each batch, the passes of each lane that it uses."""
+) -> Iterator[Deal]:
     lanes = policy.lanes(spec, recipe, execution, hardware)
     limits = PassLimits(
         execution.micro_batch,
@@ -41,11 +38,7 @@ def _dealt(
         target_cost=target_cost(spec),
         pass_cost=policy.kernels(hardware, execution.precision, spec.vocab_size).pass_cost,
     )
-    return (
-        (split_among_lanes(batch, limits, lanes) if lanes > 1 else [])
-        or [split_batch(batch, limits, Group(), torch.device("cpu"))]
-        for batch in batches
-    )
+    return map(Dealer(limits, lanes, policy.prefix_cost(spec, recipe, execution, hardware)).deal, batches)
 
 
 def loads(
@@ -65,26 +58,34 @@ def loads(
         own = part.tokens.numel()
         return math.ceil(own + cost * (sum(len(each.tokens) - 1 for each in part.examples) - own))
 
-    return [
-        Load(sum(max(map(held, lane), default=0) for lane in lanes), len(lanes), max(map(len, lanes)))
-        for lanes in _dealt(batches, spec, recipe, execution, hardware, together)
-    ]
+    def load(deal: Deal) -> Load:
+        lanes = deal.lanes
+        apart = math.ceil(deal.cached * (1 + len(lanes) * cost))
+        tokens = apart + sum(max(map(held, lane), default=0) for lane in lanes)
+        return Load(tokens, len(lanes), max(map(len, lanes)))
+
+    return list(map(load, _dealt(batches, spec, recipe, execution, hardware, together)))
 
 
-def _reach(lanes: list[list[MicroBatch]]) -> int:
+def _reach(deal: Deal) -> int:
     """The length of a row whose tokens see as many keys on average. Shared ones are seen too."""
-    branches = [branch for lane in lanes for part in lane for branch in part.tree()]
+    parts = [*deal.parts, deal.prefix] if deal.prefix else deal.parts
+    branches = [branch for part in parts for branch in part.tree()]
     return sum(own * (2 * len(path) - own) for path, own in branches) // sum(own for _, own in branches)
 
 
-def _padded(
-    plan: Plan, dealt: Iterable[list[list[MicroBatch]]], usual_share: float, hardware: Hardware
-) -> int:
+def _computed(deal: Deal, prefix_cost: float) -> float:
+    """A step waits for its fullest lane."""
+    fullest = max(sum(part.tokens.numel() for part in lane) for lane in deal.lanes)
+    return len(deal.lanes) * fullest + (deal.cached + prefix_cost if deal.prefix else 0)
+
+
+def _padded(plan: Plan, dealt: Iterable[Deal], usual_share: float, hardware: Hardware) -> int:
     """The tokens of every replayed pass once these batches have come, or 0 if none is replayed."""
     step = plan.spec, plan.recipe, plan.execution, hardware
     if not (most := policy.usually_replayed(policy.replayed_tokens(*step), plan.recipe, usual_share)):
         return 0
-    sizes = (part.tokens.numel() for lanes in dealt for part in lanes[0])
+    sizes = (part.tokens.numel() for deal in dealt for part in deal.parts)
     return padded_tokens(max((size for size in sizes if size <= most), default=0))
 
 
@@ -105,9 +106,8 @@ def at_usual_speed(
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     examples = [example for batch in batches for example in batch]
     dealt = list(_dealt(batches, spec, recipe, execution, hardware))
-    computed = sum(  # A step waits for its fullest lane.
-        len(lanes) * max(sum(part.tokens.numel() for part in lane) for lane in lanes) for lanes in dealt
-    )
+    prefix_cost = policy.prefix_cost(spec, recipe, execution, hardware) or 0
+    computed = sum(_computed(deal, prefix_cost) for deal in dealt)
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
@@ -120,10 +120,10 @@ def at_usual_speed(
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
     seen = itertools.chain(dealt, _dealt(heavy, spec, recipe, execution, hardware))
     padded = _padded(plan, seen, usual_share, hardware)
-    fullest = (max(part.tokens.numel() for part in lanes[0]) for lanes in dealt)
+    fullest = (max(part.tokens.numel() for part in deal.parts) for deal in dealt)
     if padded and padded >= statistics.median_low(fullest):
         # Each pass counts as one row. A large batch was sampled in part.
-        sampled = statistics.median_low(len(lanes[0]) for lanes in dealt)
+        sampled = statistics.median_low(len(deal.parts) for deal in dealt)
         each = math.ceil(sampled * recipe.batch_size / len(batches[0]))
         how = replace(recipe, batch_size=each, context=padded), replace(execution, micro_batch=1)
         usual = replace(usual, targets=targets * length * recipe.batch_size / (each * padded), replayed=True)

@@ -27,6 +27,8 @@ LONGEST_PRODUCT_ATTENTION = 1024
 AMX_PASS_COST = 170
 # The same in fp32 where a whole pass deals out the weights' columns, and each lane would copy them all.
 COLUMNS_PASS_COST = 60
+# The same for a pass of a shared beginning alone. It is more where weights are converted or trained.
+PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 # Several hundred short rows. A run meets each of more rows too seldom to repay their memory.
 TRUNK_TOKENS = 2**14
 
@@ -199,6 +201,22 @@ def shared_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware:
     if spec.foreign or recipe.dropout:
         return None
     return kernels(hardware, execution.precision, spec.vocab_size).shared_cost
+
+
+def prefix_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> float | None:
+    """In tokens, what it costs to give the beginning that a batch shares a pass of its own. None for never.
+
+    A GPU takes a batch in one pass unless memory is short. Then the beginning's keys would find no room
+    beside recomputed blocks, and another pass would stream the weights again.
+    """
+    plain = not (execution.compile or execution.recompute_layers or execution.in_backward)
+    alone = execution.nproc == 1 and execution.offload == "none"
+    if not (hardware.is_cpu and plain and alone and shared_cost(spec, recipe, execution, hardware)):
+        return None
+    cost = (
+        PREFIX_COST if recipe.adapter and recipe.frozen_dtype == execution.precision else UNREADY_PREFIX_COST
+    )
+    return max(cost, AMX_PASS_COST * (hardware.amx and execution.precision == "bf16"))
 
 
 def micro_batch_tokens(hardware: Hardware, frozen: bool = False) -> int:

@@ -1,0 +1,97 @@
+"""The quickest way to deal a batch into passes: in lanes or in turn, and with its beginning apart or not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from snuglm.data.batches import Example, common_to_all
+from snuglm.engine.microbatch import (
+    FEWEST_SHARED,
+    LEAST_SHARED,
+    SCALING,
+    MicroBatch,
+    PassLimits,
+    split_among_lanes,
+    split_batch,
+)
+from snuglm.engine.sampled_softmax import Shortlist
+from snuglm.model.attention import MOST_WIDENED_KEYS
+from snuglm.model.prefixes import branches_of
+from snuglm.runtime.group import Group
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Deal:
+    lanes: list[list[MicroBatch]]  # The passes of each. There is one, unless they run side by side.
+    prefix: MicroBatch | None = None  # The beginning that all share, if the lanes leave it out.
+
+    @property
+    def parts(self) -> list[MicroBatch]:
+        return [part for lane in self.lanes for part in lane]
+
+    @property
+    def cached(self) -> int:
+        return self.prefix.tokens.numel() if self.prefix else 0
+
+
+@dataclass(frozen=True)
+class Dealer:
+    limits: PassLimits
+    lanes: int = 1
+    prefix_cost: float | None = None  # As `policy.prefix_cost`.
+    group: Group = Group()
+    device: torch.device = CPU
+
+    def deal(
+        self, examples: Sequence[Example], noise_seed: int | None = None, shortlist: Shortlist | None = None
+    ) -> Deal:
+        whole = Deal(self._split(examples, noise_seed, shortlist))
+        if self.prefix_cost is None or len(whole.parts) == 1 or not (count := _prefix_length(examples)):
+            return whole
+        # Its activations stay throughout, and each lane has a gradient of its keys and values.
+        held = count * (1 + self.lanes * (self.limits.shared_cost or 0))
+        room = int(self.limits.rows * self.limits.context - held)
+        rest = replace(self, limits=replace(self.limits, rows=1, context=room, cached=count))
+        apart = Deal(rest._split(examples, noise_seed, shortlist), _beginning(examples[0], count))
+        return min(whole, apart, key=self._time)
+
+    def _split(
+        self, examples: Sequence[Example], noise_seed: int | None = None, shortlist: Shortlist | None = None
+    ) -> list[list[MicroBatch]]:
+        limits, count = self.limits, self.lanes
+        abreast = split_among_lanes(examples, limits, count, noise_seed, shortlist) if count > 1 else []
+        return abreast or [split_batch(examples, limits, self.group, self.device, noise_seed, shortlist)]
+
+    def _time(self, deal: Deal) -> float:
+        """In tokens of a pass on all cores."""
+        limits = self.limits
+        longest = max(
+            sum(part.tokens.numel() + limits.target_cost * len(part.targets) for part in lane)
+            for lane in deal.lanes
+        )
+        apart = deal.cached + (self.prefix_cost or 0) if deal.prefix else 0
+        return (longest + limits.pass_cost) * len(deal.lanes) ** SCALING + apart
+
+
+def _prefix_length(examples: Sequence[Example]) -> int:
+    """Of the inputs that all begin with and none has a target after. 0 if they are not worth sharing."""
+    count = common_to_all(examples)
+    for each in examples:
+        if each.trained is None:
+            return 0
+        targets = np.flatnonzero(each.trained[1:])
+        count = min(count, int(targets[0]) if len(targets) else len(each.tokens) - 2)
+    # Beyond so many keys, a mask makes the kernel attend to the future ones too.
+    longest = max(len(each.tokens) for each in examples)
+    return count if count >= max(FEWEST_SHARED, LEAST_SHARED * longest * (longest > MOST_WIDENED_KEYS)) else 0
+
+
+def _beginning(example: Example, count: int) -> MicroBatch:
+    tokens = torch.from_numpy(example.tokens[None, :count].astype(np.int64))
+    return MicroBatch(
+        [example], tokens, tokens[0, :0], None, None, None, None, None, branches_of([count], [0])
+    )
