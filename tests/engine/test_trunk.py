@@ -59,7 +59,7 @@ def test_losses_and_weights_are_those_of_whole_passes(seed, lanes, micro_batch, 
     whole, kept = (expecting(each, lanes, shape, micro_batch=micro_batch) for each in ([], batches[:3]))
     for ours, theirs in zip(steps(kept, batches), steps(whole, batches), strict=True):
         torch.testing.assert_close(vars(ours), vars(theirs), rtol=1e-3, atol=0)
-    assert 0 < sum(len(each) for each in {each.of_batch for each in kept.trunk._kept.values()}) <= room
+    assert 0 < sum(len(each) for each in {each.of_pass for each in kept.trunk._kept.values()}) <= room
     for name, wanted in state(whole).items():
         assert (state(kept)[name] - wanted).norm() <= 2e-3 * wanted.norm(), name
     mixed = [*batches[0][:3], *rows(9)[:3]]
@@ -104,3 +104,28 @@ def test_no_bit_depends_on_when_they_were_computed(lanes, stop):
 )
 def test_nothing_is_kept_where_the_lower_blocks_change_or_memory_is_short(settings):
     assert expecting([rows(0)], **settings).trunk is None
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("room", [999, 150, 60])
+def test_the_beginning_of_all_rows_is_computed_once_in_a_run(computed, monkeypatch, lanes, room):
+    """It takes 20 tokens' room, and 40 for its keys and values. The last batch has a row without it."""
+    monkeypatch.setattr(policy, "trunk_tokens", lambda *_: room)
+    tokens = [np.array([*range(20), *each.tokens]) for each in rows(0, 30)]
+    batches = epochs([Example(row, np.arange(len(row)) > 21) for row in tokens], 0, 1)
+    batches[-1][0] = rows(1)[0]
+    whole, kept = (expecting(each, lanes, {"context": 40}, micro_batch=2) for each in ([], batches))
+    ours = steps(kept, batches[:-1])
+    assert computed.count(20) == (room >= 120)
+    again = sum(computed)
+    ours += [kept.step(kept.load(batches[-1], 5), 5)]
+    for found, wanted in zip(ours, steps(whole, batches), strict=True):
+        torch.testing.assert_close(vars(found), vars(wanted), rtol=1e-3, atol=0)
+    computed.clear()
+    steps(expecting([], lanes, {"context": 40}, micro_batch=2), batches[:-1])
+    assert sum(computed) - again >= (3 * 20 if room >= 120 else 0)
+    late = expecting(batches, lanes, {"context": 40}, micro_batch=2)  # As after a resume.
+    late.trunk.under(late.load(batches[0][::-2], 3).deal.lanes)
+    assert late.trunk._kept
+    for key, (_, of_pass, places) in late.trunk._kept.items():
+        assert torch.equal(of_pass[places], kept.trunk._kept[key].of_pass[kept.trunk._kept[key].places])

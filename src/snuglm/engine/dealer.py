@@ -50,14 +50,32 @@ class Dealer:
         self, examples: Sequence[Example], noise_seed: int | None = None, shortlist: Shortlist | None = None
     ) -> Deal:
         whole = Deal(self._split(examples, noise_seed, shortlist))
-        if self.prefix_cost is None or len(whole.parts) == 1 or not (count := _prefix_length(examples)):
+        if len(whole.parts) == 1 or not (count := self.prefix_length(examples)):
             return whole
+        return min(whole, self.after(count, examples), key=self._time)
+
+    def prefix_length(self, examples: Sequence[Example]) -> int:
+        """Of the inputs that all begin with and none has a target after. 0 if they cannot be set apart."""
+        if self.prefix_cost is None or not examples:
+            return 0
+        count = common_to_all(examples)
+        for each in examples:
+            if each.trained is None:
+                return 0
+            targets = np.flatnonzero(each.trained[1:])
+            count = min(count, int(targets[0]) if len(targets) else len(each.tokens) - 2)
+        # Beyond so many keys, a mask makes the kernel attend to the future ones too.
+        longest = max(len(each.tokens) for each in examples)
+        least = max(FEWEST_SHARED, LEAST_SHARED * longest) if longest > MOST_WIDENED_KEYS else FEWEST_SHARED
+        return count if count >= least else 0
+
+    def after(self, count: int, examples: Sequence[Example]) -> Deal:
+        """With so many tokens set apart, which must be within `prefix_length`."""
         # Its activations stay throughout, and each lane has a gradient of its keys and values.
         held = count * (1 + self.lanes * (self.limits.shared_cost or 0))
         room = int(self.limits.rows * self.limits.context - held)
         rest = replace(self, limits=replace(self.limits, rows=1, context=room, cached=count))
-        apart = Deal(rest._split(examples, noise_seed, shortlist), _beginning(examples[0], count))
-        return min(whole, apart, key=self._time)
+        return Deal(rest._split(examples), _beginning(examples[0], count))
 
     def _split(
         self, examples: Sequence[Example], noise_seed: int | None = None, shortlist: Shortlist | None = None
@@ -75,19 +93,6 @@ class Dealer:
         )
         apart = deal.cached + (self.prefix_cost or 0) if deal.prefix else 0
         return (longest + limits.pass_cost) * len(deal.lanes) ** SCALING + apart
-
-
-def _prefix_length(examples: Sequence[Example]) -> int:
-    """Of the inputs that all begin with and none has a target after. 0 if they are not worth sharing."""
-    count = common_to_all(examples)
-    for each in examples:
-        if each.trained is None:
-            return 0
-        targets = np.flatnonzero(each.trained[1:])
-        count = min(count, int(targets[0]) if len(targets) else len(each.tokens) - 2)
-    # Beyond so many keys, a mask makes the kernel attend to the future ones too.
-    longest = max(len(each.tokens) for each in examples)
-    return count if count >= max(FEWEST_SHARED, LEAST_SHARED * longest * (longest > MOST_WIDENED_KEYS)) else 0
 
 
 def _beginning(example: Example, count: int) -> MicroBatch:

@@ -118,7 +118,7 @@ class Engine:
         model, adapter = self.model, self.recipe.adapter
         room = policy.trunk_tokens(model.spec, self.recipe, self.execution, self.hardware)
         if room and adapter and isinstance(model, Transformer):
-            self.trunk = Trunk(model, adapter.blocks_skipped(model.spec.matrices()), room, self._dealer.deal)
+            self.trunk = Trunk(model, adapter.blocks_skipped(model.spec.matrices()), room, self._dealer)
             self.trunk.expect(batches)
 
     def expect_lengths(self, usual_share: float) -> None:
