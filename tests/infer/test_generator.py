@@ -118,6 +118,41 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
     assert way != "replayed" or tapes
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_draft_is_scored_as_by_transformers_and_changes_no_reply(models, seed, monkeypatch):
+    (reference, loaded), draw = models("qwen3-windowed" if seed else "qwen2"), random.Random(seed)
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", draw.choice([5, 19]))
+    monkeypatch.setattr(decoder, "SCORED_TOKENS", draw.choice([2, 7]))
+    monkeypatch.setattr(decoder, "LOOKAHEAD", 0)
+    generator = Generator(loaded.network, CPU, Room(64, 7, 130 if seed % 2 else 10_000), loaded.one_token)
+    plain = list(generator.in_order(request_for(prompt, 8) for prompt in some_prompts(14, seed)))
+    # Each begins as the reply does, for none of it, some or all.
+    drafts = [each.reply[: draw.choice([0, 1, 3, 8])] for each in plain]
+    drafts = [each + [draw.randrange(3, 380)] * (draw.choice([0, 4]) or not each) for each in drafts]
+    drafted = (request_for(each.prompt, 8, draft=draft) for each, draft in zip(plain, drafts, strict=True))
+    for ours, wanted in zip(generator.in_order(drafted), plain, strict=True):
+        logprobs = logits_of(reference, ours.prompt + ours.draft).log_softmax(-1)[len(ours.prompt) - 1 :]
+        expected = [float(row[token]) for row, token in zip(logprobs, ours.draft, strict=False)]
+        assert [each.logprob for each in ours.draft_scores] == pytest.approx(expected, abs=2e-4)
+        assert ours.reply == wanted.reply
+
+
+def test_a_right_draft_takes_one_pass_and_a_wrong_one_reads_nothing_again(models, monkeypatch):
+    loaded, read = models("qwen2")[1], []
+    prompt, logits = list(range(3, 33)), decoder.Decoder.logits
+    reply = next(complete_all(loaded, [prompt], Sampling(4, temperature=0), ())).tokens
+
+    def counting(self, pieces):
+        read.append(sum(len(piece.tokens) for piece in pieces))
+        return logits(self, pieces)
+
+    monkeypatch.setattr(decoder.Decoder, "logits", counting)
+    for draft in (reply, [reply[0], reply[1] + 1, 5], [5] * 9):
+        (found,) = complete_all(loaded, [prompt], Sampling(4, temperature=0), (), drafts=[draft])
+        assert found.tokens == reply and (found.draft_nats is None) == (len(draft) > 4)
+    assert read == [33, 32, 1, 1, 30, 1, 1, 1]
+
+
 @pytest.mark.parametrize("flags", [{"dtype": "nf4"}, {"offload": "disk"}])
 def test_quantized_and_streamed_weights_decode_together_as_they_do_alone(tmp_path, flags):
     reference_model(tmp_path)

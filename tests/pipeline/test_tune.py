@@ -130,12 +130,21 @@ def test_a_reply_that_is_sure_is_not_decoded_and_is_the_same(sure_model, tmp_pat
     asked, complete_all = [], answers.complete_all
     monkeypatch.setattr(answers, "complete_all", lambda *a: asked.append(len(a[1])) or complete_all(*a))
     pairs = write(tmp_path / "rows.csv", [*rows(6, seed=1), ("12345###", "keys"), ("12345%%%", "keys too")])
-    for name, nats in (("spared", answers.SURE), ("decoded", 0)):
+    ways, losses = {"spared": (answers.SURE, 0), "decoded": (0, 0), "drafted": (0, answers.LONGEST_DRAFT)}, []
+    for name, (nats, longest) in ways.items():
         monkeypatch.setattr(answers, "SURE", nats)
-        flags = ["--data", pairs, "--max-tokens", max_tokens, "--out", tmp_path / f"{name}.jsonl"]
-        assert snug("eval", sure_model, *flags).code == 0
-    assert asked == [2, 8]
-    assert (tmp_path / "spared.jsonl").read_text() == (tmp_path / "decoded.jsonl").read_text()
+        monkeypatch.setattr(answers, "LONGEST_DRAFT", longest)
+        flags = ["--data", pairs, "--max-tokens", max_tokens, "--out", tmp_path / f"{name}.jsonl", "--json"]
+        losses.append(snug("eval", sure_model, *flags).json["loss"])
+    assert asked == [2, 8, 8]
+    assert len({(tmp_path / f"{name}.jsonl").read_text() for name in ways}) == 1
+    assert losses == pytest.approx(losses[:1] * 3, rel=1e-4)
+
+
+def test_a_prompt_with_a_short_reply_is_read_once(sure_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "each_loss", lambda *_: pytest.fail("It was read for the loss alone."))
+    pairs = write(tmp_path / "rows.csv", [*rows(6, seed=1), ("12345###", "keys")])
+    assert snug("eval", sure_model, "--data", pairs, "--json").json["metrics"] == {"exact": 6 / 7}
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,13 @@
 """Putting questions to a model: its greedy replies, and its loss on the expected ones."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from snuglm.config.sampling import Sampling
 from snuglm.core.errors import SnugError
-from snuglm.core.events import Progress, Reporter
+from snuglm.core.events import Progress, Reporter, silent
 from snuglm.data.batches import Example, common_to_all
 from snuglm.data.chat.renderer import chat_tokenizer, stop_ids
 from snuglm.engine.microbatch import FEWEST_SHARED, PassLimits
@@ -16,10 +17,13 @@ from snuglm.infer.completions import complete_all
 from snuglm.infer.loading import LoadedModel
 from snuglm.infer.request import Request
 from snuglm.infer.sampler import Sampler
+from snuglm.runtime.host import release_freed_memory
 
 # Under so many nats a reply is likelier than all others together, with room for rounding.
 # It is then the greedy one, and need not be decoded.
 SURE = 0.5
+# A pass of decoding scores few tokens, so longer replies are scored in batches of their own.
+LONGEST_DRAFT = 32
 
 
 @dataclass(frozen=True)
@@ -41,27 +45,23 @@ def answer(
     loaded: LoadedModel, questions: Sequence[Question], max_tokens: int, task: str, report: Reporter
 ) -> Answers:
     asked = {at: each.prompt for at, each in enumerate(questions) if each.prompt is not None}
-    examples = [example for question in questions for example in question.examples if example.targets]
     pairs = [(each.examples[0], each.rejected) for each in questions if each.rejected]
+    drafts = {at: draft for at in asked if not pairs and (draft := _draft(loaded, questions[at]))}
     batches = [question.examples for question in questions]
     if asked:
-        batches = _batches(loaded, [] if pairs else examples)
-    nats: list[float] = []
-    sure: set[int] = set()
-    for batch in batches:
-        report(Progress(f"{task}: loss", len(nats) / len(batches)))
-        losses = each_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1)
-        sure.update(id(example) for example, loss in zip(batch, losses, strict=True) if loss < SURE)
-        nats.append(sum(losses))
+        others = [each for at, each in enumerate(questions) if at not in drafts]
+        batches = _batches(loaded, [] if pairs else _examples(others))
+    losses = _losses(loaded, batches, f"{task}: loss", report)
     pair_nats = _pair_losses(loaded, pairs, f"{task}: loss", report)
-    nats += [chosen for chosen, _ in pair_nats]
-    report(Progress(f"{task}: loss", 1))
-    if not math.isfinite(sum(nats)):
-        raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
+    nats = [*map(sum, losses), *(chosen for chosen, _ in pair_nats)]
+    if nats:
+        report(Progress(f"{task}: loss", 1))
+    _require_finite(loaded, nats)
     replies: list[str | None] = [None] * len(questions)
     stopped = [False] * len(questions)
     if asked:
-        nats = [sum(nats)]
+        scored = zip(itertools.chain(*batches), itertools.chain(*losses), strict=True)
+        sure = {id(example) for example, loss in scored if loss < SURE}
         ends = {*loaded.stored.stop_ids, *stop_ids(chat_tokenizer(loaded.stored.tokenizer))}
         greedy = Sampling(temperature=0, max_tokens=max_tokens, repetition_penalty=1.0)
         for at, prompt in list(asked.items()):
@@ -70,10 +70,56 @@ def answer(
                 if request.done:
                     replies[at], stopped[at] = request.text, request.stopped
                     del asked[at]
-        completions = complete_all(loaded, list(asked.values()), greedy, ends, report, f"{task}: replies")
+        release_freed_memory()  # The cache has pages of its own, and would come on top.
+        prompts, given, unscored = list(asked.values()), [drafts.get(at, ()) for at in asked], []
+        completions = complete_all(loaded, prompts, greedy, ends, report, f"{task}: replies", given)
         for at, completion in zip(asked, completions, strict=True):
             replies[at], stopped[at] = completion.text, completion.stopped
-    return Answers(nats, sum(example.targets for example in examples), replies, stopped, pair_nats)
+            if completion.draft_nats is not None:
+                nats.append(completion.draft_nats)
+            elif at in drafts:
+                unscored.append(questions[at])
+        nats += map(sum, _losses(loaded, _batches(loaded, _examples(unscored)), f"{task}: loss", silent))
+        _require_finite(loaded, nats := [sum(nats)])
+    return Answers(
+        nats, sum(example.targets for example in _examples(questions)), replies, stopped, pair_nats
+    )
+
+
+def _examples(questions: Sequence[Question]) -> list[Example]:
+    return [example for question in questions for example in question.examples if example.targets]
+
+
+def _draft(loaded: LoadedModel, question: Question) -> list[int]:
+    """The expected reply, if scoring it while the prompt is read for decoding is all that the loss needs.
+
+    That spares a CPU reading the prompt twice. A GPU is quicker with whole batches than with such pieces.
+    """
+    example, prompt = question.examples[0], question.prompt or []
+    if not (loaded.hardware.is_cpu and loaded.network.shares_prefixes) or len(question.examples) > 1:
+        return []
+    if example.trained is None or example.targets > LONGEST_DRAFT or not prompt:
+        return []
+    reply = slice(len(prompt), len(prompt) + example.targets)
+    follows = (
+        example.tokens[: len(prompt)].tolist() == prompt and example.trained[reply].sum() == example.targets
+    )
+    return example.tokens[reply].tolist() if follows else []
+
+
+def _losses(
+    loaded: LoadedModel, batches: Sequence[list[Example]], task: str, report: Reporter
+) -> list[list[float]]:
+    losses: list[list[float]] = []
+    for batch in batches:
+        report(Progress(task, len(losses) / len(batches)))
+        losses.append(each_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))
+    return losses
+
+
+def _require_finite(loaded: LoadedModel, nats: Sequence[float]) -> None:
+    if not math.isfinite(sum(nats)):
+        raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
 
 
 def _replayed(example: Example, request: Request) -> Request:

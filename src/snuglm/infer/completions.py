@@ -17,6 +17,7 @@ class Completion:
     tokens: list[int]  # Without the stop token.
     text: str
     stopped: bool  # Whether a stop token or a stop string ended it, and not a limit.
+    draft_nats: float | None = None  # The loss of its draft, if it had one that fits the context.
 
 
 def complete_all(
@@ -26,10 +27,15 @@ def complete_all(
     stop_ids: Collection[int],
     report: Reporter = silent,
     task: str = "Generating",
+    drafts: Sequence[Sequence[int]] = (),
 ) -> Iterator[Completion]:
-    """In the input's order. A prompt that is too long for the context keeps its end."""
-    for request in finished_requests(loaded, prompts, sampling, stop_ids, report, task):
-        yield Completion(request.reply, request.text, request.stopped)
+    """In the input's order. A prompt that is too long for the context keeps its end.
+
+    `drafts` has a `Request.draft` for each prompt, or none at all.
+    """
+    for request in finished_requests(loaded, prompts, sampling, stop_ids, report, task, drafts=drafts):
+        nats = -sum(each.logprob for each in request.draft_scores) if request.draft else None
+        yield Completion(request.reply, request.text, request.stopped, nats)
 
 
 def finished_requests(
@@ -41,6 +47,7 @@ def finished_requests(
     task: str,
     first: int = 0,
     context: int | None = None,
+    drafts: Sequence[Sequence[int]] = (),
 ) -> Iterator[Request]:
     """From the prompt numbered `first` on. Each has a seed of its own."""
     if first >= len(prompts):
@@ -58,7 +65,8 @@ def finished_requests(
     def request(number: int) -> Request:
         prompt = prompts[number]
         seen = list(prompt if len(prompt) <= context else prompt[-kept:]) or [stored.tokenizer.start_id]
-        return Request(seen, Sampler(sampling.numbered(number)), stop_ids, stored.tokenizer)
+        draft = drafts[number] if drafts and len(prompt) + len(drafts[number]) <= context else ()
+        return Request(seen, Sampler(sampling.numbered(number)), stop_ids, stored.tokenizer, draft=draft)
 
     started, tokens, done = time.perf_counter(), 0, first
 

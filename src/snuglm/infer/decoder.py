@@ -70,12 +70,13 @@ class Decoder:
             held, unscored = self.rows[at].held, request.first_unscored
             del held[len(request.seen) - 1 if unscored is None else unscored :]
             count = len(request.seen) - len(held)
+            before = count - 1 if unscored is None else unscored - len(held)  # These need no logits.
             if count > 1:
-                count = min(count, tokens if unscored is None else min(tokens, scored))
+                count = min(count, tokens if unscored is None else min(tokens, before + scored))
                 count = size_below(count) if self.network.kernels.few_shapes else count
-                tokens, scored = tokens - count, scored - count * (unscored is not None)
+                tokens, scored = tokens - count, scored - max(0, count - before) * (unscored is not None)
             if count:
-                outputs = count if unscored is not None else int(len(held) + count == len(request.seen))
+                outputs = max(0, count - before)
                 planned.append((request, Piece(at, len(held), request.seen[len(held) :][:count], outputs)))
         return planned
 

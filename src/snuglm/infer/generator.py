@@ -1,5 +1,6 @@
 """Decoding: the one loop behind `generate`, `chat`, samples, `eval` and `serve`."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -119,15 +120,35 @@ class Generator:
         self.queue = [request for request in self.queue if not request.done]
         return moved
 
+    def _score_draft(self, request: Request, logits: Tensor) -> bool:
+        """Returns whether the request has new tokens, or is done."""
+        if not len(logits):
+            return False
+        request.draft_scores += score(logits, request.draft[len(request.draft_scores) :][: len(logits)], 1)
+        if not all(math.isfinite(each.logprob) for each in request.draft_scores):
+            self._fail(request)
+        elif request.first_unscored is None:
+            request.follow_draft(self.context)
+        return request.done or request.first_unscored is None
+
+    def _fail(self, request: Request) -> None:
+        request.end(SnugError(NOT_FINITE))
+        self.forget()  # No mask hides what is not finite from the row's next sequence.
+
     def _sample(self, planned: list[tuple[Request, Piece]], logits: Tensor) -> list[Request]:
         moved, ready, rows, end = [], [], [], 0
         for request, piece in planned:
             first, end = end, end + piece.outputs
             stop = piece.start + len(piece.tokens)
             unscored = request.first_unscored
+            if unscored is not None and request.draft:
+                if self._score_draft(request, logits[first:end]):
+                    moved.append(request)
+                continue
             if unscored is not None and (targets := request.prompt[unscored + 1 : stop + 1]):
-                own = logits[first + unscored - piece.start :][: len(targets)]
-                request.prompt_scores += score(own, targets, request.likeliest or 0)
+                request.prompt_scores += score(
+                    logits[first:][: len(targets)], targets, request.likeliest or 0
+                )
             if stop == len(request.seen):
                 moved.append(request)
                 if request.tokens_left:
@@ -140,8 +161,7 @@ class Generator:
         tokens = choose(logits, [Choice(each.sampler, each.prompt, each.reply) for each in ready])
         for at, (request, token) in enumerate(zip(ready, tokens, strict=True)):
             if token is None:
-                request.end(SnugError(NOT_FINITE))
-                self.forget()  # No mask hides what is not finite from the row's next sequence.
+                self._fail(request)
                 continue
             if request.likeliest is not None:
                 request.scores += score(logits[at : at + 1], [token], request.likeliest)

@@ -44,18 +44,21 @@ class Request:
     likeliest: int | None = None  # If given, each token is scored, beside so many of the likeliest.
     scores_prompt: bool = False
     spelled: Mapping[int, bytes] = field(default_factory=dict)  # Special tokens that the text shows.
+    # A reply to score as the prompt is read. The request must be greedy, without penalties or other scores.
+    draft: Sequence[int] = ()
 
     # The generator fills in the rest.
     reply: list[int] = field(init=False, default_factory=list)
     scores: list[Scored] = field(init=False, default_factory=list)  # The stop token's too.
     prompt_scores: list[Scored] = field(init=False, default_factory=list)  # From its second token on.
+    draft_scores: list[Scored] = field(init=False, default_factory=list)
     stop_token: int | None = field(init=False, default=None)  # It is not part of the reply.
     stopped: bool = field(init=False, default=False)  # Whether a stop token or a stop string ended it.
     done: bool = field(init=False, default=False)
     error: Exception | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.seen = list(self.prompt)  # What the next token follows.
+        self.seen = [*self.prompt, *self.draft[:-1]]  # What the next token follows.
         self._text = ReplyText(self.sampler.sampling.stop)
 
     @property
@@ -73,7 +76,9 @@ class Request:
 
     @property
     def first_unscored(self) -> int | None:
-        """The first place of the prompt whose logits are still wanted, other than the last."""
+        """The first place whose logits are still wanted for scores, of the prompt or of the draft."""
+        if len(self.draft_scores) < len(self.draft):
+            return len(self.prompt) - 1 + len(self.draft_scores)
         scored = len(self.prompt_scores)
         return scored if self.scores_prompt and scored < len(self.prompt) - 1 else None
 
@@ -89,6 +94,14 @@ class Request:
             self.stopped = self._text.add(self.bytes_of(token))
         if self.stopped or not self.tokens_left or not self.fits(context):
             self.end()
+
+    def follow_draft(self, context: int) -> None:
+        """Once it is scored: the likeliest token at each place, up to the first that is not the draft's."""
+        self.seen = list(self.prompt)
+        for scored in self.draft_scores:
+            self.take(token := scored.likeliest[0][0], context)
+            if self.done or token != scored.token:
+                break
 
     def fits(self, context: int) -> bool:
         if len(self.seen) > context and self.shorten:
