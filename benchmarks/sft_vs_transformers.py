@@ -28,7 +28,7 @@ TASKS = runpy.run_path(str(Path(__file__).parents[1] / "examples/tasks.py"))
 
 
 def write_shared(path: Path, data: str | None) -> str:
-    """The rows of a JSONL file, or short tickets, under a system message of about 300 tokens."""
+    """The rows of a JSONL file, or short tickets, under a system message of about 250 tokens."""
     teams = [f"{team}: {about.replace('|', ', ')}." for team, (about, _) in TASKS["TEAMS"].items()]
     system = " ".join(
         ["Name the team that should get the ticket.", *(f"Choose {each} Say nothing else." for each in teams)]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from snuglm.config.sampling import Sampling
@@ -13,7 +13,7 @@ from snuglm.data.chat.renderer import chat_tokenizer, stop_ids
 from snuglm.engine.microbatch import FEWEST_SHARED, PassLimits
 from snuglm.evals.questions import Question
 from snuglm.evals.text import batch_tokens_for, each_loss
-from snuglm.infer.completions import complete_all
+from snuglm.infer.completions import Completion, complete_all
 from snuglm.infer.loading import LoadedModel
 from snuglm.infer.request import Request
 from snuglm.infer.sampler import Sampler
@@ -44,46 +44,55 @@ class Answers:
 def answer(
     loaded: LoadedModel, questions: Sequence[Question], max_tokens: int, task: str, report: Reporter
 ) -> Answers:
-    asked = {at: each.prompt for at, each in enumerate(questions) if each.prompt is not None}
+    targets, scoring = sum(example.targets for example in _examples(questions)), f"{task}: loss"
+    if all(question.prompt is None for question in questions):
+        losses = _losses(loaded, [question.examples for question in questions], scoring, report)
+        return Answers([*map(sum, losses)], targets, [None] * len(questions), [False] * len(questions))
     pairs = [(each.examples[0], each.rejected) for each in questions if each.rejected]
-    drafts = {at: draft for at in asked if not pairs and (draft := _draft(loaded, questions[at]))}
-    batches = [question.examples for question in questions]
-    if asked:
-        others = [each for at, each in enumerate(questions) if at not in drafts]
-        batches = _batches(loaded, [] if pairs else _examples(others))
-    losses = _losses(loaded, batches, f"{task}: loss", report)
-    pair_nats = _pair_losses(loaded, pairs, f"{task}: loss", report)
-    nats = [*map(sum, losses), *(chosen for chosen, _ in pair_nats)]
-    if nats:
-        report(Progress(f"{task}: loss", 1))
-    _require_finite(loaded, nats)
-    replies: list[str | None] = [None] * len(questions)
-    stopped = [False] * len(questions)
-    if asked:
-        scored = zip(itertools.chain(*batches), itertools.chain(*losses), strict=True)
-        sure = {id(example) for example, loss in scored if loss < SURE}
-        ends = {*loaded.stored.stop_ids, *stop_ids(chat_tokenizer(loaded.stored.tokenizer))}
-        greedy = Sampling(temperature=0, max_tokens=max_tokens, repetition_penalty=1.0)
-        for at, prompt in list(asked.items()):
-            if id(last := questions[at].examples[-1]) in sure:
-                request = _replayed(last, Request(prompt, Sampler(greedy), ends, loaded.stored.tokenizer))
-                if request.done:
-                    replies[at], stopped[at] = request.text, request.stopped
-                    del asked[at]
-        release_freed_memory()  # The cache has pages of its own, and would come on top.
-        prompts, given, unscored = list(asked.values()), [drafts.get(at, ()) for at in asked], []
-        completions = complete_all(loaded, prompts, greedy, ends, report, f"{task}: replies", given)
-        for at, completion in zip(asked, completions, strict=True):
-            replies[at], stopped[at] = completion.text, completion.stopped
-            if completion.draft_nats is not None:
-                nats.append(completion.draft_nats)
-            elif at in drafts:
-                unscored.append(questions[at])
-        nats += map(sum, _losses(loaded, _batches(loaded, _examples(unscored)), f"{task}: loss", silent))
-        _require_finite(loaded, nats := [sum(nats)])
-    return Answers(
-        nats, sum(example.targets for example in _examples(questions)), replies, stopped, pair_nats
+    drafts = [[] if pairs else _draft(loaded, question) for question in questions]
+    others = [question for question, draft in zip(questions, drafts, strict=True) if not (draft or pairs)]
+    batches = _batches(loaded, _examples(others))
+    losses, pair_nats = (
+        _losses(loaded, batches, scoring, report),
+        _pair_losses(loaded, pairs, scoring, report),
     )
+    scored = zip(itertools.chain(*batches), itertools.chain(*losses), strict=True)
+    sure = {id(example) for example, loss in scored if loss < SURE}
+    found = _completions(loaded, questions, drafts, sure, max_tokens, f"{task}: replies", report)
+    drafted = {at: each.draft_nats for at, each in found.items() if each.draft_nats is not None}
+    too_long = [each for at, each in enumerate(questions) if drafts[at] and at not in drafted]
+    losses += _losses(loaded, _batches(loaded, _examples(too_long)), scoring, silent)
+    nats = sum([*map(sum, losses), *(chosen for chosen, _ in pair_nats), *drafted.values()])
+    replies = [found[at].text if at in found else None for at in range(len(questions))]
+    stopped = [at in found and found[at].stopped for at in range(len(questions))]
+    return Answers([nats], targets, replies, stopped, pair_nats)
+
+
+def _completions(
+    loaded: LoadedModel,
+    questions: Sequence[Question],
+    drafts: Sequence[Sequence[int]],
+    sure: Container[int],
+    max_tokens: int,
+    task: str,
+    report: Reporter,
+) -> dict[int, Completion]:
+    """By the place of each question that has a prompt. `sure` has the `id` of examples under `SURE`."""
+    ends = {*loaded.stored.stop_ids, *stop_ids(chat_tokenizer(loaded.stored.tokenizer))}
+    greedy = Sampling(temperature=0, max_tokens=max_tokens, repetition_penalty=1.0)
+    asked = {at: each.prompt for at, each in enumerate(questions) if each.prompt is not None}
+    found = {}
+    for at, prompt in list(asked.items()):
+        if id(last := questions[at].examples[-1]) in sure:
+            request = _replayed(last, Request(prompt, Sampler(greedy), ends, loaded.stored.tokenizer))
+            if request.done:
+                found[at] = Completion(request.reply, request.text, request.stopped)
+                del asked[at]
+    release_freed_memory()  # The cache has pages of its own, and would come on top.
+    decoded = complete_all(
+        loaded, [*asked.values()], greedy, ends, report, task, [drafts[at] for at in asked]
+    )
+    return found | dict(zip(asked, decoded, strict=True))
 
 
 def _examples(questions: Sequence[Question]) -> list[Example]:
@@ -114,10 +123,13 @@ def _losses(
     for batch in batches:
         report(Progress(task, len(losses) / len(batches)))
         losses.append(each_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))
+    _finish(loaded, [*map(sum, losses)], task, report)
     return losses
 
 
-def _require_finite(loaded: LoadedModel, nats: Sequence[float]) -> None:
+def _finish(loaded: LoadedModel, nats: Sequence[float], task: str, report: Reporter) -> None:
+    if nats:
+        report(Progress(task, 1))
     if not math.isfinite(sum(nats)):
         raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
 
@@ -142,6 +154,7 @@ def _pair_losses(
     for start in range(0, len(examples), at_once):
         report(Progress(task, start / len(examples)))
         nats += each_loss(loaded, examples[start : start + at_once], longest)
+    _finish(loaded, nats[::2], task, report)
     return list(zip(nats[::2], nats[1::2], strict=True))
 
 
