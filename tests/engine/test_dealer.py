@@ -116,7 +116,7 @@ def test_each_block_meets_the_beginning_once_and_a_run_repeats_exactly(settings,
     steps(second, [examples])
     for index, count in met:
         tokens[index] += count
-    assert max(tokens) <= 60 + sum(len(each.tokens) - 61 for each in examples)
+    assert 60 < max(tokens) <= 60 + sum(len(each.tokens) - 61 for each in examples)
     assert not differing(state(first), state(second))
 
 
@@ -130,8 +130,16 @@ def test_it_is_set_apart_within_the_room_of_a_pass_and_only_to_compute_less(seed
     assert sum(len(part.targets) for part in deal.parts) == sum(each.targets for each in examples)
     held = deal.cached + sum(max(part.tokens.numel() for part in lane) for lane in deal.lanes)
     assert held <= dealer.limits.rows * 100
-    assert dealer._time(deal) <= dealer._time(whole)
+    assert dealer.held(deal) <= max(dealer.limits.rows * 100, dealer.held(whole))
+    if deal.prefix and dealer.lanes == 1:
+        computed = [sum(part.tokens.numel() for part in each.parts) for each in (deal, whole)]
+        assert deal.cached + computed[0] + 10 < computed[1]
     assert len(whole.parts) > 1 or not deal.prefix
+
+
+def test_it_is_not_set_apart_if_its_keys_would_overfill_a_pass():
+    limits = (replace(LIMITS, rows=1, context=110, keys_cost=cost) for cost in (0, 0.2))
+    assert [Dealer(each, 1, 0).deal(rows(0)).cached for each in limits] == [60, 0]
 
 
 def test_it_ends_before_the_first_target():
@@ -146,6 +154,7 @@ def test_it_ends_before_the_first_target():
 def test_it_must_spare_more_than_its_own_pass_and_the_masks_cost():
     assert Dealer(LIMITS, 1, 40).deal(rows(0, 60)).cached == 60
     assert not Dealer(LIMITS, 1, 40).deal(rows(0, 10)).prefix
+    assert not Dealer(LIMITS, 1, 40).deal(rows(0, 60), noise_seed=1).prefix
     long = Dealer(replace(LIMITS, rows=1, context=1200), 1, 0)
     assert [long.deal(rows(0, shared, (900, 1000))).cached for shared in (30, 100)] == [0, 100]
 

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from frozen_support import write_model
 
 from snuglm.config.execution import Kernels
@@ -58,3 +59,37 @@ def test_a_long_shared_beginning_lets_a_pass_hold_more_examples():
     examples = [Example(row, np.arange(210) > 204) for row in rows]
     (part,) = split_batch(examples, PassLimits(2, 210, shared_cost=1 / 16), Group(), CPU)
     assert part.tokens.numel() == 200 + 8 * 9
+
+
+def attended(shared, own, window, dtype):
+    """Four examples' outputs and gradients, ours and each alone in fp64, and the bytes kept for backward."""
+    branches = prefixes.branches_of([shared + own] * 4, [0, shared, shared, shared])
+    torch.manual_seed(0)
+    *inputs, grad = (torch.randn(1, shared + 4 * own, heads, 16).transpose(1, 2) for heads in (4, 2, 2, 4))
+    ours, exact = ([each.to(dtype).to(kind).requires_grad_() for each in inputs] for kind in (dtype, float))
+    kept, pieces = {}, []
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        found = prefixes.Prefixes(branches, Kernels(), CPU).attend(*ours, window, Kernels())
+    for path, count in branches:
+        seen = torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or len(path)))
+        whole = F.scaled_dot_product_attention(*(each[:, :, path] for each in exact), seen, enable_gqa=True)
+        pieces.append(whole[:, :, -count:])
+    sides = (found, ours), (torch.cat(pieces, 2), exact)
+    results = [[out, *torch.autograd.grad(out, given, grad.to(out.dtype))] for out, given in sides]
+    return *results, sum(kept.values())
+
+
+@pytest.mark.parametrize(("shared", "own"), [(300, 100), (800, 20), (500, 400)])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
+@pytest.mark.parametrize("window", [0, 200])
+def test_attention_is_that_of_each_example_and_keeps_shared_keys_once(shared, own, dtype, error, window):
+    found, wanted, kept = attended(shared, own, window, dtype)
+    for ours, exact in zip(found, wanted, strict=True):
+        assert (ours - exact).norm() < error * exact.norm()
+    if not window:  # Queries, keys, values and the output, and a sum for each head.
+        assert kept <= 1.1 * sum(each.nbytes for each in found)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_the_longest_row_counts_though_a_long_run_is_not_searched_to_its_end(mon
         ((500, 500, 500, 500), 0, 4, Load(2000, 2, 1)),
         ((500, 500, 500, 500), 0, 2, Load(1000, 2, 2)),
         ((500, 20, 20, 20), 0, 4, Load(560, 1, 1)),
-        ((20, 20, 20, 20), 480, 2, Load(480 + 80 + 3 * 480 // 16, 1, 1)),
+        ((20, 20, 20, 20), 480, 2, Load(480 + 80 + math.ceil(3 * 480 / 64), 1, 1)),
     ],
 )
 def test_a_load_is_what_the_passes_hold(lengths, shared, micro_batch, wanted):

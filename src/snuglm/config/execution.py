@@ -141,11 +141,14 @@ class Kernels:
     replayed_decoding: bool = False
     pass_cost: float = 0.0  # What a pass takes whatever its length, beside the blocks' work for a token.
     onednn_rows: int = 0  # In decoding, the fp32 products of up to so many rows are faster by oneDNN.
+    copies_keys: bool = False  # Whether attention keeps shared keys and values for each example again.
 
     @property
     def shared_cost(self) -> float | None:
         """What a token takes of a pass's memory, if an earlier example has it too. None if it is not shared.
 
-        Attention keeps a copy of its keys and values, and with a packed kernel of its queries and output too.
+        A packed kernel keeps a copy of its queries and output too. A CPU's copy lasts for one block.
         """
-        return None if self.few_shapes else 1 / 3 if self.packed_attention else 1 / 16
+        if self.few_shapes:
+            return None
+        return 1 / 3 if self.packed_attention else 1 / 6 if self.copies_keys else 1 / 64

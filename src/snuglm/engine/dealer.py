@@ -1,5 +1,6 @@
 """The quickest way to deal a batch into passes: in lanes or in turn, and with its beginning apart or not."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -50,9 +51,26 @@ class Dealer:
         self, examples: Sequence[Example], noise_seed: int | None = None, shortlist: Shortlist | None = None
     ) -> Deal:
         whole = Deal(self._split(examples, noise_seed, shortlist))
-        if len(whole.parts) == 1 or not (count := self.prefix_length(examples)):
+        is_plain = noise_seed is None and shortlist is None
+        if len(whole.parts) == 1 or not (is_plain and (count := self.prefix_length(examples))):
             return whole
-        return min(whole, self.after(count, examples), key=self._time)
+        rest = self.after(count, examples)
+        fits = self.held(rest) <= max(self.limits.rows * self.limits.context, self.held(whole))
+        return rest if fits and self._time(rest) < self._time(whole) else whole
+
+    def held(self, deal: Deal) -> int:
+        """The most that it takes at once, in tokens' activations."""
+
+        def of_pass(part: MicroBatch) -> int:
+            own, whole = part.tokens.numel(), sum(len(each.tokens) - 1 for each in part.examples)
+            return math.ceil(own + (self.limits.shared_cost or 0) * (whole - own))
+
+        passes = sum(max(map(of_pass, lane), default=0) for lane in deal.lanes)
+        return passes + self._held_by_prefix(deal.cached, len(deal.lanes))
+
+    def _held_by_prefix(self, count: int, lanes: int) -> int:
+        """Its activations stay. Each lane has a copy of its keys and values, and their gradient."""
+        return math.ceil(count * (1 + 2 * lanes * self.limits.keys_cost))
 
     def prefix_length(self, examples: Sequence[Example]) -> int:
         """Of the inputs that all begin with and none has a target after. 0 if they cannot be set apart."""
@@ -71,9 +89,7 @@ class Dealer:
 
     def after(self, count: int, examples: Sequence[Example]) -> Deal:
         """With so many tokens set apart, which must be within `prefix_length`."""
-        # Its activations stay throughout, and each lane has a gradient of its keys and values.
-        held = count * (1 + self.lanes * (self.limits.shared_cost or 0))
-        room = int(self.limits.rows * self.limits.context - held)
+        room = self.limits.rows * self.limits.context - self._held_by_prefix(count, self.lanes)
         rest = replace(self, limits=replace(self.limits, rows=1, context=room, cached=count))
         return Deal(rest._split(examples), _beginning(examples[0], count))
 
@@ -91,8 +107,8 @@ class Dealer:
             sum(part.tokens.numel() + limits.target_cost * len(part.targets) for part in lane)
             for lane in deal.lanes
         )
-        apart = deal.cached + (self.prefix_cost or 0) if deal.prefix else 0
-        return (longest + limits.pass_cost) * len(deal.lanes) ** SCALING + apart
+        first = deal.cached + (self.prefix_cost or 0) if deal.prefix else 0
+        return (longest + limits.pass_cost) * len(deal.lanes) ** SCALING + first
 
 
 def _beginning(example: Example, count: int) -> MicroBatch:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snuglm.config.execution import BYTES
 from snuglm.config.spec import ModelSpec
 from snuglm.core.dealing import evened
 from snuglm.data.batches import Example, common_length
@@ -98,15 +99,17 @@ class PassLimits:
     shared_cost: float | None = None
     target_cost: float = 0.0  # The head's work for a target, beside the blocks' for a token.
     pass_cost: float = 0.0  # The same for what a pass takes whatever its length.
+    keys_cost: float = 0.0  # What a token's keys and values take in fp32, beside its activations.
     cached: int = 0  # So many first tokens of every example are in a `PrefixCache`.
 
     @classmethod
     def of(
         cls, model: CausalLM, rows: int, context: int, one_pass: bool = False, together: int = 1
     ) -> "PassLimits":
-        shared_cost = model.kernels.shared_cost if model.shares_prefixes else None
-        costs = shared_cost, target_cost(model.spec), model.kernels.pass_cost
-        return cls(rows, context, model.kernels.few_shapes, model.packs, one_pass, together, *costs)
+        spec, kernels = model.spec, model.kernels
+        shared_cost = kernels.shared_cost if model.shares_prefixes else None
+        costs = shared_cost, target_cost(spec), kernels.pass_cost, keys_cost(spec, kernels.precision)
+        return cls(rows, context, kernels.few_shapes, model.packs, one_pass, together, *costs)
 
     @property
     def pads(self) -> bool:
@@ -121,6 +124,11 @@ class PassLimits:
 def target_cost(spec: ModelSpec) -> float:
     head = spec.vocab_size * spec.width
     return head / (spec.matmul_parameters - head)
+
+
+def keys_cost(spec: ModelSpec, precision: str) -> float:
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    return 4 * keys / (BYTES[precision] * (queries + keys + spec.mlp) + 4 * spec.width)
 
 
 def split_batch(

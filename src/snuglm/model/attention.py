@@ -19,7 +19,7 @@ CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
 # Up to so many keys a CPU attends faster in fp32. In bf16 it builds kernels for every new length.
 MOST_WIDENED_KEYS = 768
 # A CPU's kernel skips future keys only 512 at a time, so the queries go in bands that end with their keys.
-MOST_BANDS, NARROWEST_BAND = 8, 48
+MOST_BANDS, NARROWEST_BAND, NARROWEST_LONG_BAND = 8, 48, 192
 
 
 class KVCache:
@@ -115,9 +115,12 @@ def attend_fused(
 
 
 def suits_parts(queries: Tensor, most_keys: int) -> bool:
-    """Whether `attend_in_parts` can be used."""
-    on_cpu = queries.is_cpu and not torch.compiler.is_compiling()
-    return on_cpu and queries.dtype != torch.float64 and most_keys <= MOST_WIDENED_KEYS
+    """Whether `attend_in_parts` is faster than a call for each part."""
+    return allows_parts(queries) and most_keys <= MOST_WIDENED_KEYS
+
+
+def allows_parts(queries: Tensor) -> bool:
+    return queries.is_cpu and not torch.compiler.is_compiling() and queries.dtype != torch.float64
 
 
 def mask_dtype(queries: Tensor) -> torch.dtype:
@@ -152,7 +155,9 @@ def _bands(parts: Sequence[Part]) -> Iterator[Band]:
     """Of each part the last come first, and see all its keys."""
     query = key = 0
     for count, seen, mask in parts:
-        bands = max(1, min(MOST_BANDS, count // NARROWEST_BAND))
+        is_long = seen > MOST_WIDENED_KEYS
+        narrowest = NARROWEST_LONG_BAND if is_long else NARROWEST_BAND
+        bands = 1 if is_long and mask is None else max(1, min(MOST_BANDS, count // narrowest))
         size = max(1, -(-count // bands // 16)) * 16
         whole = _causal() if mask is None and bands > 1 else mask
         for start in reversed(range(0, count, size)):
@@ -163,17 +168,37 @@ def _bands(parts: Sequence[Part]) -> Iterator[Band]:
         query, key = query + count, key + seen
 
 
-def attend_in_parts(queries: Tensor, keys: Tensor, values: Tensor, parts: Sequence[Part]) -> Tensor:
-    """On a CPU. The parts' results are written side by side, so backward keeps them once."""
-    return _InBands.apply(queries, keys, values, list(_bands(parts)))
+def select(part: Tensor, places: Tensor | None) -> Tensor:
+    """Those positions of queries, keys or values, or all."""
+    return part if places is None else part.transpose(1, 2).index_select(1, places).transpose(1, 2)
+
+
+def attend_in_parts(
+    queries: Tensor, keys: Tensor, values: Tensor, parts: Sequence[Part], places: Tensor | None = None
+) -> Tensor:
+    """On a CPU. The parts' results are written side by side, so backward keeps them once.
+
+    The parts' keys and values may be these `places` of the given ones. No copy is kept of those that repeat.
+    """
+    dtype = torch.float32 if max(part.keys for part in parts) <= MOST_WIDENED_KEYS else queries.dtype
+    return _InBands.apply(queries, keys, values, list(_bands(parts)), places, dtype)
 
 
 class _InBands(Function):
-    """A CPU's fused kernel in fp32, keeping half precision for backward."""
+    """A CPU's fused kernel in `dtype`, keeping the inputs as they are for backward."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, bands: list[Band]) -> Tensor:
-        q, k, v = (part.float() for part in (queries, keys, values))
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        bands: list[Band],
+        places: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        q, (k, v) = queries.to(dtype), (select(part.to(dtype), places) for part in (keys, values))
+        ctx.places, ctx.dtype = places, dtype
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         mixed, log_sums, ctx.bands = torch.empty_like(queries), [], bands
         for rows, reach, seen in bands:
@@ -188,19 +213,30 @@ class _InBands(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         saved = ctx.saved_tensors
-        wide, q, k, v, mixed = (part.float() for part in (grad, *saved[:4]))
+        wide, q, k, v, mixed = (part.to(ctx.dtype) for part in (grad, *saved[:4]))
+        k, v = select(k, ctx.places), select(v, ctx.places)
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        grad_q, totals, reached = torch.empty_like(saved[0]), [torch.empty_like(k), torch.empty_like(v)], 0
+        grad_q, reached = torch.empty_like(saved[0]), 0
+        totals = [torch.empty_like(part, dtype=torch.float32) for part in (k, v)]
         for (rows, reach, seen), sums in zip(ctx.bands, saved[4:], strict=True):
             band = (wide[:, :, rows], q[:, :, rows], k[:, :, reach], v[:, :, reach], mixed[:, :, rows], sums)
             grad_q[:, :, rows], *more = kernel(*band, 0.0, seen is None, attn_mask=seen)
             if more[0].shape == k.shape and not reached:
-                totals = more
+                totals = [each.float() for each in more]
             else:
                 for total, each in zip(totals, more, strict=True):
                     (Tensor.add_ if reach.stop <= reached else Tensor.copy_)(total[:, :, reach], each)
             reached = max(reached, reach.stop)
-        return grad_q, *(each.to(grad.dtype) for each in totals), None
+        if ctx.places is not None:
+            totals = [_summed_back(each, ctx.places, saved[1].shape[2]) for each in totals]
+        return grad_q, *(each.to(grad.dtype) for each in totals), None, None, None
+
+
+def _summed_back(grad: Tensor, places: Tensor, positions: int) -> Tensor:
+    """The gradient of what `select` was given."""
+    rows, heads, _, size = grad.shape
+    total = grad.new_zeros(rows, positions, heads, size)
+    return total.index_add_(1, places, grad.transpose(1, 2)).transpose(1, 2)
 
 
 def _ungrouped(part: Tensor, queries: Tensor) -> Tensor:

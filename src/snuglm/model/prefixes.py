@@ -14,12 +14,13 @@ from snuglm.model.attention import (
     Packing,
     Part,
     additive,
+    allows_parts,
     attend,
     attend_fused,
     attend_in_parts,
     attend_packed,
     mask_dtype,
-    suits_parts,
+    select,
 )
 
 # Short branches attend in one call, behind a mask, until they have so many queries.
@@ -64,8 +65,8 @@ class Gathering:
         return paths, np.unique(paths, return_index=True)[1]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int, kernels: Kernels) -> Tensor:
-        q, k, v = (_select(part, self.gathered) for part in (q, k, v))
-        return _select(attend_packed(q, k, v, self.packing, window, kernels), self.own)
+        q, k, v = (select(part, self.gathered) for part in (q, k, v))
+        return select(attend_packed(q, k, v, self.packing, window, kernels), self.own)
 
 
 @dataclass(frozen=True)
@@ -99,15 +100,15 @@ class Prefixes:
         """All are (1, heads, the row's tokens, head size). Any cached keys and values come first."""
         if self._gathering:
             return self._gathering.attend(q, k, v, window, kernels)
-        k, v = _select(k, self._gathered), _select(v, self._gathered)
         if window not in self._masks:
             self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
         reach = [len(band.keys) for band in self._bands]
-        if suits_parts(q, max(reach)):
-            masked = zip(self._bands, self._masks[window], strict=True)
-            return attend_in_parts(
-                q, k, v, [Part(band.queries, len(band.keys), mask) for band, mask in masked]
-            )
+        masked = zip(self._bands, self._masks[window], strict=True)
+        parts = [Part(band.queries, len(band.keys), mask) for band, mask in masked]
+        # A long example that shares nothing has no mask, and `attend` keeps to its window.
+        if allows_parts(q) and not any(each.mask is None and 0 < window < each.keys for each in parts):
+            return attend_in_parts(q, k, v, parts, self._gathered)
+        k, v = select(k, self._gathered), select(v, self._gathered)
         queries = q.split([band.queries for band in self._bands], dim=2)
         outputs = [
             attend(q, k, v, window, kernels) if mask is None else attend_fused(q, k, v, mask, kernels)
@@ -141,7 +142,3 @@ def _in_bands(branches: Sequence[Branch]) -> list[_Band]:
         _Band(sum(own for _, own in group), np.unique(np.concatenate([path for path, _ in group])), group)
         for group in groups
     ]
-
-
-def _select(part: Tensor, places: Tensor) -> Tensor:
-    return part.transpose(1, 2).index_select(1, places).transpose(1, 2)

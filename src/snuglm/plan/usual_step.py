@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from snuglm.config.execution import Execution
@@ -11,7 +11,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
 from snuglm.data.batches import Example
 from snuglm.engine.dealer import Deal, Dealer
-from snuglm.engine.microbatch import MicroBatch, PassLimits, target_cost
+from snuglm.engine.microbatch import PassLimits, keys_cost, target_cost
 from snuglm.model.replayed import padded_tokens
 from snuglm.plan.fitting import Plan
 from snuglm.plan.memory import Load
@@ -20,14 +20,13 @@ from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 
 
-def _dealt(
-    batches: Iterable[Sequence[Example]],
+def _dealer(
     spec: ModelSpec,
     recipe: Recipe,
     execution: Execution,
     hardware: Hardware,
     together: int = 1,
-) -> Iterator[Deal]:
+) -> Dealer:
     lanes = policy.lanes(spec, recipe, execution, hardware)
     limits = PassLimits(
         execution.micro_batch,
@@ -37,8 +36,9 @@ def _dealt(
         shared_cost=policy.shared_cost(spec, recipe, execution, hardware),
         target_cost=target_cost(spec),
         pass_cost=policy.kernels(hardware, execution.precision, spec.vocab_size).pass_cost,
+        keys_cost=keys_cost(spec, execution.precision),
     )
-    return map(Dealer(limits, lanes, policy.prefix_cost(spec, recipe, execution, hardware)).deal, batches)
+    return Dealer(limits, lanes, policy.prefix_cost(spec, recipe, execution, hardware))
 
 
 def loads(
@@ -50,21 +50,11 @@ def loads(
     together: int = 1,
 ) -> list[Load]:
     """Of each batch, on one device. None is known where examples may be padded."""
-    cost = policy.shared_cost(spec, recipe, execution, hardware)
-    if cost is None or execution.nproc > 1:
+    dealer = _dealer(spec, recipe, execution, hardware, together)
+    if dealer.limits.shared_cost is None or execution.nproc > 1:
         return []
-
-    def held(part: MicroBatch) -> int:
-        own = part.tokens.numel()
-        return math.ceil(own + cost * (sum(len(each.tokens) - 1 for each in part.examples) - own))
-
-    def load(deal: Deal) -> Load:
-        lanes = deal.lanes
-        apart = math.ceil(deal.cached * (1 + len(lanes) * cost))
-        tokens = apart + sum(max(map(held, lane), default=0) for lane in lanes)
-        return Load(tokens, len(lanes), max(map(len, lanes)))
-
-    return list(map(load, _dealt(batches, spec, recipe, execution, hardware, together)))
+    dealt = map(dealer.deal, batches)
+    return [Load(dealer.held(deal), len(deal.lanes), max(map(len, deal.lanes))) for deal in dealt]
 
 
 def _reach(deal: Deal) -> int:
@@ -105,9 +95,9 @@ def at_usual_speed(
     """
     spec, recipe, execution = plan.spec, plan.recipe, plan.execution
     examples = [example for batch in batches for example in batch]
-    dealt = list(_dealt(batches, spec, recipe, execution, hardware))
-    prefix_cost = policy.prefix_cost(spec, recipe, execution, hardware) or 0
-    computed = sum(_computed(deal, prefix_cost) for deal in dealt)
+    dealer = _dealer(spec, recipe, execution, hardware)
+    dealt = list(map(dealer.deal, batches))
+    computed = sum(_computed(deal, dealer.prefix_cost or 0) for deal in dealt)
     length = math.ceil(computed / len(examples))
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
@@ -118,7 +108,7 @@ def at_usual_speed(
     lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)
     limit = hardware.total_memory if lean else execution.memory_limit
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
-    seen = itertools.chain(dealt, _dealt(heavy, spec, recipe, execution, hardware))
+    seen = itertools.chain(dealt, map(dealer.deal, heavy))
     padded = _padded(plan, seen, usual_share, hardware)
     fullest = (max(part.tokens.numel() for part in deal.parts) for deal in dealt)
     if padded and padded >= statistics.median_low(fullest):

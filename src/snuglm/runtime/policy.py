@@ -193,6 +193,7 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
         pass_cost=_pass_cost(hardware, precision),
         # It compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
         onednn_rows=0 if hardware.own_blas else 8 if hardware.products_by_columns else 64,
+        copies_keys=not hardware.is_cpu,
     )
 
 
