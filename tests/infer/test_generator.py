@@ -153,6 +153,16 @@ def test_a_right_draft_takes_one_pass_and_a_wrong_one_reads_nothing_again(models
     assert read == [33, 32, 1, 1, 30, 1, 1, 1]
 
 
+def test_right_drafts_take_turns_in_a_few_rows(models, monkeypatch):
+    monkeypatch.setattr(decoder, "DRAFTS_AT_ONCE", 3)
+    loaded, prompts = models("qwen2")[1], [[*range(3, 33), 40 + at] for at in range(12)]
+    plain, drafted = (Generator(loaded.network, CPU, Room(64, 12, 10_000), None) for _ in range(2))
+    replies = [each.reply for each in plain.in_order(request_for(prompt, 2) for prompt in prompts)]
+    requests = (request_for(prompt, 2, draft=reply) for prompt, reply in zip(prompts, replies, strict=True))
+    assert [each.reply for each in drafted.in_order(requests)] == replies
+    assert [sum(bool(row.held) for row in each.decoder.rows) for each in (plain, drafted)] == [12, 3]
+
+
 @pytest.mark.parametrize("flags", [{"dtype": "nf4"}, {"offload": "disk"}])
 def test_quantized_and_streamed_weights_decode_together_as_they_do_alone(tmp_path, flags):
     reference_model(tmp_path)

@@ -19,6 +19,7 @@ import torch
 from chat_support import tokenizer_with
 from models import in_transformers, reference_model
 from runs import FP32, assert_identical, metrics
+from safetensors.torch import load_file, save_file
 from support import prose, snug
 from transformers import AutoTokenizer
 
@@ -145,6 +146,17 @@ def test_a_prompt_with_a_short_reply_is_read_once(sure_model, tmp_path, monkeypa
     monkeypatch.setattr(answers, "each_loss", lambda *_: pytest.fail("It was read for the loss alone."))
     pairs = write(tmp_path / "rows.csv", [*rows(6, seed=1), ("12345###", "keys")])
     assert snug("eval", sure_model, "--data", pairs, "--json").json["metrics"] == {"exact": 6 / 7}
+
+
+@pytest.mark.parametrize("longest", [0, answers.LONGEST_DRAFT])
+def test_a_loss_that_is_not_finite_names_the_model_and_the_rate(base, tmp_path, monkeypatch, longest):
+    monkeypatch.setattr(answers, "LONGEST_DRAFT", longest)
+    overflowed = shutil.copytree(base, tmp_path / "overflowed")
+    weights = load_file(overflowed / "model.safetensors")
+    weights["model.norm.weight"].fill_(3e38)
+    save_file(weights, overflowed / "model.safetensors", {"format": "pt"})
+    result = snug("eval", overflowed, "--data", write(tmp_path / "rows.csv", rows(6, seed=1)))
+    assert result.code and "overflowed is not finite" in result.err and "a lower --lr" in result.err
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,7 @@ def answer(
     too_long = [each for at, each in enumerate(questions) if drafts[at] and at not in drafted]
     losses += _losses(loaded, _batches(loaded, _examples(too_long)), scoring, silent)
     nats = sum([*map(sum, losses), *(chosen for chosen, _ in pair_nats), *drafted.values()])
+    _require_finite(loaded, [nats])
     replies = [found[at].text if at in found else None for at in range(len(questions))]
     stopped = [at in found and found[at].stopped for at in range(len(questions))]
     return Answers([nats], targets, replies, stopped, pair_nats)
@@ -130,6 +131,10 @@ def _losses(
 def _finish(loaded: LoadedModel, nats: Sequence[float], task: str, report: Reporter) -> None:
     if nats:
         report(Progress(task, 1))
+    _require_finite(loaded, nats)
+
+
+def _require_finite(loaded: LoadedModel, nats: Sequence[float]) -> None:
     if not math.isfinite(sum(nats)):
         raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
 

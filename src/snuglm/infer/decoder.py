@@ -21,6 +21,8 @@ from snuglm.model.shapes import size_above, size_below
 LOOKAHEAD = 64
 # A sequence waits a pass for another to read their common beginning, if that spares so many tokens.
 WORTH_WAITING = 8
+# A right draft frees its row for the next at once. More at a time would each copy a shared beginning.
+DRAFTS_AT_ONCE = 16
 
 
 @dataclass
@@ -58,9 +60,11 @@ class Decoder:
         running = self._admit(queue)
         seats = {row.request: at for at, row in enumerate(self.rows) if row.request}
         planned: list[tuple[Request, Piece]] = []
-        tokens, scored = PREFILL_TOKENS, SCORED_TOKENS
+        tokens, scored, drafts = PREFILL_TOKENS, SCORED_TOKENS, DRAFTS_AT_ONCE
         for request in running:
             at = seats.get(request)
+            if request.draft and request.first_unscored is not None and (drafts := drafts - 1) < 0:
+                continue
             if at is None or self.rows[at].follows is not request.seen:
                 if at is not None:
                     self.rows[at].request = None

@@ -126,13 +126,13 @@ class Generator:
             return False
         request.draft_scores += score(logits, request.draft[len(request.draft_scores) :][: len(logits)], 1)
         if not all(math.isfinite(each.logprob) for each in request.draft_scores):
-            self._fail(request)
+            self._fail(request, None)  # The scores say so.
         elif request.first_unscored is None:
             request.follow_draft(self.context)
         return request.done or request.first_unscored is None
 
-    def _fail(self, request: Request) -> None:
-        request.end(SnugError(NOT_FINITE))
+    def _fail(self, request: Request, error: SnugError | None) -> None:
+        request.end(error)
         self.forget()  # No mask hides what is not finite from the row's next sequence.
 
     def _sample(self, planned: list[tuple[Request, Piece]], logits: Tensor) -> list[Request]:
@@ -161,7 +161,7 @@ class Generator:
         tokens = choose(logits, [Choice(each.sampler, each.prompt, each.reply) for each in ready])
         for at, (request, token) in enumerate(zip(ready, tokens, strict=True)):
             if token is None:
-                self._fail(request)
+                self._fail(request, SnugError(NOT_FINITE))
                 continue
             if request.likeliest is not None:
                 request.scores += score(logits[at : at + 1], [token], request.likeliest)
