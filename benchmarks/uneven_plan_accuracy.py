@@ -21,7 +21,13 @@ SHEETS = {
     "a long tail": (0, lambda draw, at: 10 + int(draw.lognormvariate(3.8, 0.8))),
     "a long system message": (300, lambda draw, at: draw.randint(10, 60)),
 }
-SETTINGS = ("--lora-rank 16", "--lora-rank 16 --micro-batch 8", "--lora-layers 10 --micro-batch 8", "")
+SETTINGS = (
+    "--lora-rank 16",
+    "--lora-rank 16 --micro-batch 8",
+    "--lora-rank 16 --memory-limit 1400MiB",
+    "--lora-layers 10 --micro-batch 8",
+    "",
+)
 
 
 def write_sheet(path: Path, name: str, count: int) -> Path:

@@ -26,6 +26,7 @@ from snuglm.engine.microbatch import MicroBatch, PassLimits
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
 from snuglm.engine.subtotals import Subtotals
+from snuglm.engine.trimming import Trimmer
 from snuglm.engine.trunk import Trunk
 from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.transformer import Transformer
@@ -90,11 +91,14 @@ class Engine:
     ) -> None:
         self.recipe, self.group, self.objective, self.hardware = recipe, group, objective, hardware
         self.device = activate(hardware, execution.memory_limit)
+        keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
         if hardware.is_cpu:
-            tune_allocator(policy.keeps_freed_memory(spec, recipe, execution, hardware))
+            tune_allocator(keeps_freed)
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)
+        if hardware.is_cpu and not keeps_freed:
+            Trimmer().watch(self.model)
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.lanes = policy.lanes(spec, recipe, self.execution, hardware)
         self.prefix_cost = policy.prefix_cost(spec, recipe, self.execution, hardware)

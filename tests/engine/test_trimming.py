@@ -1,0 +1,34 @@
+"""A step that must be lean returns the heap's holes as it goes."""
+
+import pytest
+from engines import differing, engine, examples, state, steps
+
+from snuglm.core.units import GIB, MIB
+from snuglm.engine import trimming
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [({}, 6), ({"recompute_layers": 3}, 6), ({"optimizer": "adamw", "lora_rank": 4, "lora_layers": 1}, 2)],
+    ids=str,
+)
+def test_it_looks_at_each_trained_block_in_forward_and_backward(monkeypatch, settings, wanted):
+    looks = []
+    monkeypatch.setattr(trimming.Trimmer, "trim", lambda _: looks.append(1))
+    lean, roomy = engine({"layers": 3}, memory_limit=GIB, **settings), engine({"layers": 3}, **settings)
+    steps(roomy, [examples()])
+    lean.loss(examples())
+    assert not looks
+    steps(lean, [examples()])
+    assert len(looks) == wanted and not differing(state(lean), state(roomy))
+
+
+def test_holes_stay_while_they_do_not_raise_the_peak(monkeypatch):
+    trimmer, heap, left = trimming.Trimmer(), {}, []
+    monkeypatch.setattr(trimming, "resident_sizes", lambda: (sum(heap.values()) * MIB, 0))
+    monkeypatch.setattr(trimming, "release_freed_memory", lambda: heap.update(holes=0))
+    for live, holes in [(500, 30), (500, 10), (800, 10), (400, 300), (700, 300), (700, 100)]:
+        heap.update(live=live, holes=holes)
+        trimmer.trim()
+        left.append(heap["holes"])
+    assert left == [0, 10, 0, 300, 0, 100]
