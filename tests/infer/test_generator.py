@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import random
+import sys
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from snuglm.infer.request import Request
 from snuglm.infer.room import Room
 from snuglm.infer.sampler import Sampler
 from snuglm.model import graphs, row_caches
+from snuglm.runtime.host import resident_sizes
 from snuglm.weights.locate import open_model
 
 CPU = torch.device("cpu")
@@ -291,3 +293,11 @@ def test_the_models_own_defaults_hold_where_no_flag_is_given(tmp_path):
             == theirs.generate(torch.tensor([prompt]), max_new_tokens=10, **flags)[0, 117:].tolist()
         )
     assert replies[0] != replies[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux is known to lend a page of zeros.")
+def test_reading_unused_places_of_the_cache_takes_no_memory():
+    cache = row_caches._zeros((64, 2**18), torch.float32, CPU)
+    before = resident_sizes()[0]
+    cache[:, :100] = 1
+    assert cache.sum() == 6400 and resident_sizes()[0] - before < cache.nbytes / 4

@@ -1,8 +1,10 @@
 """The keys and values of many sequences in one tensor for each layer, so that one pass serves them all."""
 
+import contextlib
 import itertools
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -27,7 +29,14 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     """Unused places are read behind a mask, so they must be finite. A CPU pays only for the pages in use."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+    size = math.prod(shape) * dtype.itemsize
+    if sys.platform == "linux":  # A shared page would be paid for once it is read, and a huge one as a whole.
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    else:
+        pages = mmap.mmap(-1, size)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 class RowCaches(Caches):
