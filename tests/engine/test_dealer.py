@@ -11,11 +11,13 @@ from frozen_support import write_model
 
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
+from snuglm.config.shape import Shape
 from snuglm.data.batches import Example
 from snuglm.engine.dealer import Dealer
 from snuglm.engine.engine import Engine
-from snuglm.engine.microbatch import PassLimits
+from snuglm.engine.microbatch import PassLimits, keys_cost
 from snuglm.model.transformer import Block
+from snuglm.plan.memory import _saved_per_token
 from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
@@ -135,6 +137,15 @@ def test_it_is_set_apart_within_the_room_of_a_pass_and_only_to_compute_less(seed
         computed = [sum(part.tokens.numel() for part in each.parts) for each in (deal, whole)]
         assert deal.cached + computed[0] + 10 < computed[1]
     assert len(whole.parts) > 1 or not deal.prefix
+
+
+def test_keys_take_their_share_of_what_a_block_keeps():
+    for shape in ({"kv_heads": 8}, {"kv_heads": 2}):
+        spec = Shape(layers=2, width=512, heads=8, **shape).resolve(VOCABULARY)
+        for precision in ("fp32", "bf16"):
+            step = Recipe(1, 64, lora_rank=4), Execution(1, precision=precision), detect("cpu")
+            share = 2 * 4 * spec.kv_heads * spec.head_dim / _saved_per_token(spec, *step)
+            assert share <= keys_cost(spec, precision) < 1.2 * share
 
 
 def test_it_is_not_set_apart_if_its_keys_would_overfill_a_pass():

@@ -93,3 +93,11 @@ def test_attention_is_that_of_each_example_and_keeps_shared_keys_once(shared, ow
         assert (ours - exact).norm() < error * exact.norm()
     if not window:  # Queries, keys, values and the output, and a sum for each head.
         assert kept <= 1.1 * sum(each.nbytes for each in found)
+
+
+def test_no_tensor_has_the_shared_keys_for_every_example():
+    branches = prefixes.branches_of([470] * 12, [0] + [400] * 11)
+    q, k, v = (torch.randn(1, 400 + 12 * 70, 4, 64).transpose(1, 2).requires_grad_() for _ in range(3))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        prefixes.Prefixes(branches, Kernels(), CPU).attend(q, k, v, 0, Kernels()).sum().backward()
+    assert k.nbytes <= max(event.self_cpu_memory_usage for event in profile.events()) <= 2 * k.nbytes

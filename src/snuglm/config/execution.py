@@ -147,7 +147,7 @@ class Kernels:
     def shared_cost(self) -> float | None:
         """What a token takes of a pass's memory, if an earlier example has it too. None if it is not shared.
 
-        A packed kernel keeps a copy of its queries and output too. A CPU's copy lasts for one block.
+        A packed kernel keeps a copy of its queries and output too. A CPU keeps only masks.
         """
         if self.few_shapes:
             return None

@@ -63,7 +63,6 @@ def answer(
     too_long = [each for at, each in enumerate(questions) if drafts[at] and at not in drafted]
     losses += _losses(loaded, _batches(loaded, _examples(too_long)), scoring, silent)
     nats = sum([*map(sum, losses), *(chosen for chosen, _ in pair_nats), *drafted.values()])
-    _require_finite(loaded, [nats])
     replies = [found[at].text if at in found else None for at in range(len(questions))]
     stopped = [at in found and found[at].stopped for at in range(len(questions))]
     return Answers([nats], targets, replies, stopped, pair_nats)
@@ -93,7 +92,10 @@ def _completions(
     decoded = complete_all(
         loaded, [*asked.values()], greedy, ends, report, task, [drafts[at] for at in asked]
     )
-    return found | dict(zip(asked, decoded, strict=True))
+    for at, completion in zip(asked, decoded, strict=True):
+        _require_finite(loaded, completion.draft_nats or 0.0)
+        found[at] = completion
+    return found
 
 
 def _examples(questions: Sequence[Question]) -> list[Example]:
@@ -124,18 +126,14 @@ def _losses(
     for batch in batches:
         report(Progress(task, len(losses) / len(batches)))
         losses.append(each_loss(loaded, batch, max(len(example.tokens) for example in batch) - 1))
-    _finish(loaded, [*map(sum, losses)], task, report)
+    if batches:
+        report(Progress(task, 1))
+    _require_finite(loaded, sum(map(sum, losses)))
     return losses
 
 
-def _finish(loaded: LoadedModel, nats: Sequence[float], task: str, report: Reporter) -> None:
-    if nats:
-        report(Progress(task, 1))
-    _require_finite(loaded, nats)
-
-
-def _require_finite(loaded: LoadedModel, nats: Sequence[float]) -> None:
-    if not math.isfinite(sum(nats)):
+def _require_finite(loaded: LoadedModel, nats: float) -> None:
+    if not math.isfinite(nats):
         raise SnugError(f"The loss of {loaded.stored.name} is not finite. Try --dtype fp32, or a lower --lr.")
 
 
@@ -159,7 +157,9 @@ def _pair_losses(
     for start in range(0, len(examples), at_once):
         report(Progress(task, start / len(examples)))
         nats += each_loss(loaded, examples[start : start + at_once], longest)
-    _finish(loaded, nats[::2], task, report)
+    if pairs:
+        report(Progress(task, 1))
+    _require_finite(loaded, sum(nats[::2]))
     return list(zip(nats[::2], nats[1::2], strict=True))
 
 

@@ -21,7 +21,7 @@ from snuglm.model.shapes import size_above, size_below
 LOOKAHEAD = 64
 # A sequence waits a pass for another to read their common beginning, if that spares so many tokens.
 WORTH_WAITING = 8
-# A right draft frees its row for the next at once. More at a time would each copy a shared beginning.
+# So many drafts are read at a time. A right one leaves its row, with any shared beginning, to the next.
 DRAFTS_AT_ONCE = 16
 
 
@@ -63,8 +63,10 @@ class Decoder:
         tokens, scored, drafts = PREFILL_TOKENS, SCORED_TOKENS, DRAFTS_AT_ONCE
         for request in running:
             at = seats.get(request)
-            if request.draft and request.first_unscored is not None and (drafts := drafts - 1) < 0:
-                continue
+            if request.draft and request.first_unscored is not None:
+                if not drafts:
+                    continue
+                drafts -= 1
             if at is None or self.rows[at].follows is not request.seen:
                 if at is not None:
                     self.rows[at].request = None

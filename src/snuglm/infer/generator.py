@@ -126,7 +126,7 @@ class Generator:
             return False
         request.draft_scores += score(logits, request.draft[len(request.draft_scores) :][: len(logits)], 1)
         if not all(math.isfinite(each.logprob) for each in request.draft_scores):
-            self._fail(request, None)  # The scores say so.
+            self._fail(request, None)  # The caller finds it in the scores, and knows whose loss it is.
         elif request.first_unscored is None:
             request.follow_draft(self.context)
         return request.done or request.first_unscored is None

@@ -168,9 +168,9 @@ def _bands(parts: Sequence[Part]) -> Iterator[Band]:
         query, key = query + count, key + seen
 
 
-def select(part: Tensor, places: Tensor | None) -> Tensor:
-    """Those positions of queries, keys or values, or all."""
-    return part if places is None else part.transpose(1, 2).index_select(1, places).transpose(1, 2)
+def select(part: Tensor, places: Tensor) -> Tensor:
+    """Those positions of queries, keys or values."""
+    return part.transpose(1, 2).index_select(1, places).transpose(1, 2)
 
 
 def attend_in_parts(
@@ -197,14 +197,18 @@ class _InBands(Function):
         places: Tensor | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        q, (k, v) = queries.to(dtype), (select(part.to(dtype), places) for part in (keys, values))
-        ctx.places, ctx.dtype = places, dtype
+        q, k, v = (part.to(dtype) for part in (queries, keys, values))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        mixed, log_sums, ctx.bands = torch.empty_like(queries), [], bands
+        mixed, log_sums, ctx.bands, ctx.places, ctx.dtype = (
+            torch.empty_like(queries),
+            [],
+            bands,
+            places,
+            dtype,
+        )
         for rows, reach, seen in bands:
-            band, sums = kernel(
-                q[:, :, rows], k[:, :, reach], v[:, :, reach], 0.0, seen is None, attn_mask=seen
-            )
+            reached = (_within(part, reach, places) for part in (k, v))
+            band, sums = kernel(q[:, :, rows], *reached, 0.0, seen is None, attn_mask=seen)
             mixed[:, :, rows] = band
             log_sums.append(sums)
         ctx.save_for_backward(queries, keys, values, mixed, *log_sums)
@@ -212,31 +216,31 @@ class _InBands(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        saved = ctx.saved_tensors
+        saved, places = ctx.saved_tensors, ctx.places
         wide, q, k, v, mixed = (part.to(ctx.dtype) for part in (grad, *saved[:4]))
-        k, v = select(k, ctx.places), select(v, ctx.places)
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-        grad_q, reached = torch.empty_like(saved[0]), 0
-        totals = [torch.empty_like(part, dtype=torch.float32) for part in (k, v)]
+        grad_q, written = torch.empty_like(saved[0]), 0
+        make = torch.empty_like if places is None else torch.zeros_like
+        totals = [make(part, dtype=torch.float32) for part in (k, v)]
         for (rows, reach, seen), sums in zip(ctx.bands, saved[4:], strict=True):
-            band = (wide[:, :, rows], q[:, :, rows], k[:, :, reach], v[:, :, reach], mixed[:, :, rows], sums)
+            reached = (_within(part, reach, places) for part in (k, v))
+            band = (wide[:, :, rows], q[:, :, rows], *reached, mixed[:, :, rows], sums)
             grad_q[:, :, rows], *more = kernel(*band, 0.0, seen is None, attn_mask=seen)
-            if more[0].shape == k.shape and not reached:
+            if places is not None:
+                for total, each in zip(totals, more, strict=True):
+                    total.transpose(1, 2).index_add_(1, places[reach], each.transpose(1, 2).float())
+            elif more[0].shape == k.shape and not written:
                 totals = [each.float() for each in more]
             else:
                 for total, each in zip(totals, more, strict=True):
-                    (Tensor.add_ if reach.stop <= reached else Tensor.copy_)(total[:, :, reach], each)
-            reached = max(reached, reach.stop)
-        if ctx.places is not None:
-            totals = [_summed_back(each, ctx.places, saved[1].shape[2]) for each in totals]
+                    (Tensor.add_ if reach.stop <= written else Tensor.copy_)(total[:, :, reach], each)
+            written = max(written, reach.stop)
         return grad_q, *(each.to(grad.dtype) for each in totals), None, None, None
 
 
-def _summed_back(grad: Tensor, places: Tensor, positions: int) -> Tensor:
-    """The gradient of what `select` was given."""
-    rows, heads, _, size = grad.shape
-    total = grad.new_zeros(rows, positions, heads, size)
-    return total.index_add_(1, places, grad.transpose(1, 2)).transpose(1, 2)
+def _within(part: Tensor, reach: slice, places: Tensor | None) -> Tensor:
+    """A band's keys or values. Those of all bands at once would grow with the rows that share them."""
+    return part[:, :, reach] if places is None else select(part, places[reach])
 
 
 def _ungrouped(part: Tensor, queries: Tensor) -> Tensor:
