@@ -52,10 +52,8 @@ def answer(
     drafts = [[] if pairs else _draft(loaded, question) for question in questions]
     others = [question for question, draft in zip(questions, drafts, strict=True) if not (draft or pairs)]
     batches = _batches(loaded, _examples(others))
-    losses, pair_nats = (
-        _losses(loaded, batches, scoring, report),
-        _pair_losses(loaded, pairs, scoring, report),
-    )
+    losses = _losses(loaded, batches, scoring, report)
+    pair_nats = _pair_losses(loaded, pairs, scoring, report)
     scored = zip(itertools.chain(*batches), itertools.chain(*losses), strict=True)
     sure = {id(example) for example, loss in scored if loss < SURE}
     found = _completions(loaded, questions, drafts, sure, max_tokens, f"{task}: replies", report)

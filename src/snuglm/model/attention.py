@@ -199,13 +199,8 @@ class _InBands(Function):
     ) -> Tensor:
         q, k, v = (part.to(dtype) for part in (queries, keys, values))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        mixed, log_sums, ctx.bands, ctx.places, ctx.dtype = (
-            torch.empty_like(queries),
-            [],
-            bands,
-            places,
-            dtype,
-        )
+        ctx.bands, ctx.places, ctx.dtype = bands, places, dtype
+        mixed, log_sums = torch.empty_like(queries), []
         for rows, reach, seen in bands:
             reached = (_within(part, reach, places) for part in (k, v))
             band, sums = kernel(q[:, :, rows], *reached, 0.0, seen is None, attn_mask=seen)
