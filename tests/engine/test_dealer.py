@@ -132,6 +132,7 @@ def test_it_is_set_apart_within_the_room_of_a_pass_and_only_to_compute_less(seed
     assert sum(len(part.targets) for part in deal.parts) == sum(each.targets for each in examples)
     held = deal.cached + sum(max(part.tokens.numel() for part in lane) for lane in deal.lanes)
     assert held <= dealer.limits.rows * 100
+    assert dealer._time(deal) <= dealer._time(whole)
     assert dealer.held(deal) <= max(dealer.limits.rows * 100, dealer.held(whole))
     if deal.prefix and dealer.lanes == 1:
         computed = [sum(part.tokens.numel() for part in each.parts) for each in (deal, whole)]

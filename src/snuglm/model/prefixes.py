@@ -102,14 +102,13 @@ class Prefixes:
             return self._gathering.attend(q, k, v, window, kernels)
         if window not in self._masks:
             self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
-        reach = [len(band.keys) for band in self._bands]
         masked = zip(self._bands, self._masks[window], strict=True)
         parts = [Part(band.queries, len(band.keys), mask) for band, mask in masked]
         # A long example that shares nothing has no mask, and `attend` keeps to its window.
         if allows_parts(q) and not any(each.mask is None and 0 < window < each.keys for each in parts):
             return attend_in_parts(q, k, v, parts, self._gathered)
         k, v = select(k, self._gathered), select(v, self._gathered)
-        queries = q.split([band.queries for band in self._bands], dim=2)
+        queries, reach = q.split([each.queries for each in parts], dim=2), [each.keys for each in parts]
         outputs = [
             attend(q, k, v, window, kernels) if mask is None else attend_fused(q, k, v, mask, kernels)
             for q, k, v, mask in zip(
