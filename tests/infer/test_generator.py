@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import gc
+import itertools
+import math
 import random
 import sys
+import types
 
 import pytest
 import torch
@@ -15,14 +18,14 @@ from snuglm.config.model_jobs import Loading
 from snuglm.config.sampling import Sampling
 from snuglm.core.errors import SnugError
 from snuglm.core.events import Notice, Progress, silent
-from snuglm.infer import decoder
+from snuglm.infer import completions, decoder
 from snuglm.infer.completions import complete_all
 from snuglm.infer.generator import Generator
 from snuglm.infer.loading import load_stored
 from snuglm.infer.request import Request
 from snuglm.infer.room import Room
 from snuglm.infer.sampler import Sampler
-from snuglm.model import graphs, row_caches
+from snuglm.model import graphs, row_caches, together
 from snuglm.runtime.host import resident_sizes
 from snuglm.weights.locate import open_model
 
@@ -92,16 +95,28 @@ def come_and_go(generator, seed, count=14, longest=40):
 
 @pytest.mark.parametrize("kind", ["qwen3-windowed", "qwen2", "llama-scaled"])
 @pytest.mark.parametrize(
-    "way", ["roomy", "cramped", "other library", "a call for each row", "few shapes", "replayed"]
+    "way",
+    [
+        "roomy",
+        "cramped",
+        "other library",
+        "a call for each row",
+        "few shapes",
+        "replayed",
+        "lent",
+        "cramped, lent",
+    ],
 )
 def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, monkeypatch):
     reference, loaded = models(kind)
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", 19)
     monkeypatch.setattr(decoder, "SCORED_TOKENS", 7)
-    if way == "cramped":
+    if "lent" in way:
+        monkeypatch.setattr(row_caches, "fewest_lent", lambda spec, _: math.inf if spec.window else 10)
+    if "cramped" in way:
         monkeypatch.setattr(decoder, "LOOKAHEAD", 0)
     if way == "a call for each row":
-        monkeypatch.setattr(row_caches, "CALL_ELEMENTS", 64)
+        monkeypatch.setattr(together, "CALL_ELEMENTS", 64)
     if way == "other library":
         kernels = loaded.network.kernels
         kernels = dataclasses.replace(kernels, onednn_rows=0 if kernels.onednn_rows else 64)
@@ -114,7 +129,7 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
         tapes, loaded = with_graphs(monkeypatch), dataclasses.replace(loaded, one_token=None)
         kernels = dataclasses.replace(loaded.network.kernels, replayed_decoding=True)
         monkeypatch.setattr(loaded.network, "kernels", kernels)
-    room = Room(64, 7, 130 if way == "cramped" else 10_000)
+    room = Room(64, 7, 130 if "cramped" in way else 10_000)
     for request in come_and_go(Generator(loaded.network, CPU, room, loaded.one_token), len(kind + way)):
         assert_greedy(reference, request)
     assert way != "replayed" or tapes
@@ -126,6 +141,7 @@ def test_a_draft_is_scored_as_by_transformers_and_changes_no_reply(models, seed,
     monkeypatch.setattr(decoder, "PREFILL_TOKENS", draw.choice([5, 19]))
     monkeypatch.setattr(decoder, "SCORED_TOKENS", draw.choice([2, 7]))
     monkeypatch.setattr(decoder, "LOOKAHEAD", 0)
+    monkeypatch.setattr(together, "CALL_ELEMENTS", 320)  # Beginnings of 10 tokens are lent.
     generator = Generator(loaded.network, CPU, Room(64, 7, 130 if seed % 2 else 10_000), loaded.one_token)
     plain = list(generator.in_order(request_for(prompt, 8) for prompt in some_prompts(14, seed)))
     # Each begins as the reply does, for none of it, some or all.
@@ -155,6 +171,19 @@ def test_a_right_draft_takes_one_pass_and_a_wrong_one_reads_nothing_again(models
     assert read == [33, 32, 1, 1, 30, 1, 1, 1]
 
 
+def test_the_rate_counts_every_token_of_a_right_draft(models, monkeypatch):
+    loaded, prompts, events = models("qwen2")[1], [list(range(3, 33))] * 2, []
+    reply = next(complete_all(loaded, prompts, Sampling(4, temperature=0), ())).tokens
+    clock = itertools.chain([0], itertools.repeat(1))
+    monkeypatch.setattr(completions, "time", types.SimpleNamespace(perf_counter=clock.__next__))
+    list(
+        complete_all(
+            loaded, prompts, Sampling(4, temperature=0), (), events.append, drafts=[reply, reply[:2]]
+        )
+    )
+    assert events[-1].detail == "2 of 2, 8 tokens a second"
+
+
 def test_right_drafts_take_turns_in_a_few_rows(models, monkeypatch):
     monkeypatch.setattr(decoder, "DRAFTS_AT_ONCE", 3)
     loaded, prompts = models("qwen2")[1], [[*range(3, 33), 40 + at] for at in range(12)]
@@ -182,6 +211,23 @@ def test_a_common_beginning_is_read_once(models, monkeypatch):
     prompts = [[*range(3, 53), 100 + number, 7] for number in range(8)]
     list(Generator(network, CPU, Room(64, 8, 512)).in_order(request_for(prompt, 3) for prompt in prompts))
     assert sum(read) == 50 + 8 * (2 + 2) and len(read) == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "widened", "error"), [("fp32", 768, 2e-4), ("bf16", 768, 0.1), ("bf16", 0, 0.1)]
+)
+def test_a_long_beginning_is_held_once(tmp_path, monkeypatch, dtype, widened, error):
+    reference = reference_model(tmp_path, "qwen2")
+    monkeypatch.setattr(together, "CALL_ELEMENTS", 1024)
+    monkeypatch.setattr(together, "MOST_WIDENED_KEYS", widened)
+    loaded = loaded_from(tmp_path, dtype=dtype)
+    generator = Generator(loaded.network, CPU, Room(128, 8, 1024), loaded.one_token)
+    prompts = [[*range(3, 53 + number % 2), 100 + number, 7] for number in range(8)]
+    for request in generator.in_order(request_for(prompt, 5, likeliest=0) for prompt in prompts):
+        logprobs = logits_of(reference, request.prompt + request.reply).log_softmax(-1)[-6:-1]
+        expected = logprobs[range(5), request.reply].tolist()
+        assert [each.logprob for each in request.scores] == pytest.approx(expected, abs=error)
+    assert all(part[:, :, :50].flatten(1).any(1).sum() == 1 for part in generator.decoder.caches.parts)
 
 
 def test_a_seeded_reply_does_not_depend_on_its_neighbours(models):

@@ -219,13 +219,18 @@ def test_tables_that_go_back_to_the_system_leave_no_holes():
 def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
     cpu, card = Hardware("cpu", "CPU", 1, 2**36, 2**36), named("RTX 4090")
 
-    def peak(hardware, lengths, reply_tokens):
+    def peak(hardware, lengths, reply_tokens, common=0):
         prompts = lengths if reply_tokens else []
-        return predict_scoring(LARGE, hardware, "bf16", "bf16", lengths, prompts, reply_tokens, "none")
+        return predict_scoring(
+            LARGE, hardware, "bf16", "bf16", lengths, prompts, reply_tokens, "none", common
+        )
 
     even, uneven = [1000] * 20, [1000, *[100] * 19]
     assert peak(cpu, even, 0) == peak(cpu, even * 3, 0) < peak(cpu, uneven, 200) < peak(cpu, even, 200)
     assert peak(card, uneven, 1000) == peak(card, even, 1000)
+    # Only a CPU holds a common beginning once.
+    assert peak(cpu, even, 200, 900) == peak(cpu, uneven, 200)
+    assert peak(card, even, 200, 900) == peak(card, even, 200)
     # The decoder takes fewer rows at a time than would fill the card.
     assert peak(card, even * 10, 1000) < 0.6 * card.memory
 

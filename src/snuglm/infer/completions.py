@@ -69,10 +69,16 @@ def finished_requests(
         return Request(seen, Sampler(sampling.numbered(number)), stop_ids, stored.tokenizer, draft=draft)
 
     started, tokens, done = time.perf_counter(), 0, first
+    counted: dict[Request, int] = {}  # A draft gives several tokens in one pass.
 
     def after_pass(moved: list[Request]) -> None:
         nonlocal tokens, done
-        tokens, done = tokens + len(moved), done + sum(each.done for each in moved)
+        for each in moved:
+            tokens += len(each.reply) - counted.pop(each, 0)
+            if each.done:
+                done += 1
+            else:
+                counted[each] = len(each.reply)
         rate = tokens / (time.perf_counter() - started)
         report(Progress(task, done / total, f"{done:,} of {total:,}, {rate:,.0f} tokens a second"))
 

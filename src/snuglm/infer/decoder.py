@@ -14,8 +14,9 @@ from snuglm.infer.request import Request
 from snuglm.infer.room import SCORED_TOKENS, Room
 from snuglm.model.caches import Piece
 from snuglm.model.causal_lm import CausalLM
-from snuglm.model.row_caches import RowCaches, Together
+from snuglm.model.row_caches import RowCaches
 from snuglm.model.shapes import size_above, size_below
+from snuglm.model.together import Together
 
 # A sequence joins only if there is room for so many tokens of its reply.
 LOOKAHEAD = 64

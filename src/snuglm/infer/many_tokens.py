@@ -6,7 +6,7 @@ from torch import Tensor
 
 from snuglm.infer.one_token import OneToken
 from snuglm.model.products import mm
-from snuglm.model.row_caches import Together
+from snuglm.model.together import Together
 
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from snuglm.model.caches import Piece
 from snuglm.model.graphs import Graph
-from snuglm.model.row_caches import EveryRow, RowCaches
+from snuglm.model.row_caches import RowCaches
 from snuglm.model.shapes import size_above
+from snuglm.model.together import EveryRow
 from snuglm.model.transformer import Transformer
 from snuglm.runtime.device import send
 from snuglm.runtime.oom import is_out_of_memory

@@ -283,6 +283,7 @@ class TuneSft(Sft):
         return Loading(flags.device, dtype, flags.offload, flags.memory_limit)
 
     def _scoring_peak(self, record: RunRecord, model: StoredModel) -> int:
+        from snuglm.infer.decoder import shared_length
         from snuglm.infer.placement import place, within
         from snuglm.plan.scoring import predict_scoring
         from snuglm.runtime.detect import detect
@@ -290,11 +291,14 @@ class TuneSft(Sft):
         hardware, loading = detect(self.job.execution.device), self._loading(record)
         with contextlib.suppress(OutOfMemory):  # The trial says so.
             dtype, offload = place(model.spec, model.dtype, loading, hardware, "both", silent)
-            prompts = [len(each.prompt) for each in self.questions if each.prompt]
+            asked = [each.prompt for each in self.questions if each.prompt]
+            prompts, common = list(map(len, asked)), shared_length(min(asked or [[]]), max(asked or [[]]))
             lengths = [len(example.tokens) for each in self.questions for example in each.examples]
             reply = self.max_tokens(record)
             hardware = within(hardware, loading.memory_limit)
-            peak = predict_scoring(model.spec, hardware, dtype, model.dtype, lengths, prompts, reply, offload)
+            peak = predict_scoring(
+                model.spec, hardware, dtype, model.dtype, lengths, prompts, reply, offload, common
+            )
             return min(peak, hardware.memory)
         return 0
 

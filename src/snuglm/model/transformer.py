@@ -25,7 +25,8 @@ from snuglm.model.projection import Projection, Weights
 from snuglm.model.recompute import recomputed
 from snuglm.model.replayed import ReplayedBlocks
 from snuglm.model.rotary import Rotary
-from snuglm.model.row_caches import EveryRow, RowCaches, Together
+from snuglm.model.row_caches import RowCaches
+from snuglm.model.together import EveryRow, Together
 
 
 @dataclass(frozen=True)

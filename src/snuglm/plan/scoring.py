@@ -8,6 +8,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes, compute_dtype
 from snuglm.infer.room import room_in
+from snuglm.model.together import fewest_lent
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 
@@ -21,8 +22,12 @@ def predict_scoring(
     prompts: Sequence[int],
     reply_tokens: int,
     offload: str,
+    common: int = 0,
 ) -> int:
-    """The peak of loading a model in `dtype`, scoring examples of `lengths`, and replying to `prompts`."""
+    """The peak of loading a model in `dtype`, scoring examples of `lengths`, and replying to `prompts`.
+
+    All the prompts begin with the same `common` tokens.
+    """
     precision = compute_dtype(spec, hardware, dtype, stored_dtype)
     size = BYTES[precision]
     held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
@@ -37,7 +42,9 @@ def predict_scoring(
         length = (statistics.fmean(prompts) if hardware.is_cpu else max(prompts)) + reply_tokens
         room = room_in(hardware.memory - held, spec, hardware, size, max(prompts) + reply_tokens, None)
         at_once = min(len(prompts), room.sequences)
-        cache = min(at_once * length, room.tokens) * cached_bytes(spec, size)
+        rows = min(at_once, room.tokens / length)
+        lent = common * (common >= fewest_lent(spec, hardware.is_cpu))
+        cache = (rows * (length - lent) + lent) * cached_bytes(spec, size)
         replying = cache + at_once * 8 * spec.vocab_size
     reading = min(scored, PREFILL_TOKENS) * activation_bytes(spec, size)
     return held + int(max(scoring, replying + reading))
