@@ -15,6 +15,7 @@ import signal
 import sys
 import traceback
 from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,9 +38,13 @@ COMMANDS = {
     "plan": "Predict whether a run fits and how long it takes.",
     "report": "Write a run's curves and settings as one HTML page.",
 }
+# They take a step in this process, or predict one. `tune` and `auto` have a worker for that.
+TAKE_STEPS = ("train", "sft", "dpo", "grpo", "plan", "bench", "profile")
 
 
 def main() -> None:
+    _restart_with_tidy_heap()
+
     from snuglm.runtime.host import prepare_environment
     from snuglm.training.stopping import stop_on_signals
 
@@ -59,6 +64,20 @@ def main() -> None:
         os._exit(status)
     gc.freeze()  # Spares the exit several collections over all of PyTorch's objects.
     sys.exit(status)
+
+
+def _restart_with_tidy_heap() -> None:
+    """Only as the program that was started: another that calls `main` must not run twice."""
+    from snuglm.runtime.host import tidy_heap_environment
+
+    arguments, started = sys.argv[1:], sys.orig_argv[-len(sys.argv) :]
+    is_program = started[1:] == arguments and os.path.basename(started[0]) in ("snug", "snuglm")
+    if is_program and arguments and arguments[0] in TAKE_STEPS and (tidy := tidy_heap_environment()):
+        with contextlib.suppress(OSError):
+            # Started as a script, it keeps the name by which `top` and `pkill` know it.
+            is_script = Path("/proc/self/comm").read_bytes() == b"snug\n"
+            command = started if is_script else [sys.executable, *sys.orig_argv[1:]]
+            os.execve(command[0], command, os.environ | tidy)
 
 
 def _set_encoding(stream: object, encoding: str, errors: str) -> None:

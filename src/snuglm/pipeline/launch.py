@@ -21,6 +21,7 @@ from snuglm.core.errors import OutOfMemory, SnugError, Stopped, revived
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
 from snuglm.runtime.gpus import gpu_count, has_lone_card
+from snuglm.runtime.host import tidy_heap_environment
 from snuglm.runtime.oom import mentions_out_of_memory
 from snuglm.runtime.parent import KILLED, child_environment
 from snuglm.training.job import ResolvedJob
@@ -91,7 +92,7 @@ def launch(
 
 
 def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
-    environment = child_environment()
+    environment = child_environment() | tidy_heap_environment()
     if nproc > 1:
         threads = int(os.environ.get("OMP_NUM_THREADS") or 0) or usable_cores()
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(nproc)}

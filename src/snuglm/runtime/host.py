@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ MOST_LANES = 4  # More would queue for the interpreter.
 # Larger blocks always go back: they fragment the most, and huge pages make them cheap.
 LARGEST_KEPT = 16 * MIB
 EXPANDABLE = "expandable_segments:True"
+# Aligning a tensor leaves a sliver on each side. glibc's caches of small blocks keep those from joining it
+# once it is freed, so its hole is just too small for the next of its size.
+TIDY_HEAP = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
@@ -108,6 +112,25 @@ def prepare_environment() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", EXPANDABLE)
     # Without it, some AMD GPUs silently get the quadratic attention kernel.
     os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+
+
+def tidy_heap_environment() -> dict[str, str]:
+    """What to add for a process that will train. glibc reads it only when a program starts.
+
+    The user's own setting stands. With a GPU the heap holds few tensors, and launching needs quick blocks.
+    """
+    has_gpu = has_nvidias_linux_driver() or os.path.exists("/dev/kfd")
+    if "GLIBC_TUNABLES" in os.environ or has_gpu or not _has_glibc():
+        return {}
+    return {"GLIBC_TUNABLES": TIDY_HEAP}
+
+
+def has_tidy_heap() -> bool:
+    return TIDY_HEAP in os.environ.get("GLIBC_TUNABLES", "") and _has_glibc()
+
+
+def _has_glibc() -> bool:
+    return sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 
 
 def tune_allocator(keep_freed: bool) -> None:
