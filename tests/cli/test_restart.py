@@ -45,11 +45,12 @@ def test_the_program_restarts_under_its_name_unless_the_user_has_settings(tmp_pa
         assert "nonsense" in child.stderr.read() and child.wait() == 2
 
 
-def test_another_program_that_calls_main_runs_once(tmp_path):
+@pytest.mark.parametrize("wrapped", [[], [SNUG]])
+def test_another_program_that_calls_main_runs_once(tmp_path, wrapped):
     (script := tmp_path / "own.py").write_text(
-        "print('mine', flush=True)\nimport snuglm.cli.main as m\nm.main()"
+        "import sys, snuglm.cli.main as m; print('mine', flush=True); sys.argv = sys.argv[-3:]; m.main()"
     )
-    printed = subprocess.check_output([sys.executable, script, "train", "--help"], text=True)
+    printed = subprocess.check_output([sys.executable, script, *wrapped, "train", "--help"], text=True)
     assert printed.count("mine\n") == 1 and "usage: snug train" in printed
 
 

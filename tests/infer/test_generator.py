@@ -25,7 +25,7 @@ from snuglm.infer.loading import load_stored
 from snuglm.infer.request import Request
 from snuglm.infer.room import Room
 from snuglm.infer.sampler import Sampler
-from snuglm.model import graphs, row_caches, together
+from snuglm.model import graphs, loans, row_caches, together
 from snuglm.runtime.host import resident_sizes
 from snuglm.weights.locate import open_model
 
@@ -113,6 +113,7 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
     monkeypatch.setattr(decoder, "SCORED_TOKENS", 7)
     if "lent" in way:
         monkeypatch.setattr(row_caches, "fewest_lent", lambda spec, _: math.inf if spec.window else 10)
+        monkeypatch.setattr(loans, "LOANS_TO_GAIN", 0)
     if "cramped" in way:
         monkeypatch.setattr(decoder, "LOOKAHEAD", 0)
     if way == "a call for each row":

@@ -56,6 +56,16 @@ def test_any_order_of_sharing_writing_and_resizing_keeps_every_row(fewest):
         assert all(lender not in shelf.loans and lent >= fewest for lender, lent in shelf.loans.values())
 
 
+def test_a_pair_copies_a_short_beginning_and_a_larger_group_does_not():
+    shelf = Shelf(8)
+    for lender, borrowers in ((0, [1]), (2, [3, 4, 5])):
+        shelf.write(lender, 0, [lender] * 9)
+        for row in borrowers:
+            shelf.loans.share(lender, row, 9)
+    shelf.loans.repay_small(range(ROWS))
+    assert set(shelf.loans) == {3, 4, 5} and shelf.read(1, 9) == [0] * 9
+
+
 def test_a_beginning_is_not_copied_when_its_lender_takes_another_sequence():
     shelf = Shelf(8)
     shelf.write(0, 0, list(range(14)))

@@ -228,8 +228,8 @@ def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
     even, uneven = [1000] * 20, [1000, *[100] * 19]
     assert peak(cpu, even, 0) == peak(cpu, even * 3, 0) < peak(cpu, uneven, 200) < peak(cpu, even, 200)
     assert peak(card, uneven, 1000) == peak(card, even, 1000)
-    # Only a CPU holds a common beginning once.
-    assert peak(cpu, even, 200, 900) == peak(cpu, uneven, 200)
+    # On a CPU only the first row and the last to end hold a common beginning.
+    assert peak(cpu, even, 200, 900) == peak(cpu, [1000, 1000, *[100] * 18], 200)
     assert peak(card, even, 200, 900) == peak(card, even, 200)
     # The decoder takes fewer rows at a time than would fill the card.
     assert peak(card, even * 10, 1000) < 0.6 * card.memory

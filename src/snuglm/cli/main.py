@@ -38,7 +38,7 @@ COMMANDS = {
     "plan": "Predict whether a run fits and how long it takes.",
     "report": "Write a run's curves and settings as one HTML page.",
 }
-# They take a step in this process, or predict one. `tune` and `auto` have a worker for that.
+# The commands that take a step in this process, or predict one. `tune` and `auto` have a worker for that.
 TAKE_STEPS = ("train", "sft", "dpo", "grpo", "plan", "bench", "profile")
 
 
@@ -67,13 +67,17 @@ def main() -> None:
 
 
 def _restart_with_tidy_heap() -> None:
-    """Only as the program that was started: another that calls `main` must not run twice."""
+    """Replace this process by one with `host.TIDY_HEAP`. A wrapper or a debugger must not run twice."""
     from snuglm.runtime.host import tidy_heap_environment
 
     arguments, started = sys.argv[1:], sys.orig_argv[-len(sys.argv) :]
-    is_program = started[1:] == arguments and os.path.basename(started[0]) in ("snug", "snuglm")
+    is_program = (
+        started[1:] == arguments
+        and os.path.basename(started[0]) in ("snug", "snuglm")
+        and set(sys.orig_argv[1 : -len(sys.argv)]) <= {"-m", "-u", "-P", "-I"}
+    )
     if is_program and arguments and arguments[0] in TAKE_STEPS and (tidy := tidy_heap_environment()):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             # Started as a script, it keeps the name by which `top` and `pkill` know it.
             is_script = Path("/proc/self/comm").read_bytes() == b"snug\n"
             command = started if is_script else [sys.executable, *sys.orig_argv[1:]]

@@ -1,7 +1,11 @@
 """Which rows of a cache read their first positions from another row, and hold no copy of them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+# Reading a lender takes a call of attention and a merge, which cost as much as so many of the shortest loans.
+LOANS_TO_GAIN = 3
 
 
 class Loan(NamedTuple):
@@ -45,6 +49,15 @@ class Loans(dict[int, Loan]):
         if row in self:
             self.move(self[row].lender, row, slice(self[row].positions))
             del self[row]
+
+    def repay_small(self, rows: Sequence[int]) -> None:
+        """These rows take copies where their lender lends too little in all to be worth reading apart."""
+        lent = Counter[int]()
+        for lender, positions in self.values():
+            lent[lender] += positions
+        for row in rows:
+            if row in self and lent[self[row].lender] < LOANS_TO_GAIN * self.fewest:
+                self.repay(row)
 
     def keep(self, rows: int, kept: Sequence[tuple[int, int]]) -> None:
         """Of so many rows only these go on, each with so many positions, and are numbered anew."""

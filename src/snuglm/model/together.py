@@ -24,7 +24,7 @@ with_log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.defau
 
 
 def fewest_lent(spec: ModelSpec, is_cpu: bool) -> float:
-    """The shortest beginning that rows read from one of them, in a call of its own, and do not copy."""
+    """The shortest beginning that a row borrows from another, and does not copy."""
     if not is_cpu or spec.window or spec.foreign:
         return math.inf
     return max(1, CALL_ELEMENTS // (spec.kv_heads * spec.head_dim))
@@ -60,6 +60,7 @@ class Together:
             singles.append(singles[-1])  # It writes the same keys to the same place.
         for piece in pieces:
             caches.loans.vacate(piece.row, piece.start)
+        caches.loans.repay_small([piece.row for piece in singles])
         longer = [piece for piece in pieces if len(piece.tokens) > 1]
         self.longer = [(len(piece.tokens), caches.one(piece)) for piece in longer]
         laid, self.singles = singles + longer, len(singles)
@@ -186,7 +187,7 @@ class Together:
         return found.to(q.dtype)
 
     def _with_lent(self, q: Tensor, keys: Tensor, values: Tensor, mixed: Tensor, log_sums: Tensor) -> Tensor:
-        """Attention over two parts is the mean of that over each, weighed by the softmax's sums."""
+        """Attention over two parts is the mean of that over each, weighted by the softmax's sums."""
         for row, positions, queries, mask in self.lent:
             seen = (part[row, None, :, :positions].to(self.dtype) for part in (keys, values))
             found, sums = with_log_sums(q[queries].transpose(0, 1)[None], *seen, attn_mask=mask)

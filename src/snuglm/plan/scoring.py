@@ -44,7 +44,8 @@ def predict_scoring(
         at_once = min(len(prompts), room.sequences)
         rows = min(at_once, room.tokens / length)
         lent = common * (common >= fewest_lent(spec, hardware.is_cpu))
-        cache = (rows * (length - lent) + lent) * cached_bytes(spec, size)
+        # The last row to end takes a copy of its own.
+        cache = (rows * (length - lent) + min(rows, 2) * lent) * cached_bytes(spec, size)
         replying = cache + at_once * 8 * spec.vocab_size
     reading = min(scored, PREFILL_TOKENS) * activation_bytes(spec, size)
     return held + int(max(scoring, replying + reading))

@@ -117,9 +117,9 @@ def prepare_environment() -> None:
 def tidy_heap_environment() -> dict[str, str]:
     """What to add for a process that will train. glibc reads it only when a program starts.
 
-    The user's own setting stands. With a GPU the heap holds few tensors, and launching needs quick blocks.
+    The user's own setting stands. A GPU's tensors are elsewhere, and its launches need fast small blocks.
     """
-    has_gpu = has_nvidias_linux_driver() or os.path.exists("/dev/kfd")
+    has_gpu = has_nvidias_linux_driver() or any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))  # AMD, WSL.
     if "GLIBC_TUNABLES" in os.environ or has_gpu or not _has_glibc():
         return {}
     return {"GLIBC_TUNABLES": TIDY_HEAP}
