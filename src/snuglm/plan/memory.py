@@ -8,7 +8,6 @@ from snuglm.config.adapter import WHITENING_EXAMPLES, WHITENING_TOKENS, Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
-from snuglm.core.units import MIB
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes
@@ -16,16 +15,10 @@ from snuglm.model.loss import WIDENED_LOGITS
 from snuglm.model.replayed import padded_tokens
 from snuglm.model.shapes import size_above
 from snuglm.optim.rounding import SLICE
+from snuglm.plan.fragments import wasted_bytes
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import LARGEST_KEPT
-
-# Whatever the depth, a kept heap strands this many tensors of the residual stream's size, or of the largest
-# that it keeps. Small objects fill some bytes of the holes. Both are fitted, with `policy.allocator_slack`,
-# on runs of settings drawn at random.
-STRANDED_TEMPORARIES, FILLED_HOLES = 20, 16 * MIB
-# It grows by this much more over this many steps, as validation and new shapes leave holes and kernels.
-CREEP, STEPS_OF_CREEP = 40 * MIB, 400
 
 
 @dataclass(frozen=True)
@@ -113,16 +106,14 @@ def predict(
     narrow = recipe.weights_dtype == "bf16" and not recipe.adapter
     if narrow and load.passes > MOST_PASSES_IN_ONE_SUM:
         gradients += trained // shards
-    keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
-    slack = policy.allocator_slack(recipe, execution, hardware, keeps_freed)
     churned = gradients + activations + workspace
-    if hardware.is_cpu and keeps_freed:
-        holes = slack * _leaving_holes(spec, recipe, execution, hardware, load, churned, activations)
-        stream = 4 * spec.width * load.tokens
-        workspace += max(0, holes + STRANDED_TEMPORARIES * min(stream, LARGEST_KEPT) - FILLED_HOLES)
-        workspace += CREEP * min(1, (recipe.steps or math.inf) / STEPS_OF_CREEP)
+    if hardware.is_cpu and policy.keeps_freed_memory(spec, recipe, execution, hardware):
+        churned = _leaving_holes(spec, recipe, execution, hardware, load, churned, activations)
+        stream, blocks = 4 * spec.width * load.tokens, spec.layers - blocks_skipped(spec, recipe)
+        wasted = wasted_bytes(recipe, execution.precision, hardware, churned, stream, blocks, load.passes)
+        workspace = max(0, workspace + wasted)
     else:
-        workspace += slack * churned
+        workspace += policy.allocator_slack(hardware) * churned
     workspace += _in_graphs(spec, recipe, execution, hardware, load, usual_share)
     if room := policy.trunk_tokens(spec, recipe, execution, hardware):
         batch = min(recipe.batch_tokens, load.tokens * load.passes)

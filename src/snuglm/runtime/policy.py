@@ -377,15 +377,9 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     return count if ready and alone and worth and roomy else 1
 
 
-def allocator_slack(recipe: Recipe, execution: Execution, hardware: Hardware, keeps_freed: bool) -> float:
-    """What fragmentation adds, as a share of the memory that a step takes and frees again."""
-    if not hardware.is_cpu:
-        return 0.05 if hardware.expandable else 0.12
-    if not keeps_freed:
-        return 0.05
-    if recipe.adapter:  # No large gradients outlive the activations around them.
-        return 0.25
-    return 0.45 if execution.precision == "fp32" else 0.35  # As measured.
+def allocator_slack(hardware: Hardware) -> float:
+    """What fragmentation adds, as a share of the memory that a step takes and returns."""
+    return 0.05 if hardware.is_cpu or hardware.expandable else 0.12
 
 
 def seconds_to_repay_compiling(hardware: Hardware) -> float:
