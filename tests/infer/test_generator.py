@@ -183,6 +183,9 @@ def test_the_rate_counts_every_token_of_a_right_draft(models, monkeypatch):
         )
     )
     assert events[-1].detail == "2 of 2, 8 tokens a second"
+    monkeypatch.setattr(completions.time, "perf_counter", itertools.chain([0], clock).__next__)
+    list(complete_all(loaded, prompts, Sampling(4, temperature=0), reply[:1], events.append))
+    assert events[-1].detail == "2 of 2, 2 tokens a second"  # Their stop tokens.
 
 
 def test_right_drafts_take_turns_in_a_few_rows(models, monkeypatch):

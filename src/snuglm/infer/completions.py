@@ -74,11 +74,11 @@ def finished_requests(
     def after_pass(moved: list[Request]) -> None:
         nonlocal tokens, done
         for each in moved:
-            tokens += len(each.reply) - counted.pop(each, 0)
+            tokens += each.tokens_generated - counted.pop(each, 0)
             if each.done:
                 done += 1
             else:
-                counted[each] = len(each.reply)
+                counted[each] = each.tokens_generated
         rate = tokens / (time.perf_counter() - started)
         report(Progress(task, done / total, f"{done:,} of {total:,}, {rate:,.0f} tokens a second"))
 

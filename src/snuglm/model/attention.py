@@ -20,6 +20,8 @@ CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
 MOST_WIDENED_KEYS = 768
 # A CPU's kernel skips future keys only 512 at a time, so the queries go in bands that end with their keys.
 MOST_BANDS, NARROWEST_BAND, NARROWEST_LONG_BAND = 8, 48, 192
+# A CPU's kernel, which also returns the logarithm of each softmax's sum.
+with_log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 class KVCache:
@@ -198,12 +200,11 @@ class _InBands(Function):
         dtype: torch.dtype,
     ) -> Tensor:
         q, k, v = (part.to(dtype) for part in (queries, keys, values))
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         ctx.bands, ctx.places, ctx.dtype = bands, places, dtype
         mixed, log_sums = torch.empty_like(queries), []
         for rows, reach, seen in bands:
             reached = (_within(part, reach, places) for part in (k, v))
-            band, sums = kernel(q[:, :, rows], *reached, 0.0, seen is None, attn_mask=seen)
+            band, sums = with_log_sums(q[:, :, rows], *reached, 0.0, seen is None, attn_mask=seen)
             mixed[:, :, rows] = band
             log_sums.append(sums)
         ctx.save_for_backward(queries, keys, values, mixed, *log_sums)

@@ -23,6 +23,14 @@ class Loans(dict[int, Loan]):
     def borrowed(self, row: int) -> int:
         return self[row].positions if row in self else 0
 
+    def read_apart(self, rows: Sequence[int]) -> dict[int, int]:
+        """For these rows that borrow, and their lenders: how many positions the lender's call reads."""
+        found: dict[int, int] = {}
+        for row in filter(self.__contains__, rows):
+            lender, found[row] = self[row]
+            found[lender] = max(found[row], found.get(lender, 0))
+        return found
+
     def share(self, source: int, target: int, count: int) -> None:
         """Give a row the first positions of another."""
         lender, lent = self.get(source, (source, count))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
-from snuglm.model.attention import MOST_WIDENED_KEYS
+from snuglm.model.attention import MOST_WIDENED_KEYS, with_log_sums
 from snuglm.model.caches import Piece
 from snuglm.model.shapes import size_above, size_below
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # On a CPU, another call of attention costs about as much as reading so many masked keys.
 CALL_ELEMENTS = 2**15
-with_log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def fewest_lent(spec: ModelSpec, is_cpu: bool) -> float:
@@ -67,7 +66,7 @@ class Together:
         # A CPU is faster in fp32, even with the keys to widen, while they are few.
         widens = self.device.type == "cpu" and caches.rows[0].capacity <= MOST_WIDENED_KEYS
         self.dtype = torch.float32 if widens else caches.network.dtype
-        self.firsts: dict[int, int] = {}
+        self.firsts = caches.loans.read_apart([piece.row for piece in singles])
         self.lent = [self._lent(*each, singles) for each in self._borrowers(singles).items()]
         places = [(token, each.row, each.start + at) for each in laid for at, token in enumerate(each.tokens)]
         self.tokens, self.rows, self.positions = map(self._on_device, zip(*places, strict=True))
@@ -89,8 +88,6 @@ class Together:
         for at, piece in enumerate(singles):
             if loan := self.caches.loans.get(piece.row):
                 found.setdefault(loan.lender, []).append(at)
-                self.firsts[piece.row] = loan.positions
-                self.firsts[loan.lender] = max(loan.positions, self.firsts.get(loan.lender, 0))
         for at, piece in enumerate(singles):
             if piece.row in found:
                 found[piece.row].append(at)
