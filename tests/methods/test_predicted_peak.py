@@ -4,11 +4,12 @@ import random
 
 import pytest
 from chat_support import turns
-from feedback import write_pairs, write_rows
+from feedback import write_pairs, write_prompts, write_rows
 from runs import FP32
 from support import snug
 
 from snuglm.engine.engine import Engine
+from snuglm.methods.grpo import Grpo
 from snuglm.plan import usual_step
 from snuglm.plan.memory import predict
 
@@ -57,3 +58,23 @@ def test_it_is_the_peak_of_the_heaviest_step(chat_model, tmp_path, monkeypatch, 
     if sheet != "pairs":  # Scoring takes more than those.
         wanted = max(predict(*step, "fp32", each).peak for each in chosen)
         assert run["predicted_memory_bytes"] == wanted < predict(*step, "fp32").peak
+
+
+@pytest.mark.parametrize("micro_batch", [8, 2])
+def test_rewards_take_the_prompts_as_they_come_unless_a_batch_takes_several_passes(
+    chat_model, tmp_path, monkeypatch, micro_batch
+):
+    taken, found, load, peak_loads = [], [], Engine.load, Grpo.peak_loads
+    monkeypatch.setattr(
+        Engine, "load", lambda self, rows, *more: taken.append((self, rows)) or load(self, rows, *more)
+    )
+    monkeypatch.setattr(Grpo, "peak_loads", lambda *given: found.append(peak_loads(*given)) or found[-1])
+    prompts, rewards = write_prompts(tmp_path)
+    flags = ["--reward", f"{rewards}:vowels", "--group-size", 4, "--batch-size", 8, "--max-tokens", 30]
+    flags += ["--steps", 4, "--micro-batch", micro_batch, "--out", tmp_path / "run", *FP32]
+    assert snug("tune", chat_model, prompts, *flags).code == 0
+    held = [ran._dealer.held(ran._dealer.deal(rows)) for ran, rows in taken[-4:]]
+    if micro_batch == 8:
+        assert max(held) <= max(each.tokens for each in found[-1]) < 1.15 * max(held)
+    else:
+        assert found[-1] == []

@@ -54,7 +54,8 @@ def test_the_longest_row_counts_though_a_long_run_is_not_searched_to_its_end(mon
     ("lengths", "shared", "micro_batch", "wanted"),
     [
         ((500, 500, 500, 500), 0, 4, Load(2000, 2, 1)),
-        ((500, 500, 500, 500), 0, 2, Load(1000, 2, 2)),
+        ((500, 500, 500, 500), 0, 2, Load(1000, 2, 2, 1000)),
+        ((500, 260, 250), 0, 2, Load(760, 2, 2, 260)),
         ((500, 20, 20, 20), 0, 4, Load(560, 1, 1)),
         ((20, 20, 20, 20), 480, 2, Load(480 + 80 + math.ceil(3 * 480 / 64), 1, 1)),
     ],

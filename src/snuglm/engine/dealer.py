@@ -60,13 +60,16 @@ class Dealer:
 
     def held(self, deal: Deal) -> int:
         """The most that it takes at once, in tokens' activations."""
-
-        def of_pass(part: MicroBatch) -> int:
-            own, whole = part.tokens.numel(), sum(len(each.tokens) - 1 for each in part.examples)
-            return math.ceil(own + (self.limits.shared_cost or 0) * (whole - own))
-
-        passes = sum(max(map(of_pass, lane), default=0) for lane in deal.lanes)
+        passes = sum(max(map(self._held_by_pass, lane), default=0) for lane in deal.lanes)
         return passes + self._held_by_prefix(deal.cached, len(deal.lanes))
+
+    def held_later(self, deal: Deal) -> int:
+        """The most that passes take at once while their lanes hold the gradients of earlier ones."""
+        return sum(max(map(self._held_by_pass, lane[1:]), default=0) for lane in deal.lanes)
+
+    def _held_by_pass(self, part: MicroBatch) -> int:
+        own, whole = part.tokens.numel(), sum(len(each.tokens) - 1 for each in part.examples)
+        return math.ceil(own + (self.limits.shared_cost or 0) * (whole - own))
 
     def _held_by_prefix(self, count: int, lanes: int) -> int:
         """Its activations stay. Each lane has a copy of its keys and values, and their gradient."""

@@ -21,11 +21,12 @@ from snuglm.engine.objectives import Objective
 from snuglm.evals.metrics import BUILT_IN, Metric, metrics_named
 from snuglm.evals.questions import Question, read_questions, room_for_replies
 from snuglm.evals.rewards import Rewards
-from snuglm.methods.grpo_batches import Rollouts
+from snuglm.methods.grpo_batches import Rollouts, heaviest_batches
 from snuglm.methods.grpo_loss import GrpoLoss
-from snuglm.methods.sft import Sizes
+from snuglm.methods.sft import LARGEST_SAMPLED, Sizes
 from snuglm.methods.tune import Judged, TuneSft
 from snuglm.plan import tune_defaults
+from snuglm.runtime.hardware import Hardware
 from snuglm.store.metrics import read_metrics
 from snuglm.store.record import Position, RunRecord
 from snuglm.training.method import changed_flags
@@ -33,6 +34,7 @@ from snuglm.training.method import changed_flags
 if TYPE_CHECKING:
     from snuglm.engine.engine import Engine
     from snuglm.evals.scores import Scored
+    from snuglm.plan.memory import Load
 
 # The temperature where a right answer must be hit. Any other reward gains more from varied replies.
 COOLER = 0.7
@@ -157,8 +159,15 @@ class Grpo(TuneSft):
         return Rollouts(self, recipe, engine)
 
     def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
-        """The replies are yet to be drawn."""
-        return iter(())
+        recipe = record.recipe
+        if recipe.batch_size <= LARGEST_SAMPLED:
+            questions = self.trained_questions[self.data(recipe.context).fingerprint]
+            yield from heaviest_batches(questions, recipe, recipe.steps or 2 * record.planned_steps)
+
+    def peak_loads(self, record: RunRecord, hardware: Hardware) -> "list[Load]":
+        """Where the longest replies take several passes, shorter ones may fill a pass further."""
+        found = super().peak_loads(record, hardware)
+        return found if all(load.passes == 1 for load in found) else []
 
     def usual_share(self, context: int, spec: ModelSpec) -> float:
         """Any reply may take all its tokens, and the micro-batch also says how many are drawn at once."""

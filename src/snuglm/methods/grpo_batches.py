@@ -1,7 +1,7 @@
 """GRPO's batches: the replies that the model draws, and their rewards."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.core.errors import SnugError, UserError
 from snuglm.core.events import Notice
 from snuglm.core.seeds import derive
-from snuglm.data.batches import BatchSource, Example, visited
+from snuglm.data.batches import BatchSource, Example, heavy_and_usual, visited
 from snuglm.data.chat.renderer import stop_ids
 from snuglm.evals.metrics import MetricFailed
 from snuglm.evals.questions import Question
@@ -34,6 +34,20 @@ class Reply:
     text: str
     stopped: bool
     scores: list[float]
+
+
+def heaviest_batches(questions: Sequence[Question], recipe: Recipe, steps: int) -> Iterator[list[Example]]:
+    """Of a run's prompts, with made-up replies that all differ and take all their room."""
+    prompts, size = [each.prompt or [] for each in questions], recipe.group_size or GROUP_SIZE
+
+    def example(prompt: list[int], token: int) -> Example:
+        tokens = np.array([*prompt, *[token] * (recipe.max_tokens or 1)][: recipe.context])
+        return Example(tokens, np.arange(len(tokens)) >= len(prompt))
+
+    for chosen in heavy_and_usual(
+        np.array([*map(len, prompts)]), recipe.batch_size // size, steps, recipe.seed
+    ):
+        yield [example(prompts[at], token) for token, at in enumerate(np.repeat(chosen, size))]
 
 
 class Rollouts(BatchSource):

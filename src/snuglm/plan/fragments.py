@@ -33,15 +33,16 @@ def _holes(recipe: Recipe, precision: str, hardware: Hardware) -> Holes:
 
 
 def wasted_bytes(
-    recipe: Recipe, precision: str, hardware: Hardware, churned: float, stream: int, blocks: int, passes: int
+    recipe: Recipe, precision: str, hardware: Hardware, churned: float, stream: int, later: int, blocks: int
 ) -> float:
-    """Each of the `passes` goes back through so many `blocks`, with a residual `stream` of so many bytes.
+    """Passes go back through so many `blocks`, with a residual `stream` of so many bytes.
 
-    It can be negative in a tidy heap, where the process itself is smaller.
+    It has `later` bytes in those that come after another's gradients.
+    The result can be negative in a tidy heap, where the process itself is smaller.
     """
     holes = _holes(recipe, precision, hardware)
-    in_blocks = blocks * (holes.per_block + holes.accumulating * (passes > 1))
     wasted = holes.share * churned + holes.stranded * min(stream, LARGEST_KEPT) - holes.filled
-    wasted += in_blocks * min(stream, LARGEST_IN_BLOCKS)
+    wasted += blocks * holes.per_block * min(stream, LARGEST_IN_BLOCKS)
+    wasted += blocks * holes.accumulating * min(later, LARGEST_IN_BLOCKS)
     creep = CREEP * min(1, (recipe.steps or math.inf) / STEPS_OF_CREEP)
     return creep + (wasted if hardware.tidy_heap else max(0, wasted))

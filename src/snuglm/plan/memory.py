@@ -44,6 +44,7 @@ class Load:
     tokens: int  # The most that are held at once.
     lanes: int  # They share out the tokens. Each has its own gradients and temporaries.
     passes: int  # Of a lane.
+    later_tokens: int = 0  # As `tokens`, of the passes that are not their lane's first.
 
 
 def trained_per_block(spec: ModelSpec, recipe: Recipe) -> int:
@@ -93,7 +94,8 @@ def predict(
     """
     lanes = policy.lanes(spec, recipe, execution, hardware)
     passes = execution.accumulation(recipe.batch_size)
-    load = load or Load(_pass_tokens(spec, recipe, execution, hardware), lanes, passes)
+    tokens = _pass_tokens(spec, recipe, execution, hardware)
+    load = load or Load(tokens, lanes, passes, tokens * (passes > 1))
     shards = execution.nproc if execution.shard else 1
     trained, state = stored_bytes(spec, recipe)
     weights = trained // shards
@@ -109,8 +111,9 @@ def predict(
     churned = gradients + activations + workspace
     if hardware.is_cpu and policy.keeps_freed_memory(spec, recipe, execution, hardware):
         churned = _leaving_holes(spec, recipe, execution, hardware, load, churned, activations)
-        stream, blocks = 4 * spec.width * load.tokens, spec.layers - blocks_skipped(spec, recipe)
-        wasted = wasted_bytes(recipe, execution.precision, hardware, churned, stream, blocks, load.passes)
+        stream, later = (4 * spec.width * count for count in (load.tokens, load.later_tokens))
+        blocks = spec.layers - blocks_skipped(spec, recipe)
+        wasted = wasted_bytes(recipe, execution.precision, hardware, churned, stream, later, blocks)
         workspace = max(0, workspace + wasted)
     else:
         workspace += policy.allocator_slack(hardware) * churned

@@ -53,8 +53,10 @@ def loads(
     dealer = _dealer(spec, recipe, execution, hardware, together)
     if dealer.limits.shared_cost is None or execution.nproc > 1:
         return []
-    dealt = map(dealer.deal, batches)
-    return [Load(dealer.held(deal), len(deal.lanes), max(map(len, deal.lanes))) for deal in dealt]
+    return [
+        Load(dealer.held(deal), len(deal.lanes), max(map(len, deal.lanes)), dealer.held_later(deal))
+        for deal in map(dealer.deal, batches)
+    ]
 
 
 def _reach(deal: Deal) -> int:

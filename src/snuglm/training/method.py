@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from snuglm.engine.engine import Engine
     from snuglm.model.weights import WeightSource
     from snuglm.plan.fitting import Plan
+    from snuglm.plan.memory import Load
     from snuglm.plan.planner import Planner
     from snuglm.runtime.hardware import Hardware
 
@@ -103,14 +104,20 @@ class Method(ABC):
         """Those of the run that may make its peak, if examples differ in length and are known beforehand."""
         return iter(())
 
-    def predicted_peak(self, record: RunRecord, hardware: "Hardware") -> int:
-        """Of training on the batches as they are. The settings would also fit one of the longest examples."""
-        from snuglm.plan.memory import predict
+    def peak_loads(self, record: RunRecord, hardware: "Hardware") -> "list[Load]":
+        """Of the `peak_batches`, where it is known how they are dealt."""
         from snuglm.plan.usual_step import loads
 
         step = record.spec, self.step_recipe(record), record.execution, hardware
+        return loads(self.peak_batches(record), *step, self.together)
+
+    def predicted_peak(self, record: RunRecord, hardware: "Hardware") -> int:
+        """Of training on the batches as they are. The settings would also fit one of the longest examples."""
+        from snuglm.plan.memory import predict
+
+        step = record.spec, self.step_recipe(record), record.execution, hardware
         share = self.usual_share(record.recipe.context, record.spec)
-        known = loads(self.peak_batches(record), *step, self.together)
+        known = self.peak_loads(record, hardware)
         peaks = (predict(*step, self.stored_dtype, load, share).peak for load in known)
         return max(peaks, default=predict(*step, self.stored_dtype, None, share).peak)
 
