@@ -56,8 +56,10 @@ def loss_of(model, tokens, targets):
     return Objective().loss(model, MicroBatch([], tokens, targets.flatten(), None, None, None, None, None))
 
 
-def steps(trained, batches):
-    return [trained.step(trained.load(batch, step), step) for step, batch in enumerate(batches, start=1)]
+def steps(trained, batches, rate=1.0):
+    return [
+        trained.step(trained.load(batch, step), step, rate) for step, batch in enumerate(batches, start=1)
+    ]
 
 
 def state(trained):
@@ -76,6 +78,11 @@ def polyak_steps_as_in_one_process():
         return state(trained)
 
     group = Group(torch.distributed.get_rank(), 2, 2)
+    for shard in (False, True):
+        trained = engine(**EXACT, known_nats=1e3, group=group, shard=shard)
+        before = state(trained)
+        assert all(each.known for each in steps(trained, [examples(1), examples(2)]))
+        assert differing(state(trained), before) == []
     for rank, shard in ((5, False), (5, True), (1, True)):  # The last leaves a process no row.
         alone = after_steps(rank)
         with pytest.MonkeyPatch.context() as patch:

@@ -51,7 +51,7 @@ def gradients(trained, case):
     """For each batch, the loss and then every gradient. The weights move between batches."""
     for step, examples in enumerate(batches(CASES[case][2]), start=1):
         weight = torch.tensor(1.0, device=trained.device)
-        found = [trained._backward(trained.load(examples, step).parts, weight)]
+        found = [trained._backward(trained.load(examples, step).parts, weight, trained._loss_of)]
         for parameter in trained.parameters.values():
             found.append(parameter.grad.cpu())
             parameter.grad = None

@@ -234,9 +234,9 @@ def update_launches(fused, muon_precision, optimizer, weights_dtype, lora_rank, 
     )
     for parameter in engine.parameters.values():
         parameter.grad = torch.empty_like(parameter)
-    loss = torch.ones((), device="meta")
+    loss, known = torch.ones((), device="meta"), torch.ones((), dtype=torch.bool, device="meta")
     with Guard(hardware) as guard:
-        engine._update(1, 1.0, loss, None, ())
+        engine._update(1, 1.0, loss, None, (), known)
     return guard.launches.total()
 
 

@@ -8,6 +8,7 @@ import random
 import shlex
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 from collections import Counter
@@ -272,10 +273,11 @@ def test_short_exact_replies_get_polyak_steps(deep, tmp_path, monkeypatch, pairs
     assert ("polyak_cap" in stored["recipe"]) == ("whitened" in stored["recipe"]) == is_exact
     by_depth = is_exact and "lora_layers" not in stored["recipe"]
     assert stored["recipe"].get("rates_by_depth", False) == by_depth
-    assert (stored["version"] == 7) == ("peak_steps" in stored["recipe"]) == is_exact
+    assert (stored["version"] == 9) == ({"peak_steps", "known_nats"} <= stored["recipe"].keys()) == is_exact
 
 
 def test_rare_labels_get_more_turns_under_polyak_steps_and_go_on_bit_for_bit(deep, tmp_path, monkeypatch):
+    monkeypatch.setattr("snuglm.plan.tune_defaults.KNOWN_NATS", 0.0)
     seen, load = [], Engine.load
     monkeypatch.setattr(Engine, "load", lambda *given: seen.append(given[1]) or load(*given))
     pairs = rows(26) + [(f"{word} !!!", "rain") for word in ("north", "seven", "glass")]
@@ -339,6 +341,33 @@ def test_polyak_steps_learn_and_go_on_bit_for_bit(deep, data, tmp_path, monkeypa
     assert tune_advice._gentler(RunFolder(tmp_path / "whole").record().recipe)[0].startswith("AdamW")
 
 
+def test_known_batches_are_logged_and_not_validated_again(deep, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
+    scored, score, step = [], Validator._score, Engine.step
+    monkeypatch.setattr(Validator, "_score", lambda *given: scored.append(1) or score(*given))
+
+    def known_after_three(engine, batch, number, *more):
+        if engine.recipe.polyak_cap:  # Not the one that times the device.
+            engine.recipe = replace(engine.recipe, known_nats=1e3 * (number > 3 and number != 12))
+        return step(engine, batch, number, *more)
+
+    monkeypatch.setattr(Engine, "step", known_after_three)
+    line = ["tune", deep, data, "--steps", 20, "--eval-every", 4, "--max-tokens", 2, *FP32, "--json"]
+    whole = snug(*line, "--out", tmp_path / "whole")
+    logged = metrics(tmp_path / "whole")
+    assert [row["step"] for row in logged if row["grad_norm"]] == [1, 2, 3, 12]
+    assert not any(row["skipped"] for row in logged)
+    losses = [row["val_loss"] for row in logged if "val_loss" in row]
+    assert losses[0] == losses[1] != losses[2] == losses[3] == losses[4]
+    assert len(scored) == 2
+    assert RunFolder(tmp_path / "whole").position().best_step == 20 and "was best at" not in whole.err
+    full = statistics.median(logged[at]["tokens_per_second"] for at in (1, 2, 11))
+    assert whole.json["tokens_per_second"] == pytest.approx(full, abs=0.01)
+    for more in (["--until-step", 6], []):
+        assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
+    assert_identical(tmp_path / "paused", tmp_path / "whole")
+
+
 def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(early_end, "BY_HEART", 1e9)
     loosened(monkeypatch, 1e9)
@@ -353,6 +382,7 @@ def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep,
 
 
 def test_an_extension_ends_early_only_once_it_knows_every_row(deep, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("snuglm.plan.tune_defaults.KNOWN_NATS", 0.0)
     loosened(monkeypatch, 1e9)
     line = ["tune", deep, data, "--max-tokens", 2, "--batch-size", 40, "--lora-layers", 16, *FP32, "--json"]
     assert snug(*line, "--out", tmp_path / "first", "--steps", 1).code == 0

@@ -121,6 +121,8 @@ class Recipe(AdapterRecipe):
     ends_by_heart: bool = since_version(8, False)
     # The steps of a pass, if fewer than ten times `ends_early`, which is rounded up.
     pass_steps: int = since_version(8, 0)
+    # A batch with fewer nats for each example is known, and its step changes nothing.
+    known_nats: float = since_version(9, 0.0)
 
     @property
     def batch_tokens(self) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from snuglm.data.batches import Example
 from snuglm.engine import parallel, sampled_softmax, side_by_side
 from snuglm.engine.build import build_model
 from snuglm.engine.dealer import Deal, Dealer
+from snuglm.engine.early_updates import EarlyUpdates
 from snuglm.engine.microbatch import MicroBatch, PassLimits
 from snuglm.engine.objectives import Objective
 from snuglm.engine.optimizers import build_optimizers
@@ -31,7 +33,7 @@ from snuglm.engine.trunk import Trunk
 from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import WeightSource
-from snuglm.optim.base import Optimizer, Update, local
+from snuglm.optim.base import Update, local
 from snuglm.optim.scaler import LossScaler
 from snuglm.runtime import policy
 from snuglm.runtime.device import activate
@@ -72,6 +74,7 @@ class StepResult:
     loss: Tensor
     grad_norm: Tensor
     applied: Tensor  # 1, or 0 if a gradient was not finite.
+    known: Tensor  # 1 if the loss was under the recipe's `known_nats`. The norm is then 0.
 
 
 class Engine:
@@ -113,7 +116,7 @@ class Engine:
         self.phase: Phase = contextlib.nullcontext
         replicated = group.size > 1 and not execution.shard
         self._forward = parallel.replicate(self.model) if replicated else self.model
-        self._early = _EarlyUpdates(self.optimizers, self.scaler, group) if execution.in_backward else None
+        self._early = EarlyUpdates(self.optimizers, self.scaler, group) if execution.in_backward else None
         self.trunk: Trunk | None = None
         self.usual_rows = execution.micro_batch  # The examples in a pass.
 
@@ -159,29 +162,63 @@ class Engine:
         return Batch(deal, max(1, self.objective.count(examples)), tokens)
 
     def step(self, batch: Batch, step: int, rate: float = 1.0) -> StepResult:
-        """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for the device."""
+        """One optimizer step at `rate` times the peak rates. No I/O, no clock and no wait for a GPU."""
         if self._early:
             assert len(batch.parts) == 1, "Updating in backward cannot accumulate."
             self._early.begin(step, rate)
         # DDP and FSDP2 average over the processes, and the whole batch's count is the one divisor.
         weight = self.scaler.scale * (self.group.size / batch.divisor)
         total, norm = self._gradients(batch.deal, weight)
-        loss = self.group.sum(total) / batch.divisor
+        total = self.group.sum(total)
+        loss, known = total / batch.divisor, self._is_known(total)
+        if self.recipe.known_nats and self.hardware.is_cpu and known:
+            self._drop_gradients()
+            return StepResult(loss, torch.zeros(()), torch.ones(()), known.float())
         with self.phase("optimizer"):
-            norm = self._early.norm() if self._early else self._update(step, rate, loss, norm, batch.lanes)
+            if self._early:
+                norm = self._early.norm()
+            else:
+                norm = self._update(step, rate, loss, norm, batch.lanes, known)
             applied = norm.isfinite().float()
             self.scaler.update(applied)
-        return StepResult(loss, norm, applied)
+        return StepResult(loss, norm.masked_fill(known, 0), applied, known.float())
+
+    def _is_known(self, total: Tensor) -> Tensor:
+        """By the whole batch's summed loss. Other objectives have no `known_nats`, and can be negative."""
+        return total < (self.recipe.known_nats * self.recipe.batch_size or -math.inf)
+
+    def _forwards_first(self, lanes: side_by_side.Passes) -> dict[int, Tensor]:
+        """Each pass's loss by its `id`, where all are held at once anyway and may spare the backward."""
+        if not (self.recipe.known_nats and self.hardware.is_cpu) or self.group.size > 1:
+            return {}
+        if max(map(len, lanes)) > 1:
+            return {}
+        parts = [part for lane in lanes for part in lane]
+        with self.phase("forward"):
+            losses = (
+                in_lanes(len(lanes), self._loss_of, parts) if len(lanes) > 1 else map(self._loss_of, parts)
+            )
+            return dict(zip(map(id, parts), losses, strict=True))
 
     def _gradients(self, deal: Deal, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Returns the summed loss, and the gradients' norm if that came with them."""
+        """Returns the summed loss, and the gradients' norm if that came with them.
+
+        A batch that is known may get no gradients.
+        """
         (lanes, cache), norm = self._begun(deal), None
+        ready = self._forwards_first(lanes)
+        if ready and self._is_known(total := torch.stack([*ready.values()]).detach().sum()):
+            return total, None
+
+        def loss_of(part: MicroBatch) -> Tensor:
+            return ready.pop(id(part)) if id(part) in ready else self._loss_of(part)
+
         if len(lanes) > 1:
             with self.phase("backward"):
                 leaves = [*self.parameters.values(), *(cache.leaves if cache else ())]
-                total, norm = side_by_side.backward(lanes, self._loss_of, weight, leaves)
+                total, norm = side_by_side.backward(lanes, loss_of, weight, leaves)
         else:
-            total = self._backward(lanes[0], weight)
+            total = self._backward(lanes[0], weight, loss_of)
         if cache is None:
             return total, norm
         with self.phase("backward"):
@@ -191,41 +228,51 @@ class Engine:
     def _loss_of(self, part: MicroBatch) -> Tensor:
         return self._forward(self.objective.loss, part)
 
-    def _backward(self, parts: Sequence[MicroBatch], weight: Tensor) -> Tensor:
+    def _backward(self, parts: Sequence[MicroBatch], weight: Tensor, loss_of: side_by_side.Loss) -> Tensor:
         total = torch.zeros((), device=self.device)
         subtotals = Subtotals(self.parameters.values(), len(parts))
         for done, part in enumerate(parts):
             subtotals.before_pass(done)
             with parallel.syncing(self._forward, last=part is parts[-1]):
                 with self.phase("forward"):
-                    loss = self._loss_of(part)
+                    loss = loss_of(part)
                 with self.phase("backward"):
                     (loss * weight).backward()
             total += loss.detach()
         return total
 
     def _update(
-        self, step: int, rate: float, loss: Tensor, norm: Tensor | None, lanes: side_by_side.Passes
+        self,
+        step: int,
+        rate: float,
+        loss: Tensor,
+        norm: Tensor | None,
+        lanes: side_by_side.Passes,
+        known: Tensor,
     ) -> Tensor:
         if norm is None:
             for parameter in self.parameters.values():
                 if parameter.grad is None:  # Such as an expert that no token chose.
                     parameter.grad = torch.zeros_like(parameter)
             grads = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
-            norm = _norm(grads, self.group if self.execution.shard else Group())
+            norm = parallel.gradient_norm(grads, self.group if self.execution.shard else Group())
             del grads
         norm, divisor = norm / self.scaler.scale, self.scaler.scale
         if self.recipe.clip:
             divisor = divisor * (norm / self.recipe.clip).nan_to_num_(1.0, 1.0).clamp_(min=1.0)
-        update = Update(step, rate, norm.isfinite().float(), divisor, loss, self.scaler.scale / divisor)
+        keep = (norm.isfinite() & ~known).float()
+        update = Update(step, rate, keep, divisor, loss, self.scaler.scale / divisor)
         if lanes:
             side_by_side.update(len(lanes), self.optimizers, update)
         else:
             for optimizer in self.optimizers:
                 optimizer.step(update)
+        self._drop_gradients()
+        return norm
+
+    def _drop_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
-        return norm
 
     @torch.no_grad()
     def loss(self, examples: Sequence[Example]) -> float:
@@ -315,33 +362,3 @@ class Engine:
         rows, one_pass = self.execution.micro_batch, self.execution.in_backward
         limits = PassLimits.of(self.model, rows, self.recipe.context, one_pass, self.objective.together)
         return Dealer(limits, self.lanes, self.prefix_cost, self.group, self.device)
-
-
-def _norm(grads: list[Tensor], shards: Group) -> Tensor:
-    norms = torch.stack(torch._foreach_norm(grads)).float()
-    return shards.sum(norms.square_().sum()).sqrt_()
-
-
-class _EarlyUpdates:
-    """Updates each parameter as soon as its gradient is whole, and frees the gradient."""
-
-    def __init__(self, optimizers: list[Optimizer], scaler: LossScaler, group: Group) -> None:
-        self.scaler, self.group = scaler, group
-        self.begin(0, 0.0)
-        for optimizer in optimizers:
-            for name, trainable in optimizer.trainables.items():
-                hook = functools.partial(self._apply, optimizer, name)
-                trainable.parameter.register_post_accumulate_grad_hook(hook)
-
-    def begin(self, step: int, rate: float) -> None:
-        self.step, self.rate = step, rate
-        self.norms: list[Tensor] = []
-
-    def norm(self) -> Tensor:
-        return torch.linalg.vector_norm(torch.stack(self.norms)) / self.scaler.scale
-
-    def _apply(self, optimizer: Optimizer, name: str, parameter: Tensor) -> None:
-        norm = _norm([optimizer.trainables[name].grad], self.group)
-        self.norms.append(norm)
-        optimizer.step(Update(self.step, self.rate, norm.isfinite().float(), self.scaler.scale), [name])
-        parameter.grad = None

@@ -70,3 +70,8 @@ def gather(own: Tensor, shape: torch.Size, group: Group, sharded: bool) -> Tenso
     whole = torch.empty(group.size, *padded.shape, dtype=own.dtype) if group.leads else None
     dist.gather(padded, None if whole is None else list(whole), dst=0)
     return None if whole is None else whole.flatten(0, 1)[: shape[0]]
+
+
+def gradient_norm(grads: list[Tensor], shards: Group) -> Tensor:
+    norms = torch.stack(torch._foreach_norm(grads)).float()
+    return shards.sum(norms.square_().sum()).sqrt_()

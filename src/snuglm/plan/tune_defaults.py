@@ -32,6 +32,8 @@ FLAGS_FOR_ADAMW = frozenset({"lr", "optimizer", "weight_decay", "lora_alpha", "l
 # Means, in tokens. A row's own come after the beginning that all share, and several rows must fit one pass.
 LONGEST_EXACT_REPLY, LONGEST_EXACT_ROW = 48, 128
 AGREEING = 0.9
+# For an example. Steps still widen the margin on known rows, so passing over more of them costs fresh rows.
+KNOWN_NATS = 0.002
 # Polyak steps end after a pass or two, in which a label with a handful of rows is not learned.
 RARE_TURNS = 3
 # More rows than this may repay every block, and gentler steps.
@@ -82,7 +84,8 @@ def for_exact_replies(recipe: Recipe, spec: ModelSpec) -> Recipe:
     A row that is wrong or unclear keeps the steps long, and each would undo others, so the peak is short.
     """
     by_depth = (recipe.lora_layers or spec.layers) > spec.layers // 2
-    return replace(recipe, beta1=0.5, polyak_cap=2.5, whitened=True, rates_by_depth=by_depth, peak_steps=21)
+    recipe = replace(recipe, beta1=0.5, polyak_cap=2.5, whitened=True, known_nats=KNOWN_NATS)
+    return replace(recipe, rates_by_depth=by_depth, peak_steps=21)
 
 
 def turns(example: Example) -> list[tuple[np.ndarray, np.ndarray]]:

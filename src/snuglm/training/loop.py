@@ -126,16 +126,19 @@ class Loop:
             outcome = self.engine.step(batch, step, share)
             # Before the wait for the results, so that a GPU is busy meanwhile.
             self.prefetched = self._load(step + 1) if self.source.prefetch else None
-            loss, grad_norm, applied = torch.stack(
-                (outcome.loss, outcome.grad_norm, outcome.applied)
+            loss, grad_norm, applied, known = torch.stack(
+                (outcome.loss, outcome.grad_norm, outcome.applied, outcome.known)
             ).tolist()
         if self.engine.model.kernels.replayed_tokens:  # A graph's activations are no tensors to the counters.
             reading.peak_bytes = max(reading.peak_bytes, reading.reserved_bytes)
         seconds = reading.step_ms / 1000
         self.health.outcome(step, loss, bool(applied))
-        self.health.timing(seconds / batch.tokens)
-        self.clock.recent.append(seconds)
-        self.speeds.append(batch.tokens / seconds)
+        if not known:
+            self.validator.forget()
+        if not (known and self.speeds):  # A step without a backward says little of the next.
+            self.health.timing(seconds / batch.tokens)
+            self.clock.recent.append(seconds)
+            self.speeds.append(batch.tokens / seconds)
         position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
         early_end.after_step(recipe, position, loss * batch.divisor / recipe.batch_size)
         if recipe.ends_by_heart or not self.record.keep_best:
@@ -217,7 +220,8 @@ class Loop:
         if final and (merged := self.validator.score_on_original(self._interrupted)):
             position.rounded_val_loss, position.merged_val_loss = score.loss, merged.loss
         if compared and self.record.keep_best:
-            is_best = score.loss < (math.inf if position.best_loss is None else position.best_loss)
+            best = math.inf if position.best_loss is None else position.best_loss
+            is_best = score.loss < best or (final and score.loss == best)  # Known batches change nothing.
             if is_best or (
                 final and early_end.keeps_last(self.record.recipe, position, score.each, score.loss)
             ):

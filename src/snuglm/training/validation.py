@@ -52,6 +52,7 @@ class Validator:
                 min(self.final_tokens, max(floor / 2, 0.01 * trained))
             )
         self.fault: DamagedData | None = None
+        self._scores: dict[int, ValidationLoss] = {}  # Of the weights as they are, by the tokens asked for.
         self._last = source.validation(min(self.final_tokens, ENOUGH_TOKENS))
 
     def cost_in_steps(self, final: bool) -> float:
@@ -59,10 +60,20 @@ class Validator:
         available = sum(len(example.tokens) for example in self._last)
         return (min(tokens, available) if available < ENOUGH_TOKENS else tokens) / self.step_tokens / 3
 
+    def forget(self) -> None:
+        """The weights have changed."""
+        self._scores.clear()
+
     def score(self, final: bool, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         """None if there is nothing to score, or if interrupted."""
+        tokens = max(1, self.final_tokens if final else self.periodic_tokens)
+        if tokens not in self._scores and (found := self._score(tokens, interrupted)):
+            self._scores[tokens] = found
+        return self._scores.get(tokens)
+
+    def _score(self, tokens: int, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         try:
-            examples = self.source.validation(max(1, self.final_tokens if final else self.periodic_tokens))
+            examples = self.source.validation(tokens)
         except DamagedData as fault:
             self.fault = fault
             interrupted()  # Any process that could read its copy is waiting there.
@@ -95,6 +106,7 @@ class Validator:
         if base is None or engine.recipe.frozen_dtype in BYTES or not engine.objective.is_cross_entropy:
             return None
         engine.trunk = None
+        self.forget()
         hold_frozen(engine.model, base, base.dtype, "disk", engine.device, silent)
         return self.score(True, interrupted)
 

@@ -14,7 +14,15 @@ from snuglm.store.record import Position, RunRecord
 from snuglm.store.run import RunFolder
 
 Point = tuple[float, float]
-INTERNAL = ("cuts_windows", "whitened", "rates_by_depth", "peak_steps", "ends_by_heart", "pass_steps")
+INTERNAL = (
+    "cuts_windows",
+    "whitened",
+    "rates_by_depth",
+    "peak_steps",
+    "ends_by_heart",
+    "pass_steps",
+    "known_nats",
+)
 ADAPTER_FIELDS = asdict(AdapterRecipe())
 SHOWN_ROLLOUTS = 4
 FEEDBACK_FLAGS = ("beta", "likelihood_weight", "reward", "reward_weights", "temperature", "mask_truncated")
