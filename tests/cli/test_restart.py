@@ -1,5 +1,6 @@
 """What trains does so in a process that began with the allocator's settings."""
 
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from snuglm.cli.main import TAKE_STEPS
 from snuglm.methods import METHODS
 from snuglm.pipeline import launch
 from snuglm.runtime import host
+from snuglm.runtime.parent import child_environment
 
 SNUG = str(Path(sys.executable).with_name("snug"))
 
@@ -43,6 +45,30 @@ def test_the_program_restarts_under_its_name_unless_the_user_has_settings(tmp_pa
             assert process.name() == Path(program[0]).name and process.cmdline()[-len(command) :] == command
             waiting.write("nonsense = 1")
         assert "nonsense" in child.stderr.read() and child.wait() == 2
+
+
+HEAPS = """
+import ctypes, threading
+from snuglm.pipeline import worker
+
+def results(order, report):
+    (thread := threading.Thread(target=bytearray, args=(4096,))).start()
+    thread.join()
+    ctypes.CDLL(None).malloc_stats()
+    yield None
+
+worker._results = results
+worker.main()
+"""
+
+
+@pytest.mark.parametrize(("threads", "is_one"), [(2, True), (16, False)])
+def test_a_worker_that_may_run_lanes_has_one_heap_from_its_first_thread_on(tmp_path, threads, is_one):
+    order = json.dumps({"job": {}, "stop_file": str(tmp_path / "stop")})
+    environment = child_environment() | {"OMP_NUM_THREADS": str(threads)}
+    command = [sys.executable, "-c", HEAPS]
+    said = subprocess.run(command, input=order, env=environment, capture_output=True, text=True, check=True)
+    assert "Arena 0" in said.stderr and ("Arena 1" not in said.stderr) == is_one
 
 
 @pytest.mark.parametrize("wrapped", [[], [SNUG]])

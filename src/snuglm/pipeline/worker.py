@@ -15,7 +15,7 @@ from snuglm.config.settings import build
 from snuglm.core.errors import SnugError, Stopped, UserError, described, first_line
 from snuglm.core.events import Event, Notice, Reporter
 from snuglm.core.files import from_plain, to_plain
-from snuglm.runtime.host import prepare_environment
+from snuglm.runtime.host import may_run_lanes, prepare_environment, share_one_heap
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.runtime.parent import follow_parent
 from snuglm.training.job import ResolvedJob
@@ -75,6 +75,8 @@ def main() -> None:
     channel, lock = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8"), threading.Lock()
     os.dup2(2, 1)
     order = json.loads(sys.stdin.readline())
+    if may_run_lanes(order["job"].get("device")):  # Or a lane would be given the next thread's heap.
+        share_one_heap()
     # An orphan would keep the run's lock.
     follow_parent(Path(order["stop_file"]))
 

@@ -119,10 +119,18 @@ def tidy_heap_environment() -> dict[str, str]:
 
     The user's own setting stands. A GPU's tensors are elsewhere, and its launches need fast small blocks.
     """
-    has_gpu = has_nvidias_linux_driver() or any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))  # AMD, WSL.
-    if "GLIBC_TUNABLES" in os.environ or has_gpu or not _has_glibc():
+    if "GLIBC_TUNABLES" in os.environ or _has_linux_gpu() or not _has_glibc():
         return {}
     return {"GLIBC_TUNABLES": TIDY_HEAP}
+
+
+def _has_linux_gpu() -> bool:
+    return has_nvidias_linux_driver() or any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))  # AMD, WSL.
+
+
+def may_run_lanes(device: object) -> bool:
+    """Before PyTorch is imported, by the value of --device."""
+    return 1 < _likely_threads() <= MOST_LANES and (device == "cpu" or not _has_linux_gpu())
 
 
 def has_tidy_heap() -> bool:
