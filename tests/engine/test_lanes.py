@@ -1,7 +1,10 @@
 """Passes that run side by side learn what one pass does, whichever lane is ahead."""
 
 import dataclasses
+import os
 import random
+import subprocess
+import sys
 import threading
 import time
 
@@ -68,6 +71,37 @@ def test_no_bit_depends_on_which_lane_is_ahead():
     draw, batches = random.Random(0), [examples(seed, (17,) * 12) for seed in range(3)]
     first, *others = (state(trained_in(3, batches, Dawdling())[0]) for _ in range(3))
     assert [differing(first, other) for other in others] == [[], []]
+
+
+THREADS = """
+import ctypes, sys, threading, torch
+from snuglm.runtime.lanes import in_lanes
+
+if sys.argv[1] == "hidden":
+    ctypes.CDLL = lambda name: None
+calls, real = [], torch.set_num_threads
+torch.set_num_threads = lambda count: calls.append(count) or real(count)
+
+def counts(_=None):
+    lines = torch.__config__.parallel_info().splitlines()
+    return {int(line.split()[-1]) for line in lines if "_threads() :" in line and "interop" not in line}
+
+before, later = counts(), []
+assert in_lanes(2, counts, range(2)) == [{1}, {1}]
+(thread := threading.Thread(target=lambda: later.append(counts()))).start()
+thread.join()
+assert counts() == later[0] == before
+print(bool(calls), max(before) > 1)
+"""
+
+
+@pytest.mark.parametrize("libraries", ["reached", "hidden"])
+def test_lanes_leave_other_threads_as_they_were(libraries):
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
+    command = [sys.executable, "-c", THREADS, libraries]
+    is_set, is_wide = subprocess.check_output(command, env=environment, text=True).split()
+    is_reached = libraries == "reached" and sys.platform == "linux" and torch.backends.mkl.is_available()
+    assert is_set == ("False" if is_reached else is_wide)
 
 
 def test_a_lane_has_one_core_and_its_failure_waits_for_the_others():
