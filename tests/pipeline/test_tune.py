@@ -368,6 +368,29 @@ def test_known_batches_are_logged_and_not_validated_again(deep, data, tmp_path, 
     assert_identical(tmp_path / "paused", tmp_path / "whole")
 
 
+def test_a_row_that_stays_wrong_spares_validations_in_the_first_pass(deep, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(TuneSft, "before_training", lambda *given: 0.0)
+    monkeypatch.setattr(early_end, "LEARNED", 1e9)
+    asked, nats_of_row = [], Validator.nats_of_row
+
+    def checked(validator, row):
+        asked.append(nats_of_row(validator, row))
+        assert asked[-1] == pytest.approx(validator.score(False, bool).each[row], rel=1e-4)
+        return asked[-1]
+
+    def validated(name, *flags):
+        line = [deep, data, "--batch-size", 24, "--out", tmp_path / name, *FP32, *flags]
+        assert snug("tune", *line).code == 0
+        return [row["step"] for row in metrics(tmp_path / name) if "val_loss" in row]
+
+    monkeypatch.setattr(Validator, "nats_of_row", checked)
+    assert validated("whole", "--until-step", 13) == [4, 12] and len(asked) == 1
+    for step in (6, 8, 13):
+        validated("paused", "--until-step", step)
+    assert_identical(tmp_path / "paused", tmp_path / "whole")
+    assert validated("asked", "--until-step", 9, "--eval-every", 4) == [4, 8]
+
+
 def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep, tmp_path, monkeypatch):
     monkeypatch.setattr(early_end, "BY_HEART", 1e9)
     loosened(monkeypatch, 1e9)

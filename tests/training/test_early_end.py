@@ -48,6 +48,27 @@ def test_polyak_steps_with_few_held_out_rows_end_soon_after_the_first_pass(rows)
     assert whole < last <= 1.1 * whole + 2
 
 
+@pytest.mark.parametrize(
+    ("step", "recent", "nats", "in_vain", "validated_at"),
+    [
+        (16, 0.01, 0.8, True, 16),
+        (14, 0.01, 0.8, True, 12),
+        (16, 0.01, 0.6, False, 12),
+        (16, 0.01, math.nan, False, 12),
+        (16, 0.5, 0.8, False, 12),
+        (30, 0.01, 0.8, False, 12),
+    ],
+)
+def test_in_the_first_pass_the_hardest_row_is_asked_alone(step, recent, nats, in_vain, validated_at):
+    recipe = Recipe(8, 32, steps=200, ends_early=3, polyak_cap=2.5, asks_hardest=True)
+    position = Position(12, recent_nats=[0.01] * 3)
+    assert not early_end.is_in_vain(recipe, position, lambda row: 9.0)
+    early_end.after_validation(recipe, position, [0.1, 0.9, 2.0, 0.0], 0.75)
+    position.step, position.recent_nats = step, [recent] * 3
+    assert early_end.is_in_vain(recipe, position, {2: nats}.get) == in_vain
+    assert position.validated_at == validated_at
+
+
 def test_always_giving_the_common_answer_is_not_taken_for_learning():
     by_frequency = [-math.log(0.98)] * 98 + [-math.log(0.02)] * 2
     assert followed([sum(by_frequency) / 100] * 150, lambda step: by_frequency) == 200
@@ -106,6 +127,8 @@ def test_an_earlier_checkpoint_must_lead_by_more_than_one_row():
 def test_other_runs_take_every_step_and_store_nothing_new():
     assert followed([0.0] * 50, recipe=Recipe(4, 32, steps=200)) == 200
     assert not {"recent_nats", "validated_at", "cooling", "owes_validation"} & Position().encode().keys()
+    early_end.after_validation(RECIPE, position := Position(4), [1.0, 2.0], 1.5)
+    assert "hardest_row" not in position.encode()
 
 
 @pytest.mark.parametrize(

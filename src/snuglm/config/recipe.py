@@ -123,6 +123,8 @@ class Recipe(AdapterRecipe):
     pass_steps: int = since_version(8, 0)
     # A batch with fewer nats for each example is known, and its step changes nothing.
     known_nats: float = since_version(9, 0.0)
+    # Whether, in the first pass, the hardest held-out row must be right before all are scored again.
+    asks_hardest: bool = since_version(9, False)
 
     @property
     def batch_tokens(self) -> int:

@@ -73,7 +73,8 @@ class QuickTuning:
         plan.reasons["epochs"] = f"at most {plan.reasons['epochs']}; it ends once they are learned"
         recipe = replace(recipe, ends_early=steps, ends_by_heart=by_heart and self.data.val_is_held_out)
         if recipe.polyak_cap and not by_heart:
-            recipe = replace(recipe, pass_steps=tune_defaults.steps_of_a_pass(rows, recipe.batch_size))
+            pass_steps = tune_defaults.steps_of_a_pass(rows, recipe.batch_size)
+            recipe = replace(recipe, pass_steps=pass_steps, asks_hardest=True)
         return replace(plan, recipe=recipe)
 
     def _suits_exact_steps(self, plan: "Plan") -> bool:

@@ -70,6 +70,8 @@ class Loop:
             pause = self._interrupted()
         while position.progress < 1 and not pause and (row := self._step()):
             validate, save, pause = self._agree()
+            if validate and position.progress < 1 and self.clock.flags.eval_every is None:
+                validate = not early_end.is_in_vain(self.record.recipe, position, self.validator.nats_of_row)
             if position.progress >= 1 or (validate and self.health.loss_is_finite):
                 row |= self._validate(final=position.progress >= 1)
             elif pause:

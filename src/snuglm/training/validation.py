@@ -97,6 +97,12 @@ class Validator:
         size = self._bytes(examples) if self.engine.objective.is_cross_entropy else 0
         return ValidationLoss(nats / targets, nats / math.log(2) / size if size else None, each)
 
+    def nats_of_row(self, row: int) -> float:
+        """By its place in `ValidationLoss.each`."""
+        if scored := self._scores.get(self.periodic_tokens):
+            return scored.each[row]
+        return -float(self.engine.log_probs([self.source.validation(self.periodic_tokens)[row]])[0].sum())
+
     def score_on_original(self, interrupted: Callable[[], bool]) -> ValidationLoss | None:
         """Where the frozen weights are quantized: the last score again, with the weights that an export has.
 

@@ -22,6 +22,7 @@ INTERNAL = (
     "ends_by_heart",
     "pass_steps",
     "known_nats",
+    "asks_hardest",
 )
 ADAPTER_FIELDS = asdict(AdapterRecipe())
 SHOWN_ROLLOUTS = 4
