@@ -384,7 +384,7 @@ def test_a_row_that_stays_wrong_spares_validations_in_the_first_pass(deep, data,
         return [row["step"] for row in metrics(tmp_path / name) if "val_loss" in row]
 
     monkeypatch.setattr(Validator, "nats_of_row", checked)
-    assert validated("whole", "--until-step", 13) == [4, 12] and len(asked) == 1
+    assert validated("whole", "--until-step", 13) == [4, 12] and len(asked) == 3  # At steps 5, 8 and 9.
     for step in (6, 8, 13):
         validated("paused", "--until-step", step)
     assert_identical(tmp_path / "paused", tmp_path / "whole")
