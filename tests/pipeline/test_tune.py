@@ -26,11 +26,13 @@ from transformers import AutoTokenizer
 
 import snuglm
 from snuglm.core.errors import OutOfMemory
+from snuglm.core.units import format_count
 from snuglm.engine import whitening
 from snuglm.engine.engine import Engine
 from snuglm.evals import answers
 from snuglm.methods import by_command
 from snuglm.methods.tune import TuneSft
+from snuglm.perf.page.history import read_history
 from snuglm.pipeline import train as supervisor
 from snuglm.pipeline import tune_advice
 from snuglm.plan import usual_step
@@ -363,8 +365,13 @@ def test_known_batches_are_logged_and_not_validated_again(deep, data, tmp_path, 
     assert RunFolder(tmp_path / "whole").position().best_step == 20 and "was best at" not in whole.err
     full = statistics.median(logged[at]["tokens_per_second"] for at in (1, 2, 11))
     assert whole.json["tokens_per_second"] == pytest.approx(full, abs=0.01)
-    for more in (["--until-step", 6], []):
-        assert snug(*line, "--out", tmp_path / "paused", *more).code == 0
+    assert read_history(RunFolder(tmp_path / "whole"), "whole", True).summary()["Tokens/s"] == format_count(
+        full
+    )
+    paused, resumed = (
+        snug(*line, "--out", tmp_path / "paused", *more) for more in (["--until-step", 13], [])
+    )
+    assert resumed.json["tokens_per_second"] == paused.json["tokens_per_second"]
     assert_identical(tmp_path / "paused", tmp_path / "whole")
 
 
@@ -385,10 +392,10 @@ def test_a_row_that_stays_wrong_spares_validations_in_the_first_pass(deep, data,
 
     monkeypatch.setattr(Validator, "nats_of_row", checked)
     assert validated("whole", "--until-step", 13) == [4, 12] and len(asked) == 3  # At steps 5, 8 and 9.
-    for step in (6, 8, 13):
+    for step in (4, 8, 13):
         validated("paused", "--until-step", step)
     assert_identical(tmp_path / "paused", tmp_path / "whole")
-    assert validated("asked", "--until-step", 9, "--eval-every", 4) == [4, 8]
+    assert validated("asked", "--until-step", 5, "--eval-every", 1) == [1, 2, 3, 4, 5]
 
 
 def test_a_few_rows_end_once_known_by_heart_and_are_not_offered_more_steps(deep, tmp_path, monkeypatch):

@@ -20,6 +20,8 @@ def followed(losses, held_out=lambda step: RIGHT, recipe=RECIPE, every=20):
         early_end.after_step(recipe, position, loss)
         if early_end.wants_validation(recipe, position) or position.step % every == 0:
             nats = held_out(position.step)
+            if early_end.spares_validation(recipe, position, nats.__getitem__):
+                continue
             if sum(nats) < (position.best_loss or math.inf):
                 position.best_loss, position.best_step = sum(nats), position.step
             early_end.after_validation(recipe, position, nats, sum(nats))
@@ -49,24 +51,43 @@ def test_polyak_steps_with_few_held_out_rows_end_soon_after_the_first_pass(rows)
 
 
 @pytest.mark.parametrize(
-    ("step", "recent", "nats", "in_vain", "validated_at"),
+    ("step", "recent", "nats", "is_spared", "validated_at"),
     [
         (16, 0.01, 0.8, True, 16),
         (14, 0.01, 0.8, True, 12),
         (16, 0.01, 0.6, False, 12),
         (16, 0.01, math.nan, False, 12),
         (16, 0.5, 0.8, False, 12),
-        (30, 0.01, 0.8, False, 12),
+        (22, 0.01, 0.8, False, 12),
     ],
 )
-def test_in_the_first_pass_the_hardest_row_is_asked_alone(step, recent, nats, in_vain, validated_at):
+def test_in_the_first_pass_the_hardest_row_is_asked_alone(step, recent, nats, is_spared, validated_at):
     recipe = Recipe(8, 32, steps=200, ends_early=3, polyak_cap=2.5, asks_hardest=True)
     position = Position(12, recent_nats=[0.01] * 3)
-    assert not early_end.is_in_vain(recipe, position, lambda row: 9.0)
+    assert not early_end.spares_validation(recipe, position, lambda row: 9.0)
     early_end.after_validation(recipe, position, [0.1, 0.9, 2.0, 0.0], 0.75)
     position.step, position.recent_nats = step, [recent] * 3
-    assert early_end.is_in_vain(recipe, position, {2: nats}.get) == in_vain
+    assert early_end.spares_validation(recipe, position, {2: nats}.get) == is_spared
     assert position.validated_at == validated_at
+
+
+@pytest.mark.parametrize("best", [12, 30, 60])
+def test_a_wrong_label_among_the_held_out_rows_does_not_put_off_the_end(best):
+    def held_out(step):
+        return [1 + step / 40] + [0.5 if step < best else 0.02 if step < 90 else 0.15] * 29
+
+    recipe = Recipe(8, 32, steps=1000, ends_early=3, pass_steps=100, polyak_cap=2.5)
+    ends = [
+        followed([0.01] * 300, held_out, replace(recipe, asks_hardest=asks), 100) for asks in (False, True)
+    ]
+    assert ends[1] <= 1.15 * ends[0]
+
+
+def test_after_the_first_pass_every_validation_is_made():
+    recipe = Recipe(8, 32, steps=200, ends_early=3, polyak_cap=2.5, asks_hardest=True)
+    for step in (29, 30):
+        position = Position(step, recent_nats=[0.01] * 3, scored_at=25, hardest_row=0)
+        assert early_end.spares_validation(recipe, position, lambda row: 9.0) == (step == 29)
 
 
 def test_always_giving_the_common_answer_is_not_taken_for_learning():

@@ -97,11 +97,14 @@ class Position:
     loss_to_beat: float | None = since_version(4, None)
     cooling: list[int] | None = since_version(4, None)
     owes_validation: bool | None = since_version(4, None)  # This step's was interrupted.
-    hardest_row: int | None = since_version(9, None)  # Among the held-out ones, at the last validation.
+    # The step of the last validation of all held-out rows, and the hardest of them.
+    scored_at: int | None = since_version(9, None)
+    hardest_row: int | None = since_version(9, None)
 
     def encode(self) -> dict[str, Any]:
         values = dict(vars(self))
         if self.merged_val_loss is None:  # Earlier versions would not know the keys.
             del values["merged_val_loss"], values["rounded_val_loss"]
-        later = ("recent_nats", "validated_at", "loss_to_beat", "cooling", "owes_validation", "hardest_row")
+        later = ["recent_nats", "validated_at", "loss_to_beat", "cooling", "owes_validation"]
+        later += ["scored_at", "hardest_row"]
         return {name: value for name, value in values.items() if value is not None or name not in later}

@@ -67,15 +67,16 @@ def wants_validation(recipe: Recipe, position: Position) -> bool:
     return not recipe.ends_by_heart and _is_due(position) and _recent(recipe, position) < LEARNED
 
 
-def is_in_vain(recipe: Recipe, position: Position, nats_of_row: Callable[[int], float]) -> bool:
+def spares_validation(recipe: Recipe, position: Position, nats_of_row: Callable[[int], float]) -> bool:
     """Whether a validation that is due can be left out. The next is then due as if it had been made.
 
     In the first pass it could end the run only with every row right, so the hardest one is asked alone.
+    It could also find the best checkpoint, and start the run's patience, so the gaps stay short.
     """
     row, step = position.hardest_row, position.step
     if row is None or _passes(recipe, step) >= 1 or _recent(recipe, position) >= LEARNED:
         return False
-    if not nats_of_row(row) >= SURE:
+    if step >= (position.scored_at or 0) + LEAST_PATIENCE or not nats_of_row(row) >= SURE:
         return False
     if _is_due(position):
         position.validated_at = step
@@ -87,7 +88,7 @@ def after_validation(recipe: Recipe, position: Position, nats: Sequence[float], 
     if not recipe.ends_early or recipe.ends_by_heart:
         return None
     if recipe.asks_hardest:
-        position.hardest_row = max(range(len(nats)), key=nats.__getitem__)
+        position.scored_at, position.hardest_row = position.step, max(range(len(nats)), key=nats.__getitem__)
     step, recent, best = position.step, _recent(recipe, position), position.best_step or 0
     waited, cooling = step >= best + max(LEAST_PATIENCE, PATIENCE * best), COOLING
     passes = _passes(recipe, step)

@@ -71,7 +71,9 @@ class Loop:
         while position.progress < 1 and not pause and (row := self._step()):
             validate, save, pause = self._agree()
             if validate and position.progress < 1 and self.clock.flags.eval_every is None:
-                validate = not early_end.is_in_vain(self.record.recipe, position, self.validator.nats_of_row)
+                validate = not early_end.spares_validation(
+                    self.record.recipe, position, self.validator.nats_of_row
+                )
             if position.progress >= 1 or (validate and self.health.loss_is_finite):
                 row |= self._validate(final=position.progress >= 1)
             elif pause:
@@ -137,9 +139,11 @@ class Loop:
         self.health.outcome(step, loss, bool(applied))
         if not known:
             self.validator.forget()
-        if not (known and self.speeds):  # A step without a backward says little of the next.
             self.health.timing(seconds / batch.tokens)
+        # A step without a backward counts only while there is no other to go by.
+        if not (known and self.clock.recent):
             self.clock.recent.append(seconds)
+        if not (known and (self.speeds or position.tokens_per_second)):
             self.speeds.append(batch.tokens / seconds)
         position.step, position.tokens, position.train_loss = step, position.tokens + batch.tokens, loss
         early_end.after_step(recipe, position, loss * batch.divisor / recipe.batch_size)

@@ -99,8 +99,6 @@ class Validator:
 
     def nats_of_row(self, row: int) -> float:
         """By its place in `ValidationLoss.each`."""
-        if scored := self._scores.get(self.periodic_tokens):
-            return scored.each[row]
         return -float(self.engine.log_probs([self.source.validation(self.periodic_tokens)[row]])[0].sum())
 
     def score_on_original(self, interrupted: Callable[[], bool]) -> ValidationLoss | None:

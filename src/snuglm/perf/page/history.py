@@ -49,6 +49,9 @@ class History:
     def summary(self) -> dict[str, str]:
         position, step = self.position, self._last("step")
         losses, speeds = self.values("loss"), self.values("tokens_per_second")
+        if self.record.recipe.known_nats:  # Those batches may have had no backward.
+            taken = [row for row in self.rows if row.get("grad_norm") and "tokens_per_second" in row]
+            speeds = [row["tokens_per_second"] for row in taken] or speeds
         # A finished run stands for its best checkpoint; one under way is ahead of its checkpoints.
         val_loss = position.val_loss if position.done else self._last("val_loss")
         val_bpb = position.val_bpb if position.done else self._last("val_bpb")
