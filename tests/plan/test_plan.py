@@ -235,6 +235,17 @@ def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():
     assert peak(card, even * 10, 1000) < 0.6 * card.memory
 
 
+@pytest.mark.parametrize(("rows", "measured_mib"), [(50, 1077), (68, 1127)])
+def test_scoring_short_rows_is_predicted_as_it_was_measured(rows, measured_mib):
+    """The peaks are of `snug tune` on tickets, with SmolLM2-135M."""
+    shape = Shape(layers=30, width=576, heads=9, kv_heads=3, mlp=1536, tie=True, context=2048)
+    cpu = Hardware("cpu", "CPU", 1, 23 * GIB, 23 * GIB, threads=2)
+    peak = predict_scoring(
+        shape.resolve(49152), cpu, "fp32", "bf16", [47] * rows, [44] * rows, 19, "none", 24
+    )
+    assert peak / 2**20 == pytest.approx(measured_mib, rel=0.03)
+
+
 @pytest.mark.parametrize(
     ("shape", "recipe", "execution", "measured_mib"),
     [

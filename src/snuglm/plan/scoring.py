@@ -1,5 +1,6 @@
 """The peak memory of judging a model on held-out rows."""
 
+import mmap
 import statistics
 from collections.abc import Sequence
 
@@ -31,15 +32,16 @@ def predict_scoring(
     precision = compute_dtype(spec, hardware, dtype, stored_dtype)
     size = BYTES[precision]
     held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
-    held += policy.process_bytes(spec, hardware, precision)
+    held += policy.process_bytes(spec, hardware, precision, lanes=1)  # With BLAS's buffers.
     scored = min(sum(lengths), max([policy.micro_batch_tokens(hardware), *lengths]))
     logits = 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size
     if spec.vocab_size * spec.width > policy.piece_elements(hardware) and hardware.is_cpu:
         logits //= 4
     scoring, replying = scored * activation_bytes(spec, size) + logits, 0.0
     if prompts:
-        # A CPU pays only for the pages of the cache that are used.
-        length = (statistics.fmean(prompts) if hardware.is_cpu else max(prompts)) + reply_tokens
+        # A CPU pays only for the pages of the cache that are used, and each head wastes about one.
+        paid = statistics.fmean(prompts) + mmap.PAGESIZE / (spec.head_dim * size)
+        length = (paid if hardware.is_cpu else max(prompts)) + reply_tokens
         room = room_in(hardware.memory - held, spec, hardware, size, max(prompts) + reply_tokens, None)
         at_once = min(len(prompts), room.sequences)
         rows = min(at_once, room.tokens / length)
