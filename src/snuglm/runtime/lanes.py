@@ -1,7 +1,7 @@
 """A thread for each core, each running whole passes by itself.
 
 PyTorch divides every operator among the cores, which then wait for each other and read from each other's
-caches thousands of times in a step. Lanes meet three times.
+caches thousands of times in a step. Lanes meet three or four times.
 """
 
 import contextlib
