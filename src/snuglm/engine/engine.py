@@ -171,7 +171,7 @@ class Engine:
         total, norm = self._gradients(batch.deal, weight)
         total = self.group.sum(total)
         loss, known = total / batch.divisor, self._is_known(total)
-        if self.recipe.known_nats and self.hardware.is_cpu and known:
+        if self._looks_at_loss and known:
             self._drop_gradients()
             return StepResult(loss, torch.zeros(()), torch.ones(()), known.float())
         with self.phase("optimizer"):
@@ -183,15 +183,18 @@ class Engine:
             self.scaler.update(applied)
         return StepResult(loss, norm.masked_fill(known, 0), applied, known.float())
 
+    @property
+    def _looks_at_loss(self) -> bool:
+        """Whether a step stops short for a known batch. A GPU would have to be waited for."""
+        return bool(self.recipe.known_nats) and self.hardware.is_cpu
+
     def _is_known(self, total: Tensor) -> Tensor:
         """By the whole batch's summed loss. Other objectives have no `known_nats`, and can be negative."""
         return total < (self.recipe.known_nats * self.recipe.batch_size or -math.inf)
 
     def _forwards_first(self, lanes: side_by_side.Passes) -> dict[int, Tensor]:
         """Each pass's loss by its `id`, where all are held at once anyway and may spare the backward."""
-        if not (self.recipe.known_nats and self.hardware.is_cpu) or self.group.size > 1:
-            return {}
-        if max(map(len, lanes)) > 1:
+        if not self._looks_at_loss or self.group.size > 1 or max(map(len, lanes)) > 1:
             return {}
         parts = [part for lane in lanes for part in lane]
         with self.phase("forward"):

@@ -162,7 +162,7 @@ class Grpo(TuneSft):
         recipe = record.recipe
         if recipe.batch_size <= LARGEST_SAMPLED:
             questions = self.trained_questions[self.data(recipe.context).fingerprint]
-            yield from heaviest_batches(questions, recipe, recipe.steps or 2 * record.planned_steps)
+            yield from heaviest_batches(questions, recipe, record.most_steps)
 
     def peak_loads(self, record: RunRecord, hardware: Hardware) -> "list[Load]":
         """Where the longest replies take several passes, shorter ones may fill a pass further."""

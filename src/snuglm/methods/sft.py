@@ -180,8 +180,7 @@ class Sft(Method):
         return self.sizes(self.data(record.recipe.context), record.spec).longest
 
     def peak_batches(self, record: RunRecord) -> Iterator[list[Example]]:
-        steps = record.recipe.steps or 2 * record.planned_steps  # A time budget may have room for more.
-        return self._heavy_batches(self.data(record.recipe.context), record.recipe, steps)
+        return self._heavy_batches(self.data(record.recipe.context), record.recipe, record.most_steps)
 
     def _heavy_batches(self, data: ChatData, recipe: Recipe, steps: int) -> Iterator[list[Example]]:
         together = self.together

@@ -278,7 +278,7 @@ def process_bytes(
     processes: int = 1,
     lanes: int = 0,
 ) -> int:
-    """All that a process holds for this model besides tensors. Without `lanes` it does not train."""
+    """All that a process holds for this model besides tensors. BLAS's buffers count only with `lanes`."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
     kernels = kernel_memory(hardware, precision, spec.width, lanes)
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels

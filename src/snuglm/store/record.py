@@ -1,7 +1,7 @@
 """What a run is, and where it stands: the content of run.json and of a checkpoint's `meta`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from snuglm.config.execution import Execution
@@ -49,6 +49,11 @@ class RunRecord:
     last_loss: float | None = None
 
     @property
+    def most_steps(self) -> int:
+        """A time budget may have room for more than were planned."""
+        return self.recipe.steps or 2 * self.planned_steps
+
+    @property
     def ended_worse(self) -> bool:
         return bool(self.first_loss and self.last_loss and self.last_loss > WORSE * self.first_loss)
 
@@ -58,8 +63,8 @@ class RunRecord:
     @classmethod
     def decode(cls, stored: Mapping[str, Any]) -> "RunRecord":
         """Raises ValueError if it is not a record."""
-        fields = {key: name for name, key in STORED_AS.items()}
-        record = from_plain(cls, {fields.get(key, key): value for key, value in stored.items()})
+        names = {key: name for name, key in STORED_AS.items()}
+        record = from_plain(cls, {names.get(key, key): value for key, value in stored.items()})
         # A misspelled key would otherwise become its field's default, and change the experiment.
         for part in ("spec", "recipe"):
             if unknown := stored[part].keys() - vars(getattr(record, part)).keys():
@@ -102,9 +107,6 @@ class Position:
     hardest_row: int | None = since_version(9, None)
 
     def encode(self) -> dict[str, Any]:
-        values = dict(vars(self))
-        if self.merged_val_loss is None:  # Earlier versions would not know the keys.
-            del values["merged_val_loss"], values["rounded_val_loss"]
-        later = ["recent_nats", "validated_at", "loss_to_beat", "cooling", "owes_validation"]
-        later += ["scored_at", "hardest_row"]
-        return {name: value for name, value in values.items() if value is not None or name not in later}
+        """Without the unused fields that earlier versions would not know."""
+        later = {each.name for each in fields(self) if "version" in each.metadata}
+        return {name: value for name, value in vars(self).items() if value is not None or name not in later}
