@@ -5,7 +5,7 @@
     python benchmarks/families.py --checks all --real    # everything, on the real GPT-2 and Pythia
     python benchmarks/families.py --multimodal           # the text part of multimodal checkpoints
 
-A family passes, or is refused from its config. Anything else is a failure, and the exit status is 1.
+A family passes, packed or padded, or is refused from its config. On anything else the exit status is 1.
 """
 
 import argparse
@@ -68,7 +68,8 @@ def outcome(name: str, folder: Path, checks: list[str], verbose: bool) -> tuple[
                 traceback.print_exc(-6)
             faults.append(f"{check}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
     turns = "decodes one sequence at a time" if foreign and not foreign.batches else ""
-    return ("FAILED", "; ".join(faults)) if faults else ("passed", turns)
+    passed = "padded" if foreign and not foreign.packs else "packed"
+    return ("FAILED", "; ".join(faults)) if faults else (passed, turns)
 
 
 def main() -> int:

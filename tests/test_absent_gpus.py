@@ -74,7 +74,7 @@ def absent_cache(monkeypatch):
 def gemma():
     sizes = {"vocab_size": 40000, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
-    return read_spec({"model_type": "gemma3_text", "head_dim": 128} | sizes | kinds, "config.json", silent)
+    return read_spec({"model_type": "gemma3_text", "head_dim": 256} | sizes | kinds, "config.json", silent)
 
 
 def engine_on(
@@ -177,7 +177,8 @@ FROZEN_PATHS = {
     "NF4": (adapting(base_dtype="nf4", lora_token_ids=(5, 39999)), 550),
     "streaming from the host": (adapting(offload="host", recompute_layers=1), 600),
     "streaming NF4 from disk": (adapting(base_dtype="nf4", offload="disk"), 550),
-    "a wrapped family": (adapting(gemma, base_dtype="nf4", recompute_layers=1), 950),
+    # Without flash, each example attends in bands of its window, and here a call counts as its parts.
+    "a wrapped family": (adapting(gemma, base_dtype="nf4", recompute_layers=1), 1100),
     "decoding streamed NF4": (functools.partial(decoding, dtype="nf4", offload="disk"), 320),
 }
 # To read only the rows it needs of a streamed embedding, the host takes back the tokens of each pass.
@@ -266,6 +267,14 @@ def test_packed_attention_is_one_call_for_each_layer(card):
         engine.objective.loss(engine.model, engine.load(conversations((300, 40, 77, 9)), 1).parts[0])
     kernel = "_flash_attention_forward" if CARDS[card].flash else "_efficient_attention_forward"
     assert guard.launches[kernel] == SMALL.layers and not guard.launches["bmm"]
+
+
+def test_a_wrapped_family_is_packed_on_a_gpu_too():
+    engine = engine_on(CARDS["T4"], gemma, **LORA)
+    (part,) = engine.load(conversations((100, 40, 77, 9)), 1).parts
+    with Guard(CARDS["T4"]) as guard, torch.no_grad():
+        engine.objective.loss(engine.model, part)
+    assert part.tokens.numel() < 120 and guard.launches["_efficient_attention_forward"] == 2
 
 
 def test_a_mac_meets_few_shapes_however_long_it_tunes():

@@ -9,6 +9,7 @@ import re
 import shutil
 from unittest import mock
 
+import numpy as np
 import peft
 import torch
 import torch.nn.functional as F
@@ -33,11 +34,14 @@ from snuglm.config.execution import Kernels
 from snuglm.config.sampling import Sampling
 from snuglm.config.spec import BLOCK_ROLES
 from snuglm.core.events import silent
+from snuglm.data.batches import Example
+from snuglm.engine.microbatch import PassLimits, split_batch
 from snuglm.infer.generator import Generator
 from snuglm.infer.request import Request
 from snuglm.infer.room import Room
 from snuglm.infer.sampler import Sampler
 from snuglm.model.weights import empty_model, materialise
+from snuglm.runtime.group import Group
 from snuglm.weights.holding import hold_frozen, needs_holding
 from snuglm.weights.locate import open_model
 
@@ -170,6 +174,10 @@ def logits_of(model, ids):
     return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
 
 
+def summed_loss(model, rows):
+    return sum(F.cross_entropy(logits_of(model, r[:-1]), torch.tensor(r[1:]), reduction="sum") for r in rows)
+
+
 def assert_near(ours, theirs, share=1e-4):
     """To a share of the largest value, since the families' logits differ a thousandfold in size."""
     torch.testing.assert_close(ours, theirs, atol=share * float(theirs.abs().max()) + 1e-8, rtol=0)
@@ -219,10 +227,11 @@ def frozen_model(folder, adapter=None, dtype="fp32", offload="none", precision="
     return model
 
 
-def gradients(model, ids):
-    ids = torch.tensor(ids)
+def gradients(model, *rows):
+    """Several rows must begin alike."""
     model.zero_grad()
-    loss = model.cross_entropy(model.hidden(ids[None, :-1]), ids[1:])
+    part = one_pass(rows)
+    loss = model.cross_entropy(part.hidden(model), part.targets)
     loss.backward()
     return loss.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -236,10 +245,30 @@ def check_logits(folder, reference):
     padded = torch.cat((other, F.pad(row[:, :20], (0, 10))))
     assert_near(model.logits(model.hidden(padded))[30:50], expected[:20], 1e-3)
     assert_near(model.logits(model.hidden(torch.cat((other, row), 1), lengths=[30, 30]))[30:], expected)
+    if model.spec.packs:
+        _check_tree(model, reference)
     cache = model.new_cache(64, CPU)
     for start, stop in ((0, 11), (11, 12), (12, 13), (13, 24), (24, 25), (9, 12)):
         cache.length = start
         assert_near(model.logits(model.hidden(row[:, start:stop], cache=cache)), expected[start:stop], 1e-3)
+
+
+def one_pass(rows):
+    """It has the beginnings that they share once."""
+    limits = PassLimits(len(rows), max(map(len, rows)), shared_cost=0.0)
+    examples = [Example(np.array(row), np.ones(len(row), bool)) for row in rows]
+    (part,) = split_batch(examples, limits, Group(), CPU)
+    assert bool(part.branches) == (len(rows) > 1)
+    return part
+
+
+def _check_tree(model, reference):
+    """The row is longer than the tiny models' context, and what is shared longer than their window."""
+    ids = some_ids(200)
+    part = one_pass([ids[:12] + ids[at : at + 25 + at // 20] for at in range(20, 170, 25)] + [ids[170:]])
+    assert part.tokens.numel() > 128
+    expected = [logits_of(reference, each.tokens[:-1].tolist()) for each in part.examples]
+    assert_near(model.logits(part.hidden(model)), torch.cat(expected), 1e-3)
 
 
 def check_decoding(folder, reference):
@@ -276,11 +305,12 @@ def check_gradients(folder, reference):
     }
     for name, parameter in pairs.items():
         parameter.detach().copy_(model.get_parameter(name).detach())
-    expected = F.cross_entropy(logits_of(theirs, ids[:-1]), torch.tensor(ids[1:]), reduction="sum")
+    rows = [ids, ids[:14] + ids[20:], ids[::-1]] if model.spec.packs else [ids]
+    expected = summed_loss(theirs, rows)
     expected.backward()
     for count in (0, len(model.blocks)):
         model.recomputed_blocks = count
-        loss, found = gradients(model, ids)
+        loss, found = gradients(model, *rows)
         assert_near(loss, expected.detach())
         assert found.keys() == {name for name, parameter in pairs.items() if parameter.grad is not None}
         for name, gradient in found.items():
@@ -363,7 +393,8 @@ def check_processes(folder, reference):
 def check_bf16(folder, reference):
     """Products in bf16, and trained weights in bf16 beside products of either type."""
     ids, stored = some_ids(30), open_model(str(folder))
-    expected = F.cross_entropy(logits_of(reference, ids[:-1]), torch.tensor(ids[1:]), reduction="sum")
+    rows = [ids, ids[:14] + ids[20:]] if stored.spec.packs else [ids]
+    expected = summed_loss(reference, rows)
     models = [frozen_model(folder, Adapter(rank=2, alpha=0.01), "bf16", precision="bf16")]
     for precision, dtype in (("bf16", torch.float32), ("bf16", torch.bfloat16), ("fp32", torch.bfloat16)):
         models.append(empty_model(stored.spec, Kernels(precision=precision), dtype))
@@ -372,7 +403,7 @@ def check_bf16(folder, reference):
             parameter.detach().copy_(stored.weight(name))
     for model in models:
         model.recomputed_blocks = 1
-        loss, found = gradients(model, ids)
+        loss, found = gradients(model, *rows)
         assert_near(loss, expected, 0.03)
         assert found and all(gradient.isfinite().all() for gradient in found.values())
 

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import tiny_families as tiny
 import torch
 import torch.nn.functional as F
 from engines import EXACT, differing, engine, examples, state, steps, whitened
 
+from snuglm.config.adapter import Adapter
 from snuglm.data.batches import Example
 from snuglm.engine import whitening
+from snuglm.runtime.group import Group
 
 
 def test_a_first_matrix_is_damped_by_its_inputs_second_moment():
@@ -19,6 +22,29 @@ def test_a_first_matrix_is_damped_by_its_inputs_second_moment():
         name = f"model.layers.0.self_attn.{matrix}_proj.lora_a"
         torch.testing.assert_close(after[name], (whitening.GAIN * before[name].double() @ damping).float())
     assert differing(before, after) == [name for name in before if name.endswith(".lora_a")]
+
+
+# Falcon's projections are a class of its own.
+@pytest.mark.parametrize(("family", "precision"), [("gpt2", "bf16"), ("falcon", "fp32")])
+def test_a_family_that_transformers_runs_is_whitened_by_what_its_projections_read(
+    family, precision, tmp_path
+):
+    reference, rows, seen = tiny.tiny_model(tmp_path, family), examples(), {}
+    model = tiny.frozen_model(tmp_path, Adapter(rank=2, alpha=4), precision=precision)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    before = {name: each.detach().double() for name, each in trained.items()}
+    whitening.whiten(model, trained, rows, Group(), False)
+    for name in model.spec.matrices():
+        reference.get_submodule(name).register_forward_pre_hook(
+            lambda _, inputs, name=name: seen.update({f"{name}.lora_a": inputs[0].flatten(0, 1)})
+        )
+    reference(input_ids=torch.tensor(np.stack([row.tokens[:-1] for row in rows])))
+    assert len(seen) == len(trained) / 2
+    for name, inputs in seen.items():
+        x = F.normalize(inputs).double()
+        damping = torch.linalg.inv(torch.eye(x.shape[1]) + x.T @ x / len(x) / whitening.DAMPED_SHARE)
+        expected = whitening.GAIN * before[name] @ damping
+        assert (trained[name] - expected).norm() < (0.05 if precision == "bf16" else 1e-4) * expected.norm()
 
 
 def test_the_model_is_still_its_base_and_only_adapted_blocks_are_touched():

@@ -5,14 +5,15 @@ import functools
 import pytest
 import tiny_families as tiny
 import torch
-import torch.nn.functional as F
 from models import logits_of, some_ids
 from support import snug
 
 import snuglm
+from snuglm.core.events import silent
 from snuglm.data.batches import Example
 from snuglm.engine.microbatch import PassLimits, split_batch
 from snuglm.runtime.group import Group
+from snuglm.weights.hf_config import read_spec
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,37 @@ def test_logits_and_lora_gradients_are_those_of_transformers_and_peft(family, na
 def test_sequences_are_decoded_together(family, name):
     assert tiny.frozen_model(family(name)[0]).foreign.batches
     tiny.check_decoding(*family(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "packs"),
+    [
+        ("gemma4_text", True),
+        ("gpt2", True),
+        ("qwen2_moe", True),  # It makes a mask for a window of no tokens, and does not use it.
+        ("granitemoehybrid", False),
+        ("gpt_oss", False),
+    ],
+)
+def test_examples_share_a_row_where_tokens_meet_only_in_plain_attention(family, name, packs):
+    assert tiny.frozen_model(family(name)[0]).spec.packs == packs
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "llama4_text", "attention_chunk_size": 64, "num_local_experts": 2},
+        {"model_type": "gemma2", "attn_logit_softcapping": 1e4},
+    ],
+)
+def test_attention_that_differs_only_beyond_the_trial_is_not_replaced(settings):
+    sizes = {"vocab_size": 384, "hidden_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"intermediate_size": 48, "intermediate_size_mlp": 48}
+    assert not read_spec(settings | sizes, "config.json", silent).packs
+
+
+def test_a_packed_row_is_trained_in_half_precision(family):
+    tiny.check_bf16(*family("gemma4_text"))
 
 
 def test_the_scores_of_attention_with_sinks_are_counted(family):
@@ -77,8 +109,7 @@ def test_examples_of_a_batch_do_not_see_each_other_in_recurrent_layers(family):
     parts = split_batch([Example(row.numpy()) for row in rows], limits, Group(), tiny.CPU)
     assert max(len(part.examples) for part in parts) > 1
     found = sum(model.cross_entropy(part.hidden(model), part.targets) for part in parts)
-    alone = (F.cross_entropy(logits_of(reference, r[:-1].tolist()), r[1:], reduction="sum") for r in rows)
-    tiny.assert_near(found, sum(alone), 1e-5)
+    tiny.assert_near(found, tiny.summed_loss(reference, [row.tolist() for row in rows]), 1e-5)
 
 
 def test_a_hybrid_with_experts_tunes_resumes_and_exports(family):

@@ -57,6 +57,7 @@ class Foreign:
     temporary_per_token: int = 0
     runs_narrow: bool = True  # False if its code fails in half precision.
     narrow_share: float = 1.0  # Of `saved_per_token`, what is kept in half precision, where norms stay wide.
+    packs: bool = since_version(10, False)  # Whether its tokens meet only in attention, which can be ours.
 
     def __hash__(self) -> int:
         return hash(self.config)
@@ -99,6 +100,11 @@ class ModelSpec:
         if self.foreign:
             return self.foreign.model_type
         return next(name for name, traits in FAMILIES.items() if traits.items() <= vars(self).items())
+
+    @property
+    def packs(self) -> bool:
+        """Whether examples can share a row, and their beginnings, without seeing each other."""
+        return self.foreign is None or self.foreign.packs
 
     def check_context(self, tokens: int) -> None:
         if self.foreign and self.foreign.fixed_context and tokens > self.context:

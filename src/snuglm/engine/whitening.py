@@ -16,7 +16,8 @@ from snuglm.data.batches import Example
 from snuglm.engine import parallel
 from snuglm.engine.microbatch import PassLimits, computed_tokens, split_batch
 from snuglm.model.causal_lm import CausalLM
-from snuglm.model.projection import Projection, Weights, watching
+from snuglm.model.products import without_autocast
+from snuglm.model.projection import Weights, watching
 from snuglm.optim.base import local
 from snuglm.runtime.group import Group
 
@@ -36,12 +37,16 @@ def whiten(
         if computed_tokens([*chosen, each], limits) <= len(shortest.tokens) + WHITENING_TOKENS:
             chosen.append(each)
     (part,) = split_batch(chosen, limits, Group(), next(iter(trained.values())).device)
-    modules = {name: each for name, each in model.named_modules() if isinstance(each, Projection)}
+    adapted = (name.removesuffix(".lora_a") for name in trained if name.endswith(".lora_a"))
+    waiting = {name: model.get_submodule(name) for name in adapted}
 
     def see(inputs: Tensor, weights: Sequence[Weights]) -> None:
         firsts = {id(each.lora_a) for each in weights if each.lora_a is not None}
-        if names := [name for name, module in modules.items() if id(module.lora_a) in firsts]:
-            _damp([local(trained[f"{name}.lora_a"]) for name in names], inputs[-WHITENING_TOKENS:])
+        if names := [name for name, module in waiting.items() if id(module.lora_a) in firsts]:
+            with without_autocast(inputs.device):
+                _damp([local(trained[f"{name}.lora_a"]) for name in names], inputs[-WHITENING_TOKENS:])
+        for name in names:  # Some families use a block more than once.
+            del waiting[name]
 
     with model.without_adapter(), watching(see):
         model(lambda model, part: part.hidden(model), replace(part, where=None))

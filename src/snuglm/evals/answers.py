@@ -103,10 +103,11 @@ def _examples(questions: Sequence[Question]) -> list[Example]:
 def _draft(loaded: LoadedModel, question: Question) -> list[int]:
     """The expected reply, if scoring it while the prompt is read for decoding is all that the loss needs.
 
-    That spares a CPU reading the prompt twice. A GPU is quicker with whole batches than with such pieces.
+    That spares a CPU reading the prompt twice. A GPU is quicker with whole batches than with such pieces, and
+    so is a model of transformers, which reads each alone.
     """
     example, prompt = question.examples[0], question.prompt or []
-    if not (loaded.hardware.is_cpu and loaded.network.shares_prefixes) or len(question.examples) > 1:
+    if not loaded.hardware.is_cpu or loaded.network.spec.foreign or len(question.examples) > 1:
         return []
     if example.trained is None or example.targets > LONGEST_DRAFT or not prompt:
         return []

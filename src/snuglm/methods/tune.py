@@ -107,7 +107,7 @@ class TuneSft(Sft):
 
         hardware = detect(self.job.execution.device)
         precision = policy.precision(hardware, self.job.execution.precision)[0]
-        return None if spec.foreign else policy.kernels(hardware, precision, spec.vocab_size).shared_cost
+        return policy.kernels(hardware, precision, spec.vocab_size).shared_cost if spec.packs else None
 
     def _encoding(self, context: int, spec: ModelSpec) -> Encoding:
         return replace(super()._encoding(context, spec), rows=self.rows)

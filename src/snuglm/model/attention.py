@@ -265,7 +265,8 @@ def attend_packed(
     """
     size, longest, bounds = queries.shape[3], max(packing.lengths), packing.bounds
     window = window if window < longest else 0
-    kernel = kernels.packed_attention if size % 8 == 0 and size <= 128 else None
+    # Both take heads of up to 256, but some cards have no backward for some sizes between. Gemma's are 256.
+    kernel = kernels.packed_attention if (size % 8 == 0 and size <= 128) or size == 256 else None
     if kernel == "flash":
         q, k, v = (part.squeeze(0).transpose(0, 1) for part in (queries, keys, values))
         band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}

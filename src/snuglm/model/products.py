@@ -1,5 +1,6 @@
 """Matrix products outside autograd, by the library that is fastest at them."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -20,6 +21,12 @@ def choose_for_fp32(onednn: bool, by_columns: bool) -> None:
     """For this process, like PyTorch's own choices of kernel. It takes oneDNN only in half precision."""
     global _onednn, _by_columns
     _onednn, _by_columns = onednn, by_columns
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """For snuglm's own arithmetic inside a model of transformers."""
+    is_known = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if is_known else contextlib.nullcontext()
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

@@ -31,12 +31,17 @@ _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 @contextlib.contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
-    """Meanwhile it is shown the arguments of each `project` in this thread."""
+    """Meanwhile it is shown the input of each projection in this thread, with its weights."""
     before = _watcher.set(watcher)
     try:
         yield
     finally:
         _watcher.reset(before)
+
+
+def show(x: Tensor, weights: Sequence[Weights]) -> None:
+    if watcher := _watcher.get():
+        watcher(x, weights)
 
 
 class Projection(nn.Module):
@@ -72,8 +77,7 @@ def project(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor
 
     Those act as one matrix, since so thin a product costs little more than reading the input.
     """
-    if watcher := _watcher.get():
-        watcher(x, weights)
+    show(x, weights)
     outs = []
     for weight, bias, *_ in weights:
         out = mm(x, weight.to(x.dtype).T) if isinstance(weight, Tensor) else weight.linear(x)

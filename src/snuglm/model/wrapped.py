@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +23,12 @@ from snuglm.config.spec import ModelSpec
 from snuglm.model import lean
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
-from snuglm.model.projection import Weights
+from snuglm.model.prefixes import Branch, branches_of
+from snuglm.model.projection import Weights, show
 from snuglm.model.recompute import recomputed
 from snuglm.model.stand_in import StandIn, Unusable, is_one_index
 from snuglm.model.wrapped_caches import State, WrappedCache, WrappedCaches
+from snuglm.model.wrapped_packing import PackedRow, attending, current_row
 
 # The names under which the families take and return what they remember. The first is the newest.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -102,13 +104,13 @@ def quiet() -> Iterator[None]:
 class Wrapped(CausalLM):
     """It stays in eval mode, so that the family's own dropout cannot make a step unrepeatable."""
 
-    packs = False  # A recurrent or convolution layer would carry one example into the next.
     holds_frozen_parameters = False
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         super().__init__(spec, kernels)
         assert spec.foreign is not None
         self.foreign = spec.foreign
+        self.packs = self.shares_prefixes = spec.packs
         inner = transformers_model(self.foreign.config)
         # Its children become ours, so that the parameters keep their names.
         object.__setattr__(self, "inner", inner)
@@ -196,8 +198,13 @@ class Wrapped(CausalLM):
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
         where: Tensor | None = None,
+        branches: Sequence[Branch] = (),
     ) -> Tensor:
-        if lengths:
+        if lengths and self.packs:
+            branches = branches_of(lengths, [0] * len(lengths))
+        if branches:
+            x = self.run(tokens, row=PackedRow(branches, self.kernels, tokens.device))[0].flatten(0, 1)
+        elif lengths:
             x = torch.cat([self.run(each)[0].flatten(0, 1) for each in tokens.split(lengths, dim=1)])
         else:
             x = (self._continue(tokens, cache) if cache else self.run(tokens)[0]).flatten(0, 1)
@@ -240,16 +247,19 @@ class Wrapped(CausalLM):
         remembered = {name: value for name, value in output.items() if name in STATE_NAMES}
         return x, {self._state_argument or name: value for name, value in remembered.items()}
 
-    def run(self, tokens: Tensor, head_output: Tensor | None = None, **options: Any) -> tuple[Tensor, Any]:
+    def run(
+        self, tokens: Tensor, head_output: Tensor | None = None, row: PackedRow | None = None, **options: Any
+    ) -> tuple[Tensor, Any]:
         """What the head is given, and the model's output. The head itself is skipped."""
-        self.spec.check_context(tokens.shape[1])
+        self.spec.check_context(row.longest if row else tokens.shape[1])
+        options |= {"position_ids": row.positions} if row else {}
         self._head_output, self._read_by_head = head_output, []
         outside = (
             [each for each in self.inner.modules() if each not in self._in_blocks] if self._narrow else []
         )
-        # transformers reads the positions back from the device to see if rows are packed. Ours never are.
+        # transformers reads the positions back from the device to see if rows are packed, which `row` says.
         unpacked = _replaced(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
-        with self._computing(outside, tokens.device), quiet(), unpacked:
+        with self._computing(outside, tokens.device), quiet(), unpacked, attending(self.inner.config, row):
             output = self.inner(input_ids=tokens, return_dict=True, **{"use_cache": False} | options)
         if [x.shape[:-1] for x in self._read_by_head] != [tokens.shape]:
             raise Unusable("it does not give its head one state for each token")
@@ -262,9 +272,11 @@ class Wrapped(CausalLM):
     def _run_block(
         self, index: int, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
+        row = current_row.get()  # A recomputation comes after `run` has ended.
+
         def compute() -> Any:
             modules = list(block.modules()) if self._narrow or self._trained_experts else []
-            with self._computing(modules, self._device), quiet():
+            with self._computing(modules, self._device), quiet(), attending(self.inner.config, row):
                 return forward(*args, **kwargs)
 
         return (
@@ -330,7 +342,9 @@ def _adapted_linear(module: Any, x: Tensor) -> Tensor:
 
 def _add_adapter(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     down, up = module.lora_a.to(output.dtype), module.lora_b.to(output.dtype)
-    low = F.linear(inputs[0].reshape(-1, down.shape[1]).to(output.dtype), down)
+    x = inputs[0].reshape(-1, down.shape[1]).to(output.dtype)
+    show(x, [Weights(module.weight, lora_a=module.lora_a)])
+    low = F.linear(x, down)
     return torch.addmm(output.reshape(-1, len(up)), low, up.T, alpha=module.lora_scale).view(output.shape)
 
 

@@ -189,7 +189,7 @@ def _batch_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardwar
     """The most that a process's part of a batch takes. A group of replies may have its prompt once."""
     share = math.ceil(recipe.batch_size / execution.nproc)
     cost = policy.kernels(hardware, execution.precision, spec.vocab_size).shared_cost
-    if not (recipe.group_size and recipe.max_tokens) or spec.foreign or cost is None:
+    if not (recipe.group_size and recipe.max_tokens) or not spec.packs or cost is None:
         return share * recipe.context
     prompt, groups = max(0, recipe.context - recipe.max_tokens), math.ceil(share / recipe.group_size)
     return math.ceil(share * (recipe.context - prompt) + prompt * (groups + cost * (share - groups)))

@@ -31,6 +31,7 @@ def _dealer(
     limits = PassLimits(
         execution.micro_batch,
         recipe.context,
+        packs=spec.packs,
         one_pass=execution.in_backward,
         together=together,
         shared_cost=policy.shared_cost(spec, recipe, execution, hardware),

@@ -88,7 +88,7 @@ def _plan_tuning(job: PlanJob, machine: Machine, spec: ModelSpec, stored_dtype: 
     if job.method == "dpo":
         precision = policy.precision(machine.hardware, workload.execution.precision)[0]
         cost = (
-            None if spec.foreign else policy.kernels(machine.hardware, precision, spec.vocab_size).shared_cost
+            policy.kernels(machine.hardware, precision, spec.vocab_size).shared_cost if spec.packs else None
         )
         longest = math.ceil(context * (2 if cost is None else 1.5 + cost / 2))
         data = f"{examples:,} pairs with sides of {context:,} tokens, half of which are the prompt"

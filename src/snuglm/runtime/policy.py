@@ -137,7 +137,7 @@ def usually_replayed(most: int, recipe: Recipe, usual_share: float) -> int:
 
 def packs_on_gpu(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
     """Whether a pass costs by its tokens alone, however many examples they are of."""
-    return not spec.foreign and packed_attention(hardware, precision) is not None
+    return spec.packs and packed_attention(hardware, precision) is not None
 
 
 def usual_rows(recipe: Recipe, execution: Execution, usual_share: float) -> int:
@@ -199,7 +199,7 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
 
 def shared_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> float | None:
     """`Kernels.shared_cost` in a training pass. Dropout differs between examples."""
-    if spec.foreign or recipe.dropout:
+    if not spec.packs or recipe.dropout:
         return None
     return kernels(hardware, execution.precision, spec.vocab_size).shared_cost
 
@@ -210,7 +210,7 @@ def prefix_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware:
     A GPU takes a batch in one pass unless memory is short. Then the beginning's keys would find no room
     beside recomputed blocks, and another pass would stream the weights again.
     """
-    plain = not (execution.compile or execution.recompute_layers or execution.in_backward)
+    plain = not (execution.compile or execution.recompute_layers or execution.in_backward or spec.foreign)
     alone = execution.nproc == 1 and execution.offload == "none"
     if not (hardware.is_cpu and plain and alone and shared_cost(spec, recipe, execution, hardware)):
         return None

@@ -20,6 +20,7 @@ from snuglm.config.execution import Kernels
 from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
 from snuglm.model.caches import Piece
 from snuglm.model.frozen import FrozenWeight
+from snuglm.model.prefixes import branches_of
 from snuglm.model.stand_in import Unusable
 from snuglm.model.weights import empty_model, materialise
 from snuglm.model.wrapped import first_buffers
@@ -131,12 +132,14 @@ def tried(spec: ModelSpec) -> ModelSpec:
         raise Unusable("it rewrites its weights as it runs")
     if not hidden.isfinite().all():
         raise Unusable("it computes values that are not finite")
-    if not _near(model.run(others)[0][1, :SHARED], hidden[1, :SHARED], 1e-4):
+    branched = model.run(others)[0]
+    if not _near(branched[1, :SHARED], hidden[1, :SHARED], 1e-4):
         raise Unusable("it is not causal: what it predicts depends on later tokens, or on other examples")
     if not _near(model.run(rows[1:, :SHARED])[0][0], hidden[1, :SHARED]):
         raise Unusable("what it predicts depends on how far an example is padded")
 
     kinds, attention_only = _cache_use(model, rows[1:], hidden[1])
+    is_stateless = bool(kinds) and kinds <= KEYS_AND_VALUES | {"DummyLayer"}
     tensors = tuple(
         (name, shape, "direct" if role == "matrix" and name.removesuffix(".weight") in direct else role)
         for name, shape, role in spec.foreign.tensors
@@ -149,6 +152,7 @@ def tried(spec: ModelSpec) -> ModelSpec:
         caches=bool(kinds),
         attention_only=attention_only,
         batches=bool(kinds) and kinds <= JOINABLE and _batches(model, rows, hidden, attention_only),
+        packs=is_stateless and _packs(model, [*rows, others[1]], [*hidden, branched[1]]),
         fixed_context=bool(positions) or (spec.foreign.fixed_context and attention_only),
     )
     return dataclasses.replace(spec, foreign=foreign, context=min([spec.context, *positions]))
@@ -227,6 +231,15 @@ def _batches(model: Any, rows: Tensor, expected: Tensor, attention_only: bool) -
             if not _near(found, torch.stack([expected[row, stop - 1] for row, _, stop in spans])):
                 return False
         return True
+    return False
+
+
+def _packs(model: Any, rows: list[Tensor], expected: list[Tensor]) -> bool:
+    """Whether three examples come out rightly from one row. The last two begin alike."""
+    tokens, hidden = (torch.cat([*each[:2], each[2][SHARED:]]) for each in (rows, expected))
+    with contextlib.suppress(Exception):  # However it fails, padding is right.
+        found = model.hidden(tokens[None], branches=branches_of([TOKENS] * 3, [0, 0, SHARED]))
+        return model.inner._supports_sdpa and _near(found, hidden, 1e-4)
     return False
 
 

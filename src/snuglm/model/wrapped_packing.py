@@ -1,0 +1,107 @@
+"""Examples in one row of a model of transformers, whose attention then gives way to snuglm's own.
+
+The family asks for its masks as ever, and passes each to the layers that use it. Here a mask is only the
+row's layout and a window. A family that does more with it fails, and `foreign_trial` has it padded instead.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from snuglm.config.execution import TORCH_NAMES, Kernels
+from snuglm.model.attention import Packing, attend_packed
+from snuglm.model.prefixes import Branch, Prefixes, positions_of
+from snuglm.model.products import without_autocast
+from snuglm.model.stand_in import Unusable
+
+IMPLEMENTATION = "snuglm"
+# Families hand these on to every kernel, and attention has no use for them.
+IGNORED = ("position_ids", "cache_position")
+
+
+class PackedRow:
+    def __init__(self, branches: Sequence[Branch], kernels: Kernels, device: torch.device) -> None:
+        self.kernels, self.longest = kernels, max(len(each.path) for each in branches)
+        self.positions = torch.from_numpy(positions_of(branches)[None])
+        self.positions = self.positions.to(device, non_blocking=device.type == "cuda")
+        self._layout: Packing | Prefixes = (
+            Prefixes(branches, kernels, device)
+            if any(own < len(path) for path, own in branches)
+            else Packing.of([each.own for each in branches], kernels, device)
+        )
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        # Under autocast, a norm or a rotation may have widened some.
+        q, k, v = (part.to(getattr(torch, TORCH_NAMES[self.kernels.precision])) for part in (q, k, v))
+        with without_autocast(q.device):
+            if isinstance(self._layout, Prefixes):
+                return self._layout.attend(q, k, v, window, self.kernels)
+            return attend_packed(q, k, v, self._layout, window, self.kernels)
+
+
+class _Mask:
+    def __init__(self, row: PackedRow, window: int, is_plain: bool) -> None:
+        self.row, self.window = row, window
+        self.is_plain = is_plain  # Causal, within any window. Families also make masks that no layer uses.
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask":
+        """Gemma 4 cuts it to the tokens whose logits are wanted, which are all."""
+        if any(each.start or each.stop is not None or each.step for each in index):
+            raise Unusable("it takes a part of its mask")
+        return self
+
+
+current_row: ContextVar[PackedRow | None] = ContextVar("current_row", default=None)
+
+
+@contextlib.contextmanager
+def attending(config: Any, row: PackedRow | None) -> Iterator[None]:
+    """Meanwhile the model of that config reads this row, if there is one."""
+    if row is current_row.get():
+        yield
+        return
+    before, implementation = current_row.set(row), config._attn_implementation
+    config._attn_implementation = IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation = implementation
+        current_row.reset(before)
+
+
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **others: Any) -> _Mask:
+    row, window, first = current_row.get(), local_size or 0, torch.tensor(0)
+    assert row is not None
+    # Chunks have a size too, but the token after the first chunk sees none of it.
+    seen = mask_function(first, first, torch.tensor(window), torch.tensor([0, 1, window + 1])).tolist()
+    return _Mask(row, window, seen == [not window, bool(window), False])
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Mask,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    more = [name for name, each in others.items() if isinstance(each, Tensor) and name not in IGNORED]
+    if more or others.get("softcap") or value.shape[-1] != query.shape[-1] or not attention_mask.is_plain:
+        raise Unusable("its attention is not of the kind that snuglm's kernels compute")
+    # The kernels divide by the root of the head's size.
+    if scaling is not None and not math.isclose(gain := scaling * math.sqrt(query.shape[-1]), 1):
+        query = query * gain
+    mixed = attention_mask.row.attend(query, key, value, attention_mask.window)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
