@@ -67,7 +67,9 @@ def outcome(name: str, folder: Path, checks: list[str], verbose: bool) -> tuple[
             if verbose:
                 traceback.print_exc(-6)
             faults.append(f"{check}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
-    turns = "decodes one sequence at a time" if foreign and not foreign.batches else ""
+    turns = ""
+    if foreign and not foreign.row_caches:
+        turns = "reads each prompt alone" if foreign.batches else "decodes one sequence at a time"
     passed = "padded" if foreign and not foreign.packs else "packed"
     return ("FAILED", "; ".join(faults)) if faults else (passed, turns)
 

@@ -117,11 +117,11 @@ def training(examples, **settings):
     return prepare
 
 
-def decoder_on(hardware, **flags):
+def decoder_on(hardware, spec=SMALL, **flags):
     chosen = Loading(**{"dtype": policy.precision(hardware)[0]} | flags)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "detect", lambda device: hardware)
-        return Reader(loading.load_stored(absent_model(SMALL), chosen, silent), 512)
+        return Reader(loading.load_stored(absent_model(spec), chosen, silent), 512)
 
 
 def decoding(hardware, **flags):
@@ -179,6 +179,7 @@ FROZEN_PATHS = {
     "streaming NF4 from disk": (adapting(base_dtype="nf4", offload="disk"), 550),
     # Without flash, each example attends in bands of its window, and here a call counts as its parts.
     "a wrapped family": (adapting(gemma, base_dtype="nf4", recompute_layers=1), 1100),
+    "decoding a wrapped family": (lambda card: decoding(card, spec=gemma(), dtype="fp32"), 450),
     "decoding streamed NF4": (functools.partial(decoding, dtype="nf4", offload="disk"), 320),
 }
 # To read only the rows it needs of a streamed embedding, the host takes back the tokens of each pass.

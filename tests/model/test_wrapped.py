@@ -33,9 +33,13 @@ def test_logits_and_lora_gradients_are_those_of_transformers_and_peft(family, na
     tiny.check_gradients(*family(name))
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "granitemoehybrid", "gpt2"])
-def test_sequences_are_decoded_together(family, name):
-    assert tiny.frozen_model(family(name)[0]).foreign.batches
+@pytest.mark.parametrize(
+    ("name", "in_our_cache"),
+    [("gemma4_text", False), ("granitemoehybrid", False), ("gpt2", True), ("gemma3_text", True)],
+)
+def test_sequences_are_decoded_together(family, name, in_our_cache):
+    foreign = tiny.frozen_model(family(name)[0]).foreign
+    assert foreign.batches and foreign.row_caches == in_our_cache
     tiny.check_decoding(*family(name))
 
 
@@ -64,6 +68,18 @@ def test_attention_that_differs_only_beyond_the_trial_is_not_replaced(settings):
     sizes = {"vocab_size": 384, "hidden_size": 32, "num_hidden_layers": 2, "head_dim": 8}
     sizes |= {"intermediate_size": 48, "intermediate_size_mlp": 48}
     assert not read_spec(settings | sizes, "config.json", silent).packs
+
+
+def test_a_long_example_does_not_change_the_rotary_frequencies_of_a_short_one(tmp_path):
+    rotary = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 5.0, 7.0]}
+    settings = {"rope_parameters": rotary | {"rope_theta": 1e4}, "original_max_position_embeddings": 16}
+    reference, ids = tiny.tiny_model(tmp_path, "phi3", **settings), some_ids(40)
+    model, rows = tiny.frozen_model(tmp_path), [ids[:14], ids[:10] + ids[20:]]
+    assert model.packs and model.rotary_switch == 16 and not model.foreign.row_caches
+    part = tiny.one_pass(rows)
+    found = model.logits(part.hidden(model)).split([each.targets for each in part.examples])
+    for example, logits in zip(part.examples, found, strict=True):
+        tiny.assert_near(logits[10:], logits_of(reference, example.tokens[:-1].tolist())[10:])
 
 
 def test_a_packed_row_is_trained_in_half_precision(family):

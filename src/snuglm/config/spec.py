@@ -58,6 +58,7 @@ class Foreign:
     runs_narrow: bool = True  # False if its code fails in half precision.
     narrow_share: float = 1.0  # Of `saved_per_token`, what is kept in half precision, where norms stay wide.
     packs: bool = since_version(10, False)  # Whether its tokens meet only in attention, which can be ours.
+    row_caches: bool = since_version(10, False)  # Whether its keys and values then fit our cache too.
 
     def __hash__(self) -> int:
         return hash(self.config)

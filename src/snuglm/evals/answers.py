@@ -104,10 +104,11 @@ def _draft(loaded: LoadedModel, question: Question) -> list[int]:
     """The expected reply, if scoring it while the prompt is read for decoding is all that the loss needs.
 
     That spares a CPU reading the prompt twice. A GPU is quicker with whole batches than with such pieces, and
-    so is a model of transformers, which reads each alone.
+    so is a model with transformers' cache, which reads each alone.
     """
     example, prompt = question.examples[0], question.prompt or []
-    if not loaded.hardware.is_cpu or loaded.network.spec.foreign or len(question.examples) > 1:
+    foreign = loaded.network.spec.foreign
+    if not loaded.hardware.is_cpu or (foreign and not foreign.row_caches) or len(question.examples) > 1:
         return []
     if example.trained is None or example.targets > LONGEST_DRAFT or not prompt:
         return []

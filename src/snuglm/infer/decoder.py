@@ -47,7 +47,7 @@ class Decoder:
         self, network: CausalLM, device: torch.device, room: Room, one_token: OneToken | None
     ) -> None:
         self.network, self.device, self.room, self.one_token = network, device, room, one_token
-        self.may_replay = network.kernels.replayed_decoding
+        self.may_replay = network.kernels.replayed_decoding and not network.spec.foreign
         self.clear()
 
     def clear(self) -> None:

@@ -21,14 +21,17 @@ from snuglm.config.adapter import Adapter
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model import lean
+from snuglm.model.attention import KVCache
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.prefixes import Branch, branches_of
 from snuglm.model.projection import Weights, show
 from snuglm.model.recompute import recomputed
+from snuglm.model.row_caches import RowCaches
 from snuglm.model.stand_in import StandIn, Unusable, is_one_index
+from snuglm.model.together import Together
+from snuglm.model.wrapped_attention import Row, attending, cached_row, current_row, packed_row, plain_rows
 from snuglm.model.wrapped_caches import State, WrappedCache, WrappedCaches
-from snuglm.model.wrapped_packing import PackedRow, attending, current_row
 
 # The names under which the families take and return what they remember. The first is the newest.
 STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -94,6 +97,9 @@ def first_buffers(config_text: str, names: list[str]) -> dict[str, Tensor]:
 def quiet() -> Iterator[None]:
     """Its advice, such as to install a kernel, is for other programs."""
     level = transformers.logging.get_verbosity()
+    if level == transformers.logging.ERROR:  # Setting it visits every logger, and each block comes here.
+        yield
+        return
     transformers.logging.set_verbosity_error()
     try:
         yield
@@ -184,31 +190,44 @@ class Wrapped(CausalLM):
         weight = head.weight.frozen if isinstance(head.weight, StandIn) else head.weight
         return Weights(weight, getattr(head, "bias", None))
 
-    def new_cache(self, capacity: int, device: torch.device) -> WrappedCache:
-        return WrappedCache()
+    def new_cache(self, capacity: int, device: torch.device) -> KVCache | WrappedCache:
+        return KVCache(self.spec, capacity, self.dtype, device) if self.foreign.row_caches else WrappedCache()
 
-    def new_caches(self, context: int, device: torch.device) -> WrappedCaches:
-        return WrappedCaches(self, context, device)
+    def new_caches(self, context: int, device: torch.device) -> RowCaches | WrappedCaches:
+        return (RowCaches if self.foreign.row_caches else WrappedCaches)(self, context, device)
 
     def hidden(
         self,
         tokens: Tensor,
         *,
-        cache: WrappedCache | None = None,
+        cache: KVCache | Together | WrappedCache | None = None,
         lengths: list[int] | None = None,
         noise: Tensor | None = None,
         where: Tensor | None = None,
         branches: Sequence[Branch] = (),
     ) -> Tensor:
-        if lengths and self.packs:
+        if lengths:
             branches = branches_of(lengths, [0] * len(lengths))
-        if branches:
-            x = self.run(tokens, row=PackedRow(branches, self.kernels, tokens.device))[0].flatten(0, 1)
-        elif lengths:
-            x = torch.cat([self.run(each)[0].flatten(0, 1) for each in tokens.split(lengths, dim=1)])
+        if isinstance(cache, WrappedCache):
+            x = self._continue(tokens, cache)
+        elif cache is not None:
+            x = self.run(tokens, row=cached_row(cache, tokens, self.kernels, self.dtype))[0]
+            if isinstance(cache, KVCache):
+                cache.length += tokens.shape[1]
+        elif branches and self._reads_together(branches):
+            self.spec.check_context(max(len(each.path) for each in branches))
+            x = self.run(tokens, row=packed_row(branches, self.kernels, self.dtype, tokens.device))[0]
+        elif branches:
+            x = torch.cat([self.hidden(tokens[:, path])[-own:] for path, own in branches if own])[None]
         else:
-            x = (self._continue(tokens, cache) if cache else self.run(tokens)[0]).flatten(0, 1)
+            self.spec.check_context(tokens.shape[1])
+            x = self.run(tokens, row=plain_rows(tokens, self.kernels, self.dtype) if self.packs else None)[0]
+        x = x.flatten(0, 1)
         return (x if where is None else x.index_select(0, where)).float()
+
+    def _reads_together(self, branches: Sequence[Branch]) -> bool:
+        """LongRoPE would give short examples the frequencies of a long one."""
+        return self.packs and len({len(each.path) > self.rotary_switch for each in branches}) == 1
 
     def _continue(self, tokens: Tensor, cache: WrappedCache) -> Tensor:
         """A recurrent state cannot be taken back, and some families go on from one only token by token."""
@@ -248,11 +267,13 @@ class Wrapped(CausalLM):
         return x, {self._state_argument or name: value for name, value in remembered.items()}
 
     def run(
-        self, tokens: Tensor, head_output: Tensor | None = None, row: PackedRow | None = None, **options: Any
+        self, tokens: Tensor, head_output: Tensor | None = None, row: Row | None = None, **options: Any
     ) -> tuple[Tensor, Any]:
         """What the head is given, and the model's output. The head itself is skipped."""
-        self.spec.check_context(row.longest if row else tokens.shape[1])
-        options |= {"position_ids": row.positions} if row else {}
+        if row:
+            options["position_ids"] = row.positions.expand_as(tokens)
+        else:
+            self.spec.check_context(tokens.shape[1])
         self._head_output, self._read_by_head = head_output, []
         outside = (
             [each for each in self.inner.modules() if each not in self._in_blocks] if self._narrow else []

@@ -113,7 +113,9 @@ def _own_work(
     from snuglm.weights.foreign_probe import block_seconds
 
     def timed(tokens: int) -> float:
-        return block_seconds(spec, execution.precision, tokens, seconds / 2) / tokens
+        # Short rows share a pass, and with it the time of calling the operators.
+        rows = max(1, min(execution.rows(recipe.batch_size), most // tokens)) if spec.packs else 1
+        return block_seconds(spec, execution.precision, rows, tokens, seconds / 2) / tokens / rows
 
     def counted(rows: int) -> float:
         one_pass = dataclasses.replace(execution, micro_batch=rows, recompute_layers=0)
@@ -123,7 +125,8 @@ def _own_work(
     # So that `execution` alone says whether freed memory is kept, whatever the rows.
     roomy = dataclasses.replace(model.hardware, total_memory=2**60)
     rest = dataclasses.replace(model, hardware=roomy, products=0.0, targets=0.0)
-    tokens = min(recipe.context, 512 if spec.foreign.attention_only else 256)  # Recurrences are slow to time.
+    most = 512 if spec.foreign.attention_only else 256  # Recurrences are slow to time.
+    tokens = min(recipe.context, most)
     each = timed(tokens)
     if spec.foreign.saved_per_pair and recipe.context > tokens:  # Unfused scores grow with the context.
         each += max(0.0, each - timed(tokens // 2)) * 2 * (recipe.context / tokens - 1)

@@ -136,7 +136,7 @@ class _Enough(Exception):
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def block_seconds(spec: ModelSpec, precision: str, tokens: int, seconds: float) -> float:
+def block_seconds(spec: ModelSpec, precision: str, rows: int, tokens: int, seconds: float) -> float:
     """Forward and backward through an average block on this CPU, without the weights' products."""
     model = weightless(
         spec, lambda shape, name: _Absent(shape, Counter()), Adapter(rank=1, alpha=1), precision
@@ -156,5 +156,5 @@ def block_seconds(spec: ModelSpec, precision: str, tokens: int, seconds: float) 
         block.register_forward_hook(leave)
     with contextlib.suppress(_Enough):
         while True:
-            model.run(torch.zeros(1, tokens, dtype=torch.long))
+            model.hidden(torch.zeros(rows, tokens, dtype=torch.long))
     return statistics.fmean(times[1:])

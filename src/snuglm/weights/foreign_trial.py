@@ -140,6 +140,8 @@ def tried(spec: ModelSpec) -> ModelSpec:
 
     kinds, attention_only = _cache_use(model, rows[1:], hidden[1])
     is_stateless = bool(kinds) and kinds <= KEYS_AND_VALUES | {"DummyLayer"}
+    packs = is_stateless and _packs(model, [*rows, others[1]], [*hidden, branched[1]])
+    joins = bool(kinds) and kinds <= JOINABLE
     tensors = tuple(
         (name, shape, "direct" if role == "matrix" and name.removesuffix(".weight") in direct else role)
         for name, shape, role in spec.foreign.tensors
@@ -151,8 +153,10 @@ def tried(spec: ModelSpec) -> ModelSpec:
         logit_cap=cap,
         caches=bool(kinds),
         attention_only=attention_only,
-        batches=bool(kinds) and kinds <= JOINABLE and _batches(model, rows, hidden, attention_only),
-        packs=is_stateless and _packs(model, [*rows, others[1]], [*hidden, branched[1]]),
+        batches=joins and _batches(model, rows, hidden, batches=True, attention_only=attention_only),
+        packs=packs,
+        # Past LongRoPE's switch every key changes, and only `WrappedCache` can read its text again.
+        row_caches=packs and model.rotary_switch < 0 and _batches(model, rows, hidden, row_caches=True),
         fixed_context=bool(positions) or (spec.foreign.fixed_context and attention_only),
     )
     return dataclasses.replace(spec, foreign=foreign, context=min([spec.context, *positions]))
@@ -218,9 +222,9 @@ def _cache_use(model: Any, row: Tensor, expected: Tensor) -> tuple[set[str], boo
     return kinds, several
 
 
-def _batches(model: Any, rows: Tensor, expected: Tensor, attention_only: bool) -> bool:
+def _batches(model: Any, rows: Tensor, expected: Tensor, **traits: Any) -> bool:
     """Whether rows of unlike lengths go on rightly together, then apart, and from a copied beginning."""
-    model.foreign = dataclasses.replace(model.foreign, batches=True, attention_only=attention_only)
+    model.foreign = dataclasses.replace(model.foreign, **traits)
     caches, ids = model.new_caches(TOKENS, CPU), rows.tolist()
     caches.resize(2, TOKENS, [])
     passes = [[(0, 0, 3), (1, 0, SHARED)], [(0, 3, 4), (1, SHARED, SHARED + 1)]]
@@ -237,6 +241,7 @@ def _batches(model: Any, rows: Tensor, expected: Tensor, attention_only: bool) -
 def _packs(model: Any, rows: list[Tensor], expected: list[Tensor]) -> bool:
     """Whether three examples come out rightly from one row. The last two begin alike."""
     tokens, hidden = (torch.cat([*each[:2], each[2][SHARED:]]) for each in (rows, expected))
+    model.packs = True
     with contextlib.suppress(Exception):  # However it fails, padding is right.
         found = model.hidden(tokens[None], branches=branches_of([TOKENS] * 3, [0, 0, SHARED]))
         return model.inner._supports_sdpa and _near(found, hidden, 1e-4)

@@ -1,52 +1,66 @@
-"""Examples in one row of a model of transformers, whose attention then gives way to snuglm's own.
+"""snuglm's attention in a model of transformers, so that one row can hold many examples or sequences.
 
 The family asks for its masks as ever, and passes each to the layers that use it. Here a mask is only the
-row's layout and a window. A family that does more with it fails, and `foreign_trial` has it padded instead.
+row's layout and a window. A family that does more with it fails, and `foreign_trial` leaves it its own.
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from snuglm.config.execution import TORCH_NAMES, Kernels
-from snuglm.model.attention import Packing, attend_packed
+from snuglm.config.execution import Kernels
+from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.prefixes import Branch, Prefixes, positions_of
 from snuglm.model.products import without_autocast
 from snuglm.model.stand_in import Unusable
+from snuglm.model.together import Together
 
 IMPLEMENTATION = "snuglm"
 # Families hand these on to every kernel, and attention has no use for them.
 IGNORED = ("position_ids", "cache_position")
 
 
-class PackedRow:
-    def __init__(self, branches: Sequence[Branch], kernels: Kernels, device: torch.device) -> None:
-        self.kernels, self.longest = kernels, max(len(each.path) for each in branches)
-        self.positions = torch.from_numpy(positions_of(branches)[None])
-        self.positions = self.positions.to(device, non_blocking=device.type == "cuda")
-        self._layout: Packing | Prefixes = (
-            Prefixes(branches, kernels, device)
-            if any(own < len(path) for path, own in branches)
-            else Packing.of([each.own for each in branches], kernels, device)
-        )
+class Row(NamedTuple):
+    """The tokens of a pass, which may be of many sequences."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-        # Under autocast, a norm or a rotation may have widened some.
-        q, k, v = (part.to(getattr(torch, TORCH_NAMES[self.kernels.precision])) for part in (q, k, v))
-        with without_autocast(q.device):
-            if isinstance(self._layout, Prefixes):
-                return self._layout.attend(q, k, v, window, self.kernels)
-            return attend_packed(q, k, v, self._layout, window, self.kernels)
+    positions: Tensor  # Of each in its own sequence.
+    attend: Callable[[Tensor, Tensor, Tensor, int], Tensor]  # Of queries, keys, values and a window.
+    dtype: torch.dtype
+
+
+def plain_rows(tokens: Tensor, kernels: Kernels, dtype: torch.dtype) -> Row:
+    positions = torch.arange(tokens.shape[1], device=tokens.device)
+    return Row(positions, lambda q, k, v, window: attend(q, k, v, window, kernels), dtype)
+
+
+def packed_row(branches: Sequence[Branch], kernels: Kernels, dtype: torch.dtype, device: torch.device) -> Row:
+    if any(own < len(path) for path, own in branches):
+        tree = Prefixes(branches, kernels, device)
+        return Row(tree.positions, lambda q, k, v, window: tree.attend(q, k, v, window, kernels), dtype)
+    packing = Packing.of([each.own for each in branches], kernels, device)
+    positions = torch.from_numpy(positions_of(branches)).to(device, non_blocking=device.type == "cuda")
+    return Row(positions, lambda q, k, v, window: attend_packed(q, k, v, packing, window, kernels), dtype)
+
+
+def cached_row(cache: KVCache | Together, tokens: Tensor, kernels: Kernels, dtype: torch.dtype) -> Row:
+    """For one pass, whose calls of attention take the cache's layers in turn."""
+    layers = itertools.count()
+    if isinstance(cache, Together):
+        positions = cache.positions
+    else:
+        positions = torch.arange(cache.length, cache.length + tokens.shape[1], device=tokens.device)
+    return Row(positions, lambda q, k, v, window: cache.attend(next(layers), q, k, v, window, kernels), dtype)
 
 
 class _Mask:
-    def __init__(self, row: PackedRow, window: int, is_plain: bool) -> None:
+    def __init__(self, row: Row, window: int, is_plain: bool) -> None:
         self.row, self.window = row, window
         self.is_plain = is_plain  # Causal, within any window. Families also make masks that no layer uses.
 
@@ -57,11 +71,11 @@ class _Mask:
         return self
 
 
-current_row: ContextVar[PackedRow | None] = ContextVar("current_row", default=None)
+current_row: ContextVar[Row | None] = ContextVar("current_row", default=None)
 
 
 @contextlib.contextmanager
-def attending(config: Any, row: PackedRow | None) -> Iterator[None]:
+def attending(config: Any, row: Row | None) -> Iterator[None]:
     """Meanwhile the model of that config reads this row, if there is one."""
     if row is current_row.get():
         yield
@@ -99,7 +113,9 @@ def _attention(
     # The kernels divide by the root of the head's size.
     if scaling is not None and not math.isclose(gain := scaling * math.sqrt(query.shape[-1]), 1):
         query = query * gain
-    mixed = attention_mask.row.attend(query, key, value, attention_mask.window)
+    row = attention_mask.row
+    with without_autocast(query.device):  # Under it, a norm or a rotation may have widened some.
+        mixed = row.attend(query.to(row.dtype), key.to(row.dtype), value.to(row.dtype), attention_mask.window)
     return mixed.transpose(1, 2).contiguous(), None
 
 
