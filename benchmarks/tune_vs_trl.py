@@ -1,6 +1,6 @@
 """Does `snug tune`, with no flags, reach a held-out score in a third of the time of TRL's SFTTrainer?
 
-    python benchmarks/tune_vs_trl.py [TASK...] [--sweep 1e-3x4 2e-3x8 ...] [--device cuda]
+    python benchmarks/tune_vs_trl.py [TASK...] [--sweep 1e-3x4 2e-3x8 ...] [--device cuda] [--model MODEL]
 
 snuglm's time is the whole command's, scoring and export included. The score to reach is its export's on
 fresh rows, judged by transformers, or 95% if that is less. TRL tunes the same adapters in the same precision
@@ -35,12 +35,12 @@ def conversations(rows: list[tuple[str, str]]) -> list[dict]:
     ]
 
 
-def share_right(model: object, task: str, least: float = 0.0) -> float:
+def share_right(model: object, name: str, task: str, least: float = 0.0) -> float:
     """A greedy reply is right if each of its tokens is the likeliest. 0 once `least` is out of reach."""
     import torch
     from transformers import AutoTokenizer
 
-    tokenizer, seen, wrong = AutoTokenizer.from_pretrained(MODEL), dict(TASKS["rows_of"](task, ROWS, 0)), 0
+    tokenizer, seen, wrong = AutoTokenizer.from_pretrained(name), dict(TASKS["rows_of"](task, ROWS, 0)), 0
     fresh = conversations([row for row in TASKS["rows_of"](task, 3 * FRESH, 1) if row[0] not in seen][:FRESH])
     for first in range(0, FRESH, JUDGED_AT_ONCE):
         rows = fresh[first : first + JUDGED_AT_ONCE]
@@ -61,7 +61,14 @@ def share_right(model: object, task: str, least: float = 0.0) -> float:
 
 
 def with_trl(
-    task: str, rate: float, batch: int, score: float, most_seconds: float, narrow: bool, device: str
+    name: str,
+    task: str,
+    rate: float,
+    batch: int,
+    score: float,
+    most_seconds: float,
+    narrow: bool,
+    device: str,
 ) -> dict:
     import datasets
     import peft
@@ -79,7 +86,7 @@ def with_trl(
             found.update(took=time.time() - origin, steps=state.global_step)
             if state.global_step * batch % ROWS_BETWEEN_LOOKS == 0 or found["took"] > most_seconds:
                 with torch.autocast(device, torch.bfloat16, enabled=narrow):
-                    found["reached"] = share_right(model.get_base_model(), task, score) > 0
+                    found["reached"] = share_right(model.get_base_model(), name, task, score) > 0
                 origin = time.time() - found["took"]
             control.should_training_stop = found["reached"] or found["took"] > most_seconds
 
@@ -94,7 +101,7 @@ def with_trl(
     with tempfile.TemporaryDirectory() as scratch:
         trainer = trl.SFTTrainer(
             transformers.AutoModelForCausalLM.from_pretrained(
-                MODEL, dtype=torch.bfloat16 if narrow else torch.float32
+                name, dtype=torch.bfloat16 if narrow else torch.float32
             ),
             trl.SFTConfig(scratch, per_device_train_batch_size=batch, **settings),
             train_dataset=datasets.Dataset.from_list(conversations(TASKS["rows_of"](task, ROWS, 0))),
@@ -106,13 +113,13 @@ def with_trl(
     return found
 
 
-def compare(task: str, sweep: list[str], device: str) -> None:
+def compare(name: str, task: str, sweep: list[str], device: str) -> None:
     from transformers import AutoModelForCausalLM
 
     with tempfile.TemporaryDirectory() as scratch:
         data = TASKS["write_task"](task, Path(scratch, "rows.csv"), ROWS)
-        run = snug("tune", MODEL, data, "--out", Path(scratch, "run"), "--device", device)
-        score = share_right(AutoModelForCausalLM.from_pretrained(run["export"]).to(device), task)
+        run = snug("tune", name, data, "--out", Path(scratch, "run"), "--device", device)
+        score = share_right(AutoModelForCausalLM.from_pretrained(run["export"]).to(device), name, task)
     text = run["ordinary_text"]
     print(
         f"{task}: snuglm has {score:.0%} in {run['seconds']:.0f} s and {run['step']} steps; "
@@ -123,6 +130,7 @@ def compare(task: str, sweep: list[str], device: str) -> None:
     for setting in sweep:
         rate, batch = setting.split("x")
         order = [
+            name,
             task,
             float(rate),
             int(batch),
@@ -144,6 +152,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=["tickets", "queues", "badges"], metavar="TASK")
     parser.add_argument("--sweep", nargs="+", default=["1e-3x4", "2e-3x8", "1e-3x8", "5e-4x4", "5e-4x2"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--model", default=MODEL, help="A chat model whose replies end with its EOS token.")
     parser.add_argument("--their-side", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.their_side:
@@ -151,7 +160,7 @@ def main() -> None:
         return
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # For TRL. snuglm asks for huge pages by itself.
     for task in options.tasks:
-        compare(task, options.sweep, options.device)
+        compare(options.model, task, options.sweep, options.device)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ KNOWN_NATS = 0.002
 RARE_TURNS = 3
 # More rows than this may repay every block, and gentler steps.
 MOST_ROWS_OF_A_SMALL_TASK, FEWEST_BLOCKS = 2000, 16
+LLAMAS_NORMS = {"input_layernorm.weight", "post_attention_layernorm.weight"}
 
 
 class Defaults(NamedTuple):
@@ -58,7 +59,17 @@ def for_conversations(
 
 def is_small_task(examples: int, spec: ModelSpec) -> bool:
     """The rules for labels and for exact replies were found only on such."""
-    return not spec.foreign and spec.layers >= FEWEST_BLOCKS and examples <= MOST_ROWS_OF_A_SMALL_TASK
+    return _is_like_llama(spec) and spec.layers >= FEWEST_BLOCKS and examples <= MOST_ROWS_OF_A_SMALL_TASK
+
+
+def _is_like_llama(spec: ModelSpec) -> bool:
+    """Attention and one MLP, each behind a norm without a bias. Pythia gets fewer rows right by the rules."""
+    if not (foreign := spec.foreign):
+        return True
+    first = f"{foreign.blocks}.0."
+    names = (name.removeprefix(first) for name in spec.shapes() if name.startswith(first))
+    norms = {name for name in names if name.count(".") == 1}
+    return foreign.packs and norms == LLAMAS_NORMS and not spec.count("router", "experts")
 
 
 def layers_for(examples: Sequence[Example], spec: ModelSpec) -> int | None:
