@@ -119,6 +119,7 @@ def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
     from torch.nn.utils.rnn import pad_sequence
 
     base, weights = model.get_base_model(), [weight for weight in model.parameters() if weight.requires_grad]
+    scaling = getattr(base.config, "logits_scaling", 1)  # Granite's.
     optimizer = torch.optim.AdamW(weights, lr=RATE, fused=True)
     for batch in json.loads((options.scratch / "batches.json").read_text()):
         began, targets, total = time.perf_counter(), sum(sum(marks[1:]) for _, marks in batch), 0.0
@@ -129,7 +130,7 @@ def with_peer(options: argparse.Namespace, library: str, size: int) -> None:
             with torch.autocast(options.device, torch.bfloat16, enabled=options.precision == "bf16"):
                 # Padding comes last, so the causal mask is all that it needs.
                 hidden = base.base_model(ids[:, :-1], use_cache=False).last_hidden_state
-                logits = base.get_output_embeddings()(hidden[marks[:, 1:]])
+                logits = base.get_output_embeddings()(hidden[marks[:, 1:]] / scaling)
             loss = F.cross_entropy(logits.float(), ids[:, 1:][marks[:, 1:]], reduction="sum") / targets
             loss.backward()
             total += loss.detach()
