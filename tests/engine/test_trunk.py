@@ -6,7 +6,7 @@ import torch
 from engines import VOCABULARY, differing, engine, state, steps
 
 from snuglm.data.batches import Example
-from snuglm.model.transformer import Block
+from snuglm.model.transformer import Block, Transformer
 from snuglm.runtime import policy
 
 UPPER = {"optimizer": "adamw", "lora_rank": 4, "lora_layers": 1, "batch_size": 6}
@@ -106,17 +106,27 @@ def test_nothing_is_kept_where_the_lower_blocks_change_or_memory_is_short(settin
     assert expecting([rows(0)], **settings).trunk is None
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize(("lanes", "pass_cost"), [(1, 0), (2, 0), (2, policy.COLUMNS_PASS_COST)])
 @pytest.mark.parametrize("room", [999, 150, 60])
-def test_the_beginning_of_all_rows_is_computed_once_in_a_run(computed, monkeypatch, lanes, room):
+def test_the_beginning_of_all_rows_is_computed_once_in_a_run(computed, monkeypatch, lanes, pass_cost, room):
     """It takes 20 tokens' room, and 40 for its keys and values. The last batch has a row without it."""
     monkeypatch.setattr(policy, "trunk_tokens", lambda *_: room)
-    tokens = [np.array([*range(20), *each.tokens]) for each in rows(0, 30)]
+    monkeypatch.setattr(policy, "_pass_cost", lambda *_: pass_cost)
+    beginnings, below = [], Transformer.below
+
+    def counting(model, block, tokens, *rest, **caches):
+        beginnings.extend([tokens.numel()] * ("cache" in caches))
+        return below(model, block, tokens, *rest, **caches)
+
+    monkeypatch.setattr(Transformer, "below", counting)
+    # Lanes would each compute again what only some rows share.
+    ends = [each.tokens if lanes == 1 else [at, *each.tokens[-4:]] for at, each in enumerate(rows(0, 30))]
+    tokens = [np.array([*range(20), *each]) for each in ends]
     batches = epochs([Example(row, np.arange(len(row)) > 21) for row in tokens], 0, 1)
     batches[-1][0] = rows(1)[0]
     whole, kept = (expecting(each, lanes, {"context": 40}, micro_batch=2) for each in ([], batches))
     ours = steps(kept, batches[:-1])
-    assert computed.count(20) == (room >= 120)
+    assert beginnings == [20] * (room >= 120)
     again = sum(computed)
     ours += [kept.step(kept.load(batches[-1], 5), 5)]
     for found, wanted in zip(ours, steps(whole, batches), strict=True):
