@@ -26,6 +26,7 @@ from snuglm.infer.rollouts import roll_out
 from snuglm.methods.dpo import DpoLoss, sides
 from snuglm.methods.grpo_loss import GrpoLoss, Rollout
 from snuglm.model import nf4
+from snuglm.model.attention import Packing, attend_packed
 from snuglm.runtime import policy
 from snuglm.store.tensors import StoredTensor
 from snuglm.weights import holding
@@ -276,6 +277,21 @@ def test_a_wrapped_family_is_packed_on_a_gpu_too():
     with Guard(CARDS["T4"]) as guard, torch.no_grad():
         engine.objective.loss(engine.model, part)
     assert part.tokens.numel() < 120 and guard.launches["_efficient_attention_forward"] == 2
+
+
+def test_flash_takes_gemmas_heads_of_256_and_those_of_512_are_ungrouped(monkeypatch):
+    """Grouped, they would fall back to the kernel that keeps every score."""
+    kernels, grouped = policy.kernels(CARDS["RTX 4060"], "bf16", 1000), []
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention",
+        lambda q, *_, enable_gqa, **__: grouped.append(enable_gqa) or q,
+    )
+    for size in (256, 512):
+        q, k = (torch.empty(1, heads, 30, size, dtype=torch.bfloat16, device="meta") for heads in (8, 1))
+        with Guard(CARDS["RTX 4060"]) as guard:
+            attend_packed(q, k, k, Packing.of([10, 20], kernels, q.device), 0, kernels)
+        assert guard.launches["_flash_attention_forward"] == (size == 256)
+    assert grouped == [False, False]
 
 
 def test_a_mac_meets_few_shapes_however_long_it_tunes():

@@ -95,6 +95,20 @@ def test_attention_is_that_of_each_example_and_keeps_shared_keys_once(shared, ow
         assert kept <= 1.1 * sum(each.nbytes for each in found)
 
 
+def test_past_a_window_the_examples_after_a_long_one_keep_no_copy_of_its_keys():
+    branches = prefixes.branches_of([900] * 12, [0] + [800] * 11)
+    q, k, v = (torch.randn(1, 800 + 12 * 100, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3))
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        prefixes.Prefixes(branches, Kernels(), CPU).attend(q, k, v, 50, Kernels())
+    assert sum(kept.values()) < 8 * k.nbytes  # A copy for each example would alone take 10.8.
+
+
 def test_no_tensor_has_the_shared_keys_for_every_example():
     branches = prefixes.branches_of([470] * 12, [0] + [400] * 11)
     q, k, v = (torch.randn(1, 400 + 12 * 70, 4, 64).transpose(1, 2).requires_grad_() for _ in range(3))

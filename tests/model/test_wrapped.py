@@ -15,6 +15,8 @@ from snuglm.engine.microbatch import PassLimits, split_batch
 from snuglm.runtime.group import Group
 from snuglm.weights.hf_config import read_spec
 
+LLAMA4 = {"model_type": "llama4_text", "num_local_experts": 2}
+
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
@@ -60,7 +62,8 @@ def test_examples_share_a_row_where_tokens_meet_only_in_plain_attention(family, 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"model_type": "llama4_text", "attention_chunk_size": 64, "num_local_experts": 2},
+        LLAMA4 | {"attention_chunk_size": 64, "attn_temperature_tuning": False},
+        LLAMA4 | {"attention_chunk_size": None, "layer_types": ["full_attention"] * 2},
         {"model_type": "gemma2", "attn_logit_softcapping": 1e4},
     ],
 )

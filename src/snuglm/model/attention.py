@@ -15,6 +15,7 @@ from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
 from snuglm.model.shapes import size_above
 
+WIDEST_FLASH_HEAD = 256  # On a GPU no other fused kernel takes grouped heads.
 CAUSAL = 1  # The memory-efficient kernel's `custom_mask_type`.
 # Up to so many keys a CPU attends faster in fp32. In bf16 it builds kernels for every new length.
 MOST_WIDENED_KEYS = 768
@@ -103,7 +104,8 @@ def _mask(queries: int, keys: int, earlier: int, window: int, device: torch.devi
 def attend_fused(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, kernels: Kernels
 ) -> Tensor:
-    if not (kernels.grouped_attention if mask is None else kernels.grouped_masked_attention):
+    takes_groups = kernels.grouped_attention if mask is None else kernels.grouped_masked_attention
+    if not (takes_groups and (queries.is_cpu or queries.shape[3] <= WIDEST_FLASH_HEAD)):
         keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
     gains = queries.dtype != torch.float32 or queries.shape[2] >= 2 * NARROWEST_BAND
     if gains and suits_parts(queries, keys.shape[2]):
@@ -265,8 +267,10 @@ def attend_packed(
     """
     size, longest, bounds = queries.shape[3], max(packing.lengths), packing.bounds
     window = window if window < longest else 0
-    # Both take heads of up to 256, but some cards have no backward for some sizes between. Gemma's are 256.
-    kernel = kernels.packed_attention if (size % 8 == 0 and size <= 128) or size == 256 else None
+    # Some cards have no backward for some sizes between these. Gemma's heads are the widest.
+    kernel = (
+        kernels.packed_attention if (size % 8 == 0 and size <= 128) or size == WIDEST_FLASH_HEAD else None
+    )
     if kernel == "flash":
         q, k, v = (part.squeeze(0).transpose(0, 1) for part in (queries, keys, values))
         band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}

@@ -1,5 +1,6 @@
 """Attention over examples that share their beginnings, which the row holds once."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -104,9 +105,8 @@ class Prefixes:
             self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
         masked = zip(self._bands, self._masks[window], strict=True)
         parts = [Part(band.queries, len(band.keys), mask) for band, mask in masked]
-        # A long example that shares nothing has no mask, and `attend` keeps to its window.
-        if allows_parts(q) and not any(each.mask is None and 0 < window < each.keys for each in parts):
-            return attend_in_parts(q, k, v, parts, self._gathered)
+        if allows_parts(q):
+            return self._attend_in_parts(q, k, v, parts, window, kernels)
         k, v = select(k, self._gathered), select(v, self._gathered)
         queries, reach = q.split([each.queries for each in parts], dim=2), [each.keys for each in parts]
         outputs = [
@@ -115,7 +115,27 @@ class Prefixes:
                 queries, k.split(reach, dim=2), v.split(reach, dim=2), self._masks[window], strict=True
             )
         ]
-        return torch.cat([each.transpose(1, 2) for each in outputs], dim=1).transpose(1, 2)
+        return _joined(outputs)
+
+    def _attend_in_parts(
+        self, q: Tensor, k: Tensor, v: Tensor, parts: list[Part], window: int, kernels: Kernels
+    ) -> Tensor:
+        """A long example that is alone in its band has no mask, and only `attend` keeps to its window."""
+        lone = [part.mask is None and 0 < window < part.keys for part in parts]
+        if not any(lone):
+            return attend_in_parts(q, k, v, parts, self._gathered)
+        edges = sorted({0, len(parts)} | {at + side for at in np.flatnonzero(lone) for side in (0, 1)})
+        runs = [parts[start:stop] for start, stop in itertools.pairwise(edges)]
+        queries = q.split([sum(part.queries for part in run) for run in runs], dim=2)
+        places = self._gathered.split([sum(part.keys for part in run) for run in runs])
+        return _joined(
+            [
+                attend(own, select(k, keys), select(v, keys), window, kernels)
+                if lone[start]
+                else attend_in_parts(own, k, v, run, keys)
+                for start, run, own, keys in zip(edges[:-1], runs, queries, places, strict=True)
+            ]
+        )
 
     def _mask(self, band: _Band, window: int, dtype: torch.dtype) -> Tensor | None:
         """To be added to the scores, since every block would keep a copy of its own of a boolean one."""
@@ -129,6 +149,10 @@ class Prefixes:
         if window:
             seen &= keys > queries - window
         return additive(self._sent(seen), dtype)
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    return torch.cat([each.transpose(1, 2) for each in outputs], dim=1).transpose(1, 2)
 
 
 def _in_bands(branches: Sequence[Branch]) -> list[_Band]:

@@ -108,7 +108,9 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     more = [name for name, each in others.items() if isinstance(each, Tensor) and name not in IGNORED]
-    if more or others.get("softcap") or value.shape[-1] != query.shape[-1] or not attention_mask.is_plain:
+    # A cap shows only in large scores, and Llama 4's temperature only far into the row, where no trial goes.
+    is_hidden = others.get("softcap") or getattr(module, "attn_temperature_tuning", False)
+    if more or is_hidden or value.shape[-1] != query.shape[-1] or not attention_mask.is_plain:
         raise Unusable("its attention is not of the kind that snuglm's kernels compute")
     # The kernels divide by the root of the head's size.
     if scaling is not None and not math.isclose(gain := scaling * math.sqrt(query.shape[-1]), 1):
