@@ -262,6 +262,11 @@ def one_pass(rows):
     return part
 
 
+def passes_for(spec, ids):
+    """One row alone, and where the family packs, a tree of three."""
+    return [[ids], [ids, ids[:14] + ids[20:], ids[::-1]]] if spec.packs else [[ids]]
+
+
 def _check_tree(model, reference):
     """The row is longer than the tiny models' context, and what is shared longer than their window."""
     ids = some_ids(200)
@@ -305,10 +310,10 @@ def check_gradients(folder, reference):
     }
     for name, parameter in pairs.items():
         parameter.detach().copy_(model.get_parameter(name).detach())
-    rows = [ids, ids[:14] + ids[20:], ids[::-1]] if model.spec.packs else [ids]
-    expected = summed_loss(theirs, rows)
-    expected.backward()
-    for count in (0, len(model.blocks)):
+    for rows, count in itertools.product(passes_for(model.spec, ids), (0, len(model.blocks))):
+        theirs.zero_grad()
+        expected = summed_loss(theirs, rows)
+        expected.backward()
         model.recomputed_blocks = count
         loss, found = gradients(model, *rows)
         assert_near(loss, expected.detach())
@@ -393,18 +398,16 @@ def check_processes(folder, reference):
 def check_bf16(folder, reference):
     """Products in bf16, and trained weights in bf16 beside products of either type."""
     ids, stored = some_ids(30), open_model(str(folder))
-    rows = [ids, ids[:14] + ids[20:]] if stored.spec.packs else [ids]
-    expected = summed_loss(reference, rows)
     models = [frozen_model(folder, Adapter(rank=2, alpha=0.01), "bf16", precision="bf16")]
     for precision, dtype in (("bf16", torch.float32), ("bf16", torch.bfloat16), ("fp32", torch.bfloat16)):
         models.append(empty_model(stored.spec, Kernels(precision=precision), dtype))
         materialise(models[-1], CPU)
         for name, parameter in models[-1].named_parameters():
             parameter.detach().copy_(stored.weight(name))
-    for model in models:
+    for model, rows in itertools.product(models, passes_for(stored.spec, ids)):
         model.recomputed_blocks = 1
         loss, found = gradients(model, *rows)
-        assert_near(loss, expected, 0.03)
+        assert_near(loss, summed_loss(reference, rows), 0.03)
         assert found and all(gradient.isfinite().all() for gradient in found.values())
 
 

@@ -120,7 +120,8 @@ def test_the_beginning_of_all_rows_is_computed_once_in_a_run(computed, monkeypat
 
     monkeypatch.setattr(Transformer, "below", counting)
     # Lanes would each compute again what only some rows share.
-    ends = [each.tokens if lanes == 1 else [at, *each.tokens[-4:]] for at, each in enumerate(rows(0, 30))]
+    in_lanes = lanes > 1 and not pass_cost
+    ends = [[at, *each.tokens[-4:]] if in_lanes else each.tokens for at, each in enumerate(rows(0, 30))]
     tokens = [np.array([*range(20), *each]) for each in ends]
     batches = epochs([Example(row, np.arange(len(row)) > 21) for row in tokens], 0, 1)
     batches[-1][0] = rows(1)[0]

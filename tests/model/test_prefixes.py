@@ -61,6 +61,16 @@ def test_a_long_shared_beginning_lets_a_pass_hold_more_examples():
     assert part.tokens.numel() == 200 + 8 * 9
 
 
+def keeping(kept):
+    """Meanwhile `kept` gets the bytes of each storage that is saved for backward."""
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+
+
 def attended(shared, own, window, dtype):
     """Four examples' outputs and gradients, ours and each alone in fp64, and the bytes kept for backward."""
     branches = prefixes.branches_of([shared + own] * 4, [0, shared, shared, shared])
@@ -68,12 +78,7 @@ def attended(shared, own, window, dtype):
     *inputs, grad = (torch.randn(1, shared + 4 * own, heads, 16).transpose(1, 2) for heads in (4, 2, 2, 4))
     ours, exact = ([each.to(dtype).to(kind).requires_grad_() for each in inputs] for kind in (dtype, float))
     kept, pieces = {}, []
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with keeping(kept):
         found = prefixes.Prefixes(branches, Kernels(), CPU).attend(*ours, window, Kernels())
     for path, count in branches:
         seen = torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or len(path)))
@@ -99,12 +104,7 @@ def test_past_a_window_the_examples_after_a_long_one_keep_no_copy_of_its_keys():
     branches = prefixes.branches_of([900] * 12, [0] + [800] * 11)
     q, k, v = (torch.randn(1, 800 + 12 * 100, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3))
     kept = {}
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with keeping(kept):
         prefixes.Prefixes(branches, Kernels(), CPU).attend(q, k, v, 50, Kernels())
     assert sum(kept.values()) < 8 * k.nbytes  # A copy for each example would alone take 10.8.
 

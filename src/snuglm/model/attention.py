@@ -267,7 +267,7 @@ def attend_packed(
     """
     size, longest, bounds = queries.shape[3], max(packing.lengths), packing.bounds
     window = window if window < longest else 0
-    # Some cards have no backward for some sizes between these. Gemma's heads are the widest.
+    # Some cards have no backward for some sizes between these. Gemma 3's heads have 256.
     kernel = (
         kernels.packed_attention if (size % 8 == 0 and size <= 128) or size == WIDEST_FLASH_HEAD else None
     )
