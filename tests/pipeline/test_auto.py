@@ -1,11 +1,13 @@
 """The whole pipeline, with its real worker processes."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -249,6 +251,21 @@ def test_ctrl_c_saves_several_workers_and_a_dead_one_stops_all(prose_data, tmp_p
     workers[1].kill()
     out, err = parent.communicate(timeout=60)
     assert parent.returncode == 1 and "Worker 1 was killed" in err and not workers[0].is_running()
+
+
+def test_a_request_to_stop_that_comes_after_the_save_does_not_lose_the_result(prose_data, tmp_path, started):
+    parent = started(command(prose_data, tmp_path, "--nproc", 2, "--no-compile", steps=10**6), tmp_path)
+    first, second = sorted(parent.children(), key=lambda worker: worker.environ()["RANK"])
+    second.terminate()
+    while parent.poll() is None and not checkpoints(tmp_path):
+        time.sleep(0.001)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while first.status() != psutil.STATUS_ZOMBIE:
+            first.terminate()
+            time.sleep(0.001)
+    out, err = parent.communicate(timeout=60)
+    assert parent.returncode == 143, err
+    assert checkpoints(tmp_path)[-1].name == f"step-{json.loads(out)['step']:08}"
 
 
 def test_workers_do_not_outlive_a_killed_parent(prose_folder, tmp_path, started):

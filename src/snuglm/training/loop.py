@@ -195,9 +195,10 @@ class Loop:
                 clock.save_due(position.step),
                 clock.pause_due(position.step, other_seconds),
             ]
-        stops = self.stop.signal or bool(self.failure)
-        position.progress, *agreed, signal = self.engine.group.largest(*wishes, stops)
-        return bool(agreed[0]), bool(agreed[1]), bool(agreed[2] or signal)
+        stops = self.stop.signal, bool(self.failure)
+        position.progress, *agreed, signal, failed = self.engine.group.largest(*wishes, *stops)
+        self.stop.signal = self.stop.signal or int(signal)
+        return bool(agreed[0]), bool(agreed[1]), bool(agreed[2] or signal or failed)
 
     def _interrupted(self) -> bool:
         signal, unreadable = self.engine.group.largest(self.stop.signal, self.validator.fault is not None)

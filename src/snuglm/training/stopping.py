@@ -15,18 +15,22 @@ STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name
 
 @dataclass
 class StopRequest:
-    signal: int = 0
+    signal: int = 0  # This process's, or that of another in its group.
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """A second Ctrl-C interrupts at once. SIGTERM may repeat, since launchers forward it."""
-    request = StopRequest()
+    """A second Ctrl-C interrupts at once. SIGTERM may repeat, since launchers forward it.
+
+    A worker that was asked to stop goes on deferring: its parent's request can come after it has saved.
+    """
+    request, was_signalled = StopRequest(), False
 
     def note(number: int, frame: object) -> None:
-        if request.signal and number == signal.SIGINT:
+        nonlocal was_signalled
+        if was_signalled and number == signal.SIGINT:
             raise KeyboardInterrupt
-        request.signal = request.signal or number
+        request.signal, was_signalled = request.signal or number, True
 
     earlier = {}
     if threading.current_thread() is threading.main_thread():
@@ -39,8 +43,9 @@ def deferred_signals() -> Iterator[StopRequest]:
     try:
         yield request
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        if not (request.signal and signal.getsignal(signal.SIGINT) is _left_to_parent):
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
 
 
 def stop_at_once(number: int, frame: object) -> None:
