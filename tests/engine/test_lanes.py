@@ -133,11 +133,18 @@ def test_lanes_are_even_and_are_passed_over_where_they_would_repeat_work():
 
 
 @pytest.mark.parametrize(
-    ("amx", "precision", "length", "count"),
-    [(True, "bf16", 100, 0), (True, "bf16", 400, 2), (True, "fp32", 100, 2), (False, "bf16", 100, 2)],
+    ("has", "precision", "length", "count"),
+    [
+        ({"native": ("fp32", "bf16")}, "bf16", 100, 0),
+        ({"native": ("fp32", "bf16")}, "bf16", 400, 2),
+        ({"native": ("fp32", "bf16")}, "fp32", 100, 2),
+        ({}, "bf16", 100, 2),
+        ({"slow_blas": True}, "fp32", 40, 0),
+        ({"slow_blas": True}, "fp32", 200, 2),
+    ],
 )
-def test_short_passes_are_not_divided_where_products_cost_little(amx, precision, length, count):
-    kernels = policy.kernels(Hardware("cpu", "CPU", 1, 2**34, 2**34, threads=2, amx=amx), precision, 97)
+def test_short_passes_are_not_divided_where_products_cost_little(has, precision, length, count):
+    kernels = policy.kernels(Hardware("cpu", "CPU", 1, 2**34, 2**34, threads=2, **has), precision, 97)
     batch = [Example(np.full(length + 1, at)) for at in range(2)]
     assert len(split_among_lanes(batch, PassLimits(2, 400, pass_cost=kernels.pass_cost), 2)) == count
 
@@ -171,8 +178,9 @@ def test_lanes_need_few_cores_ready_weights_and_room():
         )
 
     assert (lanes(), lanes(threads=4), lanes(lora_rank=8, base_dtype="bf16")) == (2, 4, 2)
+    assert lanes(memory_limit=2**33) == 2
     for change in (
-        *({"threads": 16}, {"kind": "cuda"}, {"micro_batch": 1}, {"memory_limit": 2**33}, {"nproc": 2}),
+        *({"threads": 16}, {"kind": "cuda"}, {"micro_batch": 1}, {"memory_limit": 2**30}, {"nproc": 2}),
         *({"lora_rank": 8, "base_dtype": "nf4"}, {"lora_rank": 8, "offload": "disk"}, {"context": 8}),
     ):
         assert lanes(**change) == 1, change

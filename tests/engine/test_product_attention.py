@@ -30,6 +30,7 @@ def test_it_needs_native_bf16_normalised_scores_whole_bands_and_room():
         )
 
     assert chosen() and chosen(context=1024) and chosen(recompute_layers=2, in_backward=True)
+    assert chosen(memory_limit=2**33)
     for change in (
         *(
             {"native": ("fp32",)},
@@ -41,7 +42,7 @@ def test_it_needs_native_bf16_normalised_scores_whole_bands_and_room():
         *(
             {"context": 200},
             {"context": 2048},
-            {"memory_limit": 2**33},
+            {"memory_limit": 2**30},
             {"compile": True},
             {"total_memory": 2**23},
         ),
@@ -63,7 +64,7 @@ def test_it_has_the_fused_kernels_gradients_and_the_plan_knows_what_more_it_keep
         grads = torch.autograd.grad(loss, list(model.parameters()))
         return grads, sum(kept.values()), predict(SPEC, RECIPE, execution, CPU).activations
 
-    products, fused = trained(EXECUTION), trained(dataclasses.replace(EXECUTION, memory_limit=2**33))
+    products, fused = trained(EXECUTION), trained(dataclasses.replace(EXECUTION, memory_limit=2**30))
     for own, right in zip(products[0], fused[0], strict=True):
         assert (own - right).norm() <= 0.03 * right.norm()
     assert products[1] - fused[1] == pytest.approx(products[2] - fused[2], rel=0.05)

@@ -106,7 +106,7 @@ def test_nothing_is_kept_where_the_lower_blocks_change_or_memory_is_short(settin
     assert expecting([rows(0)], **settings).trunk is None
 
 
-@pytest.mark.parametrize(("lanes", "pass_cost"), [(1, 0), (2, 0), (2, policy.COLUMNS_PASS_COST)])
+@pytest.mark.parametrize(("lanes", "pass_cost"), [(1, 0), (2, 0), (2, policy.WIDE_PASS_COST)])
 @pytest.mark.parametrize("room", [999, 150, 60])
 def test_the_beginning_of_all_rows_is_computed_once_in_a_run(computed, monkeypatch, lanes, pass_cost, room):
     """It takes 20 tokens' room, and 40 for its keys and values. The last batch has a row without it."""

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import random
 
 import pytest
 from engines import engine, examples, steps
@@ -20,6 +21,7 @@ from snuglm.plan.memory import predict
 from snuglm.plan.planner import Planner
 from snuglm.plan.scoring import predict_scoring
 from snuglm.plan.sizing import BaseTraits, pretraining_rates, regularisation
+from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 from snuglm.runtime.hardware import Hardware
@@ -210,10 +212,25 @@ def test_tables_that_go_back_to_the_system_leave_no_holes():
 
     def holes(vocabulary):
         step = Shape(layers=2, width=512).resolve(vocabulary), Recipe(2, 256)
-        kept, returned = (predict(*step, Execution(2, memory_limit=limit), cpu) for limit in (None, 2**36))
+        kept, returned = (predict(*step, Execution(2, memory_limit=limit), cpu) for limit in (None, GIB))
         return kept.peak - returned.peak
 
     assert holes(65536) < holes(16384) < holes(8192)
+
+
+def test_freed_memory_is_kept_under_a_limit_only_where_the_peak_stays_far_below_it():
+    pick, kept = random.Random(0), 0
+    cpu = Hardware("cpu", "CPU", 1, 2**37, 2**37, ("fp32", "bf16"), threads=2)
+    for _ in range(300):
+        shape = Shape(layers=pick.randint(1, 24), width=64 * pick.randint(1, 24), context=1024)
+        rows, limit = pick.choice([1, 2, 8, 32]), int(GIB * 2 ** pick.uniform(-1, 6))
+        recipe = Recipe(rows, pick.choice([64, 256, 1024]), lora_rank=pick.choice([None, 16]))
+        execution = Execution(rows, precision=pick.choice(cpu.native), memory_limit=limit)
+        step = shape.resolve(pick.choice([512, 49152, 151936])), recipe, execution, cpu
+        if policy.keeps_freed_memory(*step):
+            kept += 1
+            assert predict(*step).peak < 0.8 * limit, step
+    assert 50 < kept < 250
 
 
 def test_scoring_holds_a_cache_only_for_replies_and_a_cpu_only_what_is_used():

@@ -25,7 +25,7 @@ from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import keeps_freed_memory
+from snuglm.runtime.policy import limit_in_like_mode
 from snuglm.runtime.rates import nominal_rates
 
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
@@ -59,8 +59,7 @@ def measure(
     whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
-    # Any limit makes the stand-in return freed memory, as the model itself will.
-    limit = None if keeps_freed_memory(spec, recipe, execution, hardware) else hardware.total_memory
+    limit = limit_in_like_mode(spec, recipe, execution, hardware) if hardware.is_cpu else None
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"

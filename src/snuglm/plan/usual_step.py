@@ -108,8 +108,7 @@ def at_usual_speed(
     longest = SpeedModel(hardware, launches=plan.launches, upload_rate=plan.upload_rate)
     targets = sum(example.targets for example in examples) / computed
     usual = replace(longest, targets=targets, reach=statistics.median_low(map(_reach, dealt)))
-    lean = hardware.is_cpu and not policy.keeps_freed_memory(spec, recipe, execution, hardware)
-    limit = hardware.total_memory if lean else execution.memory_limit
+    limit = policy.limit_in_like_mode(spec, recipe, execution, hardware)
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
     seen = itertools.chain(dealt, map(dealer.deal, heavy))
     padded = _padded(plan, seen, usual_share, hardware)

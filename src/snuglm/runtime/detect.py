@@ -62,7 +62,6 @@ def _cpu() -> Hardware:
         unified=True,
         can_compile=host.cpp_compiler() is not None,
         threads=torch.get_num_threads(),
-        amx=has_bf16 and bool(features.get("amx_bf16")),
         tidy_heap=host.has_tidy_heap(),
     )
 

@@ -29,7 +29,6 @@ class Hardware:
     graphs: bool = False  # Whether kernels may be recorded and replayed, as CUDA graphs.
     expandable: bool = False  # Whether a GPU's allocator grows its segments, and so leaves few fragments.
     locks_pages: bool = False  # Whether a GPU's driver pins much host memory, which it then copies by itself.
-    amx: bool = False  # Whether a CPU has matrix units, whose bf16 products are many times as fast as fp32.
     own_blas: bool = False  # Whether BLAS is by the processor's maker: MKL on Intel's.
     # Whether a short product is faster with its columns dealt out to the threads: MKL with AMD's AVX2.
     products_by_columns: bool = False

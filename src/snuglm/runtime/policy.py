@@ -23,14 +23,16 @@ from snuglm.runtime.rates import moved_in_block, nominal_rates, operators_in_blo
 LEAST_WORK_OF_A_LANE = 2**22
 # Its memory for each token grows with the context, and each band has kernels that oneDNN must keep.
 LONGEST_PRODUCT_ATTENTION = 1024
-# In tokens. With AMX, laying the weights out for a pass and interpreting it take as long as so many do.
-AMX_PASS_COST = 170
-# The same in fp32 where a whole pass deals out the weights' columns, and each lane would copy them all.
-COLUMNS_PASS_COST = 60
+# In tokens. In native bf16, laying the weights out for a pass and interpreting it take as long as so many do.
+NARROW_PASS_COST = 170
+# The same in fp32 on AMD's processors, where each lane would copy all the weights into blocks.
+WIDE_PASS_COST = 60
 # The same for a pass of a shared beginning alone. It is more where weights are converted or trained.
 PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 # Several hundred short rows. A run meets each of more rows too seldom to repay their memory.
 TRUNK_TOKENS = 2**14
+# Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
+BESIDE_A_STEP = GIB
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -86,12 +88,12 @@ def product_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, har
     Without a norm the scores are too large to round. Recomputing and updating in backward have no say, so
     that they change no bit.
     """
-    native = hardware.is_cpu and execution.precision == "bf16" and "bf16" in hardware.native
+    native = _in_native_bf16(hardware, execution.precision)
     in_bands = recipe.context % ATTENTION_BAND == 0 and recipe.context <= LONGEST_PRODUCT_ATTENTION
     suits = spec.qk_norm and not (spec.foreign or spec.window or recipe.adapter or execution.compile)
     kept = execution.rows(recipe.batch_size) * recipe.context * spec.layers * attention_weights(spec, recipe)
-    roomy = _allocated(spec, recipe, execution) + kept <= hardware.total_memory / 4 / execution.nproc
-    return native and in_bands and suits and roomy and execution.memory_limit is None
+    roomy = _allocated(spec, recipe, execution) + kept <= _plenty(execution, hardware)
+    return native and in_bands and suits and roomy
 
 
 def attention_weights(spec: ModelSpec, recipe: Recipe) -> int:
@@ -176,10 +178,14 @@ def loss_rows(hardware: Hardware, vocab_size: int) -> int:
     return max(256, 2**25 // vocab_size // 128 * 128)
 
 
+def _in_native_bf16(hardware: Hardware, precision: str) -> bool:
+    return hardware.is_cpu and precision == "bf16" and "bf16" in hardware.native
+
+
 def _pass_cost(hardware: Hardware, precision: str) -> float:
-    if hardware.amx and precision == "bf16":
-        return AMX_PASS_COST
-    return COLUMNS_PASS_COST if hardware.products_by_columns and precision == "fp32" else 0.0
+    if precision == "fp32":
+        return WIDE_PASS_COST if hardware.products_by_columns or hardware.slow_blas else 0.0
+    return NARROW_PASS_COST if _in_native_bf16(hardware, precision) else 0.0
 
 
 def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
@@ -217,7 +223,7 @@ def prefix_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware:
     cost = (
         PREFIX_COST if recipe.adapter and recipe.frozen_dtype == execution.precision else UNREADY_PREFIX_COST
     )
-    return max(cost, AMX_PASS_COST * (hardware.amx and execution.precision == "bf16"))
+    return max(cost, NARROW_PASS_COST * _in_native_bf16(hardware, execution.precision))
 
 
 def micro_batch_tokens(hardware: Hardware, frozen: bool = False) -> int:
@@ -349,14 +355,30 @@ def _allocated(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
     return weights + 4 * tokens * spec.layers * (8 * spec.width + 2 * spec.mlp)
 
 
+def _plenty(execution: Execution, hardware: Hardware) -> float:
+    """A CPU's step that takes no more than this may spend memory on speed."""
+    limited = execution.memory_limit - BESIDE_A_STEP if execution.memory_limit else math.inf
+    return min(hardware.total_memory / execution.nproc, limited) / 4
+
+
 def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> bool:
     """Whether a CPU step holds on to the memory it frees, which it does where there is plenty.
 
     That saves a sixth of its time or more in page faults, and wastes a third or more of what it takes.
     """
-    saves_memory = execution.memory_limit or execution.recompute_layers or execution.in_backward
-    plenty = 0 if saves_memory or execution.offload != "none" else hardware.total_memory / 4 / execution.nproc
-    return execution.memory_limit is None and _allocated(spec, recipe, execution) <= max(300 * MIB, plenty)
+    allocated = _allocated(spec, recipe, execution)
+    if allocated <= 300 * MIB and not execution.memory_limit:
+        return True
+    saves_memory = execution.recompute_layers or execution.in_backward or execution.offload != "none"
+    return not saves_memory and allocated <= _plenty(execution, hardware)
+
+
+def limit_in_like_mode(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware
+) -> int | None:
+    """A `memory_limit` under which a smaller step keeps or returns freed memory as this one does."""
+    is_lean = hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, hardware)
+    return BESIDE_A_STEP if is_lean else execution.memory_limit
 
 
 def most_lanes(hardware: Hardware) -> int:
