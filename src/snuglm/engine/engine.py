@@ -96,12 +96,12 @@ class Engine:
         self.device = activate(hardware, execution.memory_limit)
         keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
         if hardware.is_cpu:
-            tune_allocator(keeps_freed)
+            tune_allocator(keeps_freed, policy.reused_bytes(execution))
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)
         if hardware.is_cpu and not keeps_freed:
-            Trimmer().watch(self.model)
+            Trimmer().watch(self.model, recipe)
         self.execution = dataclasses.replace(execution, compile=self.model.compiled)
         self.lanes = policy.lanes(spec, recipe, self.execution, hardware)
         self.prefix_cost = policy.prefix_cost(spec, recipe, self.execution, hardware)

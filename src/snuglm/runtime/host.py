@@ -141,14 +141,15 @@ def _has_glibc() -> bool:
     return sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 
 
-def tune_allocator(keep_freed: bool) -> None:
+def tune_allocator(keep_freed: bool, reused: int = MIB) -> None:
     """Tell glibc to keep freed memory for the next step, which is fast, or to return it, which is lean.
 
     Left alone it does some of each, faulting pages in at every step and fragmenting unpredictably.
+    Even when lean, it leaves a hole for the next tensor in place of one under `reused` bytes.
     """
     with contextlib.suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT if keep_freed else MIB)
+        mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT if keep_freed else reused)
         mallopt(M_TRIM_THRESHOLD, 2 * GIB - 1 if keep_freed else 32 * MIB)
 
 

@@ -16,7 +16,7 @@ from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
-from snuglm.runtime.host import MOST_LANES
+from snuglm.runtime.host import LARGEST_KEPT, MOST_LANES
 from snuglm.runtime.rates import moved_in_block, nominal_rates, operators_in_block
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
@@ -371,6 +371,11 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
         return True
     saves_memory = execution.recompute_layers or execution.in_backward or execution.offload != "none"
     return not saves_memory and allocated <= _plenty(execution, hardware)
+
+
+def reused_bytes(execution: Execution) -> int:
+    """A lean step reuses the room of smaller tensors. The holes that wait for that must not break a limit."""
+    return min(LARGEST_KEPT, max(MIB, execution.memory_limit // 256)) if execution.memory_limit else LARGEST_KEPT
 
 
 def limit_in_like_mode(
