@@ -3,8 +3,10 @@
 import pytest
 from engines import differing, engine, examples, state, steps
 
+from snuglm.config.execution import Execution
 from snuglm.core.units import GIB, MIB
 from snuglm.engine import trimming
+from snuglm.runtime import policy
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,25 @@ def test_it_looks_at_each_trained_block_in_forward_and_backward(monkeypatch, set
     assert not looks
     steps(lean, [examples()])
     assert len(looks) == wanted and not differing(state(lean), state(roomy))
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [({}, 1), ({"recompute_layers": 3}, 1), ({"optimizer": "adamw", "lora_rank": 4, "lora_layers": 1}, 0)],
+    ids=str,
+)
+def test_the_holes_are_returned_before_the_tables_get_their_gradients(monkeypatch, settings, wanted):
+    lean, released = engine({"layers": 3}, memory_limit=GIB, **settings), []
+    table = lean.model.model.embed_tokens.weight
+    monkeypatch.setattr(trimming.Trimmer, "trim", lambda _: None)
+    monkeypatch.setattr(trimming, "release_freed_memory", lambda: released.append(table.grad))
+    steps(lean, [examples()])
+    assert released == [None] * wanted
+
+
+def test_a_tight_limit_leaves_only_small_holes():
+    found = [policy.reused_bytes(Execution(1, memory_limit=limit)) for limit in (1, GIB // 2, 64 * GIB, None)]
+    assert found == [MIB, 2 * MIB, 16 * MIB, 16 * MIB]
 
 
 def test_holes_stay_while_they_do_not_raise_the_peak(monkeypatch):

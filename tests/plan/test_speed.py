@@ -10,6 +10,7 @@ from snuglm.config.spec import Foreign
 from snuglm.plan import measuring
 from snuglm.plan.memory import Load, predict
 from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
+from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
 from snuglm.runtime.hardware import Hardware
@@ -97,6 +98,33 @@ def test_a_wide_model_is_predicted_on_a_cpu_whose_products_and_memory_err_differ
     step = Shape(preset="1.5b").resolve(32768), Recipe(4, 256, steps=100), Execution(4)
     found = measuring.measure(*step, hardware, 1.0)
     assert found.step_seconds(*step) == pytest.approx(truth.step_seconds(*step), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"micro_batch": 1}, {"recompute_layers": 8}, {"memory_limit": 3 * 2**30}], ids=str
+)
+def test_a_cpu_is_timed_as_the_run_will_use_its_cores_and_page_faults_are_counted_apart(monkeypatch, how):
+    """Passes side by side are slower on this one than counted."""
+    hardware = Hardware("cpu", "CPU", 1, 2**35, 2**35, threads=2)
+
+    def truth(spec, recipe, execution, hardware):
+        ratio = 5.0 if policy.lanes(spec, recipe, execution, hardware) > 1 else 2.0
+        model = SpeedModel(hardware, ratio, 1.0, products=0.5)
+        return model.passes_seconds(spec, recipe, execution), model.update_seconds(spec, recipe, execution)
+
+    def timed(spec, recipe, execution, hardware, seconds, between):
+        between()
+        return truth(spec, recipe, execution, hardware)
+
+    rate = 2 * nominal_rates(hardware).products("fp32", measuring.TIMED_SIDE, measuring.TIMED_SIDE)
+    monkeypatch.setattr(measuring, "_timed_steps", timed)
+    monkeypatch.setattr(measuring, "matmul_rates", lambda *_: [rate])
+    execution = dataclasses.replace(Execution(4), **how)
+    step = Shape(preset="135m").resolve(8192), Recipe(4, 256, steps=100, optimizer="adamw"), execution
+    found = measuring.measure(*step, hardware, 1.0)
+    assert found.step_seconds(*step) == pytest.approx(sum(truth(*step, hardware)), rel=0.01)
+    is_lean = not policy.keeps_freed_memory(*step, hardware)
+    assert (found.fault_seconds(*step) > 0) == is_lean == bool(how.keys() - {"micro_batch"})
 
 
 def test_a_streamed_embedding_is_not_read_whole_and_the_head_only_once():

@@ -95,6 +95,31 @@ def test_short_rows_are_not_promised_the_kept_memory_that_one_long_row_rules_out
     assert seconds(16 * GIB) == seconds(2 * GIB) > 1.2 * seconds(256 * GIB)
 
 
+def usual_seconds(batches, speed, precision="fp32"):
+    step = SPEC, Recipe(8, 200, steps=10, optimizer="adamw", lora_rank=16), Execution(8, precision=precision)
+    plan = Plan(*step, predict(*step, speed.hardware), 24 * GIB, speed.step_seconds(*step), speed=speed)
+    tokens = sum(len(row.tokens) - 1 for batch in batches for row in batch) / len(batches)
+    return tokens / at_usual_speed(plan, batches, 80, 1, speed.hardware).tokens_per_second
+
+
+def test_short_rows_are_slowed_more_than_long_ones_where_all_but_the_products_is_slow():
+    def slowdown(length):
+        slow, quick = (SpeedModel(CPU, ratio, products=0.5) for ratio in (3.0, 0.5))
+        return usual_seconds([rows([length] * 8)], slow) / usual_seconds([rows([length] * 8)], quick)
+
+    assert slowdown(10) > 1.3 * slowdown(200)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_cpu_builds_kernels_for_each_new_length_in_bf16(precision):
+    speed = SpeedModel(dataclasses.replace(CPU, native=("fp32", "bf16"), threads=8))
+    even, uneven = (
+        usual_seconds([rows([length] * 8) for length in lengths], speed, precision)
+        for lengths in ((20, 20, 20, 20), (19, 21, 19, 21))
+    )
+    assert uneven - even == pytest.approx(0.018 if precision == "bf16" else 0, abs=0.002)
+
+
 @pytest.mark.parametrize("graphs", [True, False])
 def test_a_replayed_pass_takes_as_long_as_the_heaviest_that_was_replayed(graphs):
     card = dataclasses.replace(named("H100"), graphs=graphs)

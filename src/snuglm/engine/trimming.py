@@ -33,7 +33,7 @@ class Trimmer:
     def watch(self, model: CausalLM, recipe: Recipe) -> None:
         for block in model.blocks:
             block.register_forward_hook(self._after_block)
-        # A table's gradient, the update's temporaries and the cache of rollouts would come on top of the holes.
+        # A table's gradient, the update and the cache of rollouts would come on top of the holes.
         if recipe.group_size or not recipe.adapter:
             lowest = recipe.adapter.blocks_skipped(model.spec.matrices()) if recipe.adapter else 0
             model.blocks[lowest].register_forward_hook(_release_in_backward)

@@ -12,7 +12,7 @@ from snuglm.config.recipe import Recipe
 from snuglm.config.rules import in_backward_conflict
 from snuglm.config.spec import ModelSpec
 from snuglm.plan.memory import Memory, predict
-from snuglm.plan.speed import CACHED_READ_RATE, SpeedModel
+from snuglm.plan.speed import SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.cards import APPLE_GPU_SHARE
 from snuglm.runtime.hardware import Hardware
@@ -53,9 +53,7 @@ class Plan:
     step_seconds: float
     steps: int = 0  # Under a time budget, an estimate.
     reasons: dict[str, str] = field(default_factory=dict)  # One line for each automatic choice.
-    # As `SpeedModel`'s, in `step_seconds`.
-    launches: float = 1.0
-    upload_rate: float = CACHED_READ_RATE
+    speed: SpeedModel | None = None  # What gave `step_seconds`, once the device has been timed.
     host_shortfall: int = 0  # By how much the weights that wait in host memory exceed what is free there.
 
     @property

@@ -25,7 +25,7 @@ from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import limit_in_like_mode
+from snuglm.runtime.policy import lanes, limit_in_like_mode
 from snuglm.runtime.rates import nominal_rates
 
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
@@ -52,14 +52,13 @@ def measure(
     # Or the measuring would be the run's peak. That is at least of a usual batch with the longest row.
     longest_rows = min(execution.rows(recipe.batch_size), 1 + (recipe.batch_size - 1) * usual_share)
     load = Load(int(longest_rows * recipe.context), 1, 1) if usual_share < 1 else None
-    memory = min(
-        memory // 2, predict(spec, recipe, execution, hardware, load=load, usual_share=usual_share).peak
-    )
+    peak = predict(spec, recipe, execution, hardware, load=load, usual_share=usual_share).peak
+    memory, abreast = min(memory // 2, peak), lanes(spec, recipe, execution, hardware) > 1
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
     whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
-    limit = limit_in_like_mode(spec, recipe, execution, hardware) if hardware.is_cpu else None
+    limit = limit_in_like_mode(spec, recipe, execution, hardware)
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
@@ -69,7 +68,6 @@ def measure(
     recomputed = round(small.layers * execution.recompute_layers / spec.layers)
     is_direct = execution.offload == "host" and hardware.locks_pages
     execution = Execution(rows, execution.device, execution.precision, execution.muon_precision, recomputed)
-    execution = dataclasses.replace(execution, memory_limit=limit)
     if not hardware.is_cpu:
         found = _measure_gpu(small, recipe, execution, hardware, seconds, memory)
         return (
@@ -77,6 +75,10 @@ def measure(
             if is_direct
             else found
         )
+    own, hardware = hardware, dataclasses.replace(hardware, lanes=abreast)
+    # Page faults are counted apart, so it keeps freed memory, unless that would raise the run's peak.
+    if predict(small, recipe, execution, hardware).peak > peak:
+        execution = dataclasses.replace(execution, memory_limit=limit)
     rates: list[float] = []
     side = TIMED_SIDE if execution.precision in hardware.native else EMULATED_SIDE
 
@@ -89,7 +91,7 @@ def measure(
     release_freed_memory()
     expected = nominal_rates(hardware).products(execution.precision, side, side)
     found = _calibrated(small, recipe, execution, hardware, timed, expected / statistics.median(rates))
-    found = dataclasses.replace(found, decoding=decoding)
+    found = dataclasses.replace(found, hardware=own, decoding=decoding)
     if spec.foreign:
         # A failure that would also stop training says so there.
         with suppress(RuntimeError):
@@ -153,8 +155,11 @@ def _calibrated(
             [each(spec, recipe, execution) for each in (model.passes_seconds, model.update_seconds)]
         )
 
-    products = min(products, MOST_IN_PRODUCTS / float(max(counted(1, 0) / timed)))
-    passes, update = ((timed - counted(products, 0)) / counted(0, 1)).tolist()
+    faults = counted(0, 0)
+    left = np.maximum(timed - faults, np.divide(timed, 2))
+    of_products, of_rest = counted(1, 0) - faults, counted(0, 1) - faults
+    products = min(products, MOST_IN_PRODUCTS / float(max(of_products / left)))
+    passes, update = ((left - products * of_products) / of_rest).tolist()
     return SpeedModel(hardware, passes, update, products=products)
 
 

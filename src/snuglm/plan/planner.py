@@ -299,7 +299,7 @@ class Planner:
         def fitted(recipe: Recipe) -> Plan:
             plan = self._fitted(fitter, recipe, self._changeable())
             plan = replace(plan, step_seconds=speed.step_seconds(plan.spec, plan.recipe, plan.execution))
-            plan = replace(plan, launches=speed.launches, upload_rate=speed.upload_rate)
+            plan = replace(plan, speed=speed)
             return replace(plan, steps=self.steps_of(plan))
 
         plan = fitted(draft)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from snuglm.config.execution import BYTES, FROZEN_BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import BLOCK_ROLES, ModelSpec
+from snuglm.core.units import MIB
 from snuglm.optim import orthogonal
 from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
@@ -16,6 +17,7 @@ from snuglm.runtime.policy import (
     product_attention,
     replayed_decoding,
     replayed_tokens,
+    reused_bytes,
     rollouts_at_once,
 )
 from snuglm.runtime.rates import OPERATORS_PER_BLOCK, moved_in_block, nominal_rates, operators_in_block
@@ -29,7 +31,8 @@ REPLAYED_SECONDS = 1e-6
 UNREPLAYED_PASSES = 10
 # Bytes per second between cards with no link of their own.
 BUS_BANDWIDTH = 8e9
-# Bytes per second, where freed memory goes back to the system and is faulted in again.
+# Bytes per second, where freed memory goes back to the system and is faulted in again. That is if only
+# the room of tensors under 1 MiB is reused; with those under 16 MiB, half as much is faulted in.
 PAGE_FAULT_RATE = 1e9
 # Bytes per second from a file: out of the page cache, and off an ordinary SSD.
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
@@ -88,6 +91,7 @@ class SpeedModel:
             # `own_work` may be negative, and was timed under other settings.
             seconds = max(seconds, self._corrected(products, 0, share * self.passes))
             seconds += count * _expert_seconds(spec, recipe, execution)
+            seconds += self.fault_seconds(spec, recipe, execution)
             if recipe.frozen_dtype not in BYTES:
                 decoded = count * spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution)
                 seconds += decoded * (self.decoding or DECODING_SECONDS / self.hardware.threads**0.9)
@@ -182,15 +186,19 @@ class SpeedModel:
             weights = read * size * count * _uses(spec, recipe, execution)
         if recipe.frozen_dtype not in BYTES and not self.hardware.is_cpu:
             weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
-        seconds += (tokens * moved + weights) / rates.bandwidth
-        if self.hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, self.hardware):
-            gradients = stored_bytes(spec, recipe)[0]
-            fresh = 4 * (8 * spec.width + 2 * spec.mlp)
-            if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
-                fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
-            activations = tokens * blocks * fresh
-            seconds += (gradients + activations) / PAGE_FAULT_RATE
-        return seconds
+        return seconds + (tokens * moved + weights) / rates.bandwidth
+
+    def fault_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """What a CPU's passes take to fault in the memory that the step before returned."""
+        if keeps_freed_memory(spec, recipe, execution, self.hardware):
+            return 0.0
+        tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
+        fresh = 4 * (8 * spec.width + 2 * spec.mlp)
+        if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
+            fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
+        activations = tokens * _blocks(spec, recipe, execution) * fresh
+        rate = PAGE_FAULT_RATE * (reused_bytes(execution) / MIB) ** 0.25
+        return (stored_bytes(spec, recipe)[0] + activations) / rate
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         rates = nominal_rates(self.hardware)

@@ -15,9 +15,11 @@ from snuglm.engine.microbatch import PassLimits, keys_cost, target_cost
 from snuglm.model.replayed import padded_tokens
 from snuglm.plan.fitting import Plan
 from snuglm.plan.memory import Load
-from snuglm.plan.speed import SpeedModel
+from snuglm.plan.speed import NEW_KERNEL_SECONDS, SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
+
+KERNELS_OF_A_PASS = 48
 
 
 def _dealer(
@@ -73,6 +75,15 @@ def _computed(deal: Deal, prefix_cost: float) -> float:
     return len(deal.lanes) * fullest + (deal.cached + prefix_cost if deal.prefix else 0)
 
 
+def _new_kernels(dealt: Sequence[Deal], execution: Execution, hardware: Hardware) -> float:
+    """The seconds in which a CPU builds a batch's kernels in bf16, since it keeps those of few lengths."""
+    if not hardware.is_cpu or execution.precision == "fp32":
+        return 0.0
+    sizes = [part.tokens.numel() for deal in dealt for part in deal.lanes[0]]
+    changes = sum(one != other for one, other in itertools.pairwise(sizes))
+    return KERNELS_OF_A_PASS * NEW_KERNEL_SECONDS * changes / len(dealt)
+
+
 def _padded(plan: Plan, dealt: Iterable[Deal], usual_share: float, hardware: Hardware) -> int:
     """The tokens of every replayed pass once these batches have come, or 0 if none is replayed."""
     step = plan.spec, plan.recipe, plan.execution, hardware
@@ -105,9 +116,12 @@ def at_usual_speed(
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
-    longest = SpeedModel(hardware, launches=plan.launches, upload_rate=plan.upload_rate)
+    longest = replace(plan.speed or SpeedModel(hardware), hardware=hardware)
     targets = sum(example.targets for example in examples) / computed
     usual = replace(longest, targets=targets, reach=statistics.median_low(map(_reach, dealt)))
+    usual = replace(
+        usual, hardware=replace(hardware, lanes=statistics.median(len(d.lanes) for d in dealt) > 1)
+    )
     limit = policy.limit_in_like_mode(spec, recipe, execution, hardware)
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
     seen = itertools.chain(dealt, map(dealer.deal, heavy))
@@ -125,5 +139,6 @@ def at_usual_speed(
         again = min(1, room / (count * length)) * max(0, 1 - 1 / passes)
         seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
     seconds *= plan.step_seconds / longest.step_seconds(spec, recipe, execution)
+    seconds += _new_kernels(dealt, execution, hardware) * recipe.batch_size / len(batches[0])
     mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)
     return replace(plan, step_seconds=seconds * recipe.context / mean_length)

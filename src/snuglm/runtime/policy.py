@@ -375,7 +375,9 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
 
 def reused_bytes(execution: Execution) -> int:
     """A lean step reuses the room of smaller tensors. The holes that wait for that must not break a limit."""
-    return min(LARGEST_KEPT, max(MIB, execution.memory_limit // 256)) if execution.memory_limit else LARGEST_KEPT
+    return (
+        min(LARGEST_KEPT, max(MIB, execution.memory_limit // 256)) if execution.memory_limit else LARGEST_KEPT
+    )
 
 
 def limit_in_like_mode(
@@ -401,7 +403,7 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     alone = execution.nproc == 1 and not (execution.in_backward or execution.compile or spec.foreign)
     worth = rows >= count and rows * recipe.context * spec.width**2 >= count * LEAST_WORK_OF_A_LANE
     roomy = execution.offload == "none" and keeps_freed_memory(spec, recipe, execution, hardware)
-    return count if ready and alone and worth and roomy else 1
+    return count if hardware.lanes and ready and alone and worth and roomy else 1
 
 
 def allocator_slack(hardware: Hardware) -> float:
