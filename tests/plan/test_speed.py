@@ -120,11 +120,22 @@ def test_a_cpu_is_timed_as_the_run_will_use_its_cores_and_page_faults_are_counte
     monkeypatch.setattr(measuring, "_timed_steps", timed)
     monkeypatch.setattr(measuring, "matmul_rates", lambda *_: [rate])
     execution = dataclasses.replace(Execution(4), **how)
-    step = Shape(preset="135m").resolve(8192), Recipe(4, 256, steps=100, optimizer="adamw"), execution
+    step = Shape(preset="135m").resolve(4096), Recipe(4, 256, steps=100, optimizer="adamw"), execution
     found = measuring.measure(*step, hardware, 1.0)
     assert found.step_seconds(*step) == pytest.approx(sum(truth(*step, hardware)), rel=0.01)
     is_lean = not policy.keeps_freed_memory(*step, hardware)
     assert (found.fault_seconds(*step) > 0) == is_lean == bool(how.keys() - {"micro_batch"})
+
+
+def test_large_tables_that_are_trained_are_faulted_in_by_every_pass():
+    speed = SpeedModel(Hardware("cpu", "CPU", 1, 2**36, 2**36, threads=2))
+
+    def seconds(vocabulary, micro_batch, **recipe):
+        spec = Shape(layers=2, width=512).resolve(vocabulary)
+        return speed.fault_seconds(spec, Recipe(4, 64, **recipe), Execution(micro_batch))
+
+    assert seconds(4096, 1) == seconds(65536, 1, lora_rank=8) == 0
+    assert seconds(65536, 1) == pytest.approx(4 * seconds(65536, 4)) != 0
 
 
 def test_a_streamed_embedding_is_not_read_whole_and_the_head_only_once():

@@ -11,6 +11,7 @@ from snuglm.optim import orthogonal
 from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
 from snuglm.runtime.hardware import Hardware
+from snuglm.runtime.host import LARGEST_KEPT
 from snuglm.runtime.policy import (
     keeps_freed_memory,
     lanes,
@@ -190,15 +191,19 @@ class SpeedModel:
 
     def fault_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """What a CPU's passes take to fault in the memory that the step before returned."""
+        rate, table = PAGE_FAULT_RATE * (reused_bytes(execution) / MIB) ** 0.25, spec.vocab_size * spec.width
+        # Each pass makes both tables' gradients, and in half precision a copy of the head and a product.
+        made = (4, 4) if execution.precision == "fp32" else (4, 4, 2, 2)
+        tables = sum(size * table for size in made if size * table > LARGEST_KEPT and not recipe.adapter)
+        tables *= execution.accumulation(recipe.batch_size)
         if keeps_freed_memory(spec, recipe, execution, self.hardware):
-            return 0.0
+            return tables / rate
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         fresh = 4 * (8 * spec.width + 2 * spec.mlp)
         if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
             fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
         activations = tokens * _blocks(spec, recipe, execution) * fresh
-        rate = PAGE_FAULT_RATE * (reused_bytes(execution) / MIB) ** 0.25
-        return (stored_bytes(spec, recipe)[0] + activations) / rate
+        return (max(tables, stored_bytes(spec, recipe)[0]) + activations) / rate
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         rates = nominal_rates(self.hardware)
