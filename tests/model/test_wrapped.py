@@ -9,10 +9,14 @@ from models import logits_of, some_ids
 from support import snug
 
 import snuglm
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
 from snuglm.core.events import silent
 from snuglm.data.batches import Example
 from snuglm.engine.microbatch import PassLimits, split_batch
+from snuglm.plan.memory import predict
 from snuglm.runtime.group import Group
+from snuglm.runtime.hardware import Hardware
 from snuglm.weights.hf_config import read_spec
 
 LLAMA4 = {"model_type": "llama4_text", "num_local_experts": 2}
@@ -92,6 +96,21 @@ def test_a_packed_row_is_trained_in_half_precision(family):
 def test_the_scores_of_attention_with_sinks_are_counted(family):
     spec = tiny.frozen_model(family("gpt_oss")[0]).spec
     assert spec.foreign.saved_per_pair >= 4 * spec.heads and 0.5 <= spec.foreign.narrow_share < 1
+
+
+@pytest.mark.parametrize(("name", "copies"), [("gpt_oss", 2), ("gemma2", 0)])
+def test_scores_that_half_precision_keeps_in_both_types_are_counted(family, name, copies):
+    spec = tiny.frozen_model(family(name)[0]).spec
+    cpu = Hardware("cpu", "CPU", 1, 2**36, 2**36, ("fp32", "bf16"))
+
+    def of_pairs(precision):
+        long, short = (
+            predict(spec, Recipe(rows, 2048 // rows, lora_rank=4), Execution(rows, precision=precision), cpu)
+            for rows in (1, 2)
+        )
+        return (long.activations - short.activations) / (2048 * 1024 * spec.layers * spec.heads)
+
+    assert of_pairs("bf16") - of_pairs("fp32") == pytest.approx(copies, abs=0.1)
 
 
 @pytest.mark.parametrize(("stored", "expected"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])

@@ -57,6 +57,7 @@ class Foreign:
     temporary_per_token: int = 0
     runs_narrow: bool = True  # False if its code fails in half precision.
     narrow_share: float = 1.0  # Of `saved_per_token`, what is kept in half precision, where norms stay wide.
+    narrow_copies: int = since_version(11, 0)  # What half precision adds to `saved_per_pair`.
     packs: bool = since_version(10, False)  # Whether its tokens meet only in attention, which can be ours.
     row_caches: bool = since_version(10, False)  # Whether its keys and values then fit our cache too.
 

@@ -25,8 +25,10 @@ class Holes(NamedTuple):
 
 def _holes(recipe: Recipe, precision: str, hardware: Hardware) -> Holes:
     """Under an adapter, no large gradients outlive the activations around them."""
+    if hardware.tidy_heap and recipe.adapter:
+        return Holes(0.02, 6, 1, 4 if precision == "fp32" else 1, 12 * MIB)
     if hardware.tidy_heap:
-        return Holes(0.02, 6, 1, 4, 12 * MIB) if recipe.adapter else Holes(0.16, 4, 3.3, 3.3, 20 * MIB)
+        return Holes(0.16, 4, 3.3, 3.3, 20 * MIB)
     if recipe.adapter or precision != "fp32":
         return Holes(0.25 if recipe.adapter else 0.35, 20, 0, 0, 16 * MIB)
     return Holes(0.24, 28, 5.4, 7.6, 14 * MIB)

@@ -125,6 +125,8 @@ def predict(
     runtime = policy.process_bytes(
         spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
     )
+    if hardware.is_cpu and execution.precision != "fp32" and not (recipe.adapter or spec.foreign):
+        runtime -= policy.KERNELS_OF_A_LANE * (policy.most_lanes(hardware) - lanes)  # They are never built.
     return Memory(
         weights=weights,
         gradients=int(gradients),
@@ -295,7 +297,7 @@ def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hard
     """The bytes that one block keeps for backward."""
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     if foreign := spec.foreign:
-        per_pair = foreign.saved_per_pair
+        per_pair = foreign.saved_per_pair + foreign.narrow_copies * (execution.precision != "fp32")
         if policy.quadratic_attention(hardware, execution.precision):
             per_pair = max(per_pair, 4 * spec.heads)
         share = 1 if execution.precision == "fp32" else foreign.narrow_share

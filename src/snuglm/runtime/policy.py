@@ -33,6 +33,7 @@ PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
+KERNELS_OF_A_LANE = 25 * MIB  # The code that oneDNN generates for a pass.
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -302,7 +303,7 @@ def kernel_memory(hardware: Hardware, precision: str, width: int, lanes: int) ->
     if precision == "fp32" and not hardware.slow_blas:
         sets = lanes and max(lanes, min(2, hardware.threads))  # Measured on two cores.
         return 16 * MIB * sets * min(width, 128) // 128
-    return (20 + 25 * most_lanes(hardware)) * MIB
+    return 20 * MIB + KERNELS_OF_A_LANE * most_lanes(hardware)
 
 
 def piece_elements(hardware: Hardware) -> int:

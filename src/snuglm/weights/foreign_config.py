@@ -24,7 +24,7 @@ from snuglm.weights.foreign_probe import probed
 from snuglm.weights.foreign_trial import tried
 
 # Raise the version whenever what is found out about a model changes.
-KIND, VERSION = "spec", 3
+KIND, VERSION = "spec", 4
 # These could name code or further files to load.
 NEVER_READ = re.compile(r"_.*|auto_map|configuration_files|custom_pipelines|.*_implementation")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")

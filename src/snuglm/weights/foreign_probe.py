@@ -79,7 +79,9 @@ def probed(spec: ModelSpec) -> ModelSpec:
     except RuntimeError:  # Some families mix types where autocast does not reach.
         return dataclasses.replace(spec, foreign=dataclasses.replace(wide, runs_narrow=False))
     share = round(narrow.saved_per_token / max(1, wide.saved_per_token), 2)
-    return dataclasses.replace(spec, foreign=dataclasses.replace(wide, narrow_share=share))
+    copies = max(0, narrow.saved_per_pair - wide.saved_per_pair)  # Of a softmax that is taken in fp32.
+    foreign = dataclasses.replace(wide, narrow_share=share, narrow_copies=copies)
+    return dataclasses.replace(spec, foreign=foreign)
 
 
 @torch.inference_mode(False)
