@@ -257,10 +257,11 @@ def test_a_request_to_stop_that_comes_after_the_save_does_not_lose_the_result(pr
     parent = started(command(prose_data, tmp_path, "--nproc", 2, "--no-compile", steps=10**6), tmp_path)
     first, second = sorted(parent.children(), key=lambda worker: worker.environ()["RANK"])
     second.terminate()
-    while parent.poll() is None and not checkpoints(tmp_path):
+    deadline = time.monotonic() + 60
+    while parent.poll() is None and not checkpoints(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.001)
     with contextlib.suppress(psutil.NoSuchProcess):
-        while first.status() != psutil.STATUS_ZOMBIE:
+        while first.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
             first.terminate()
             time.sleep(0.001)
     out, err = parent.communicate(timeout=60)

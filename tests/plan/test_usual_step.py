@@ -102,6 +102,16 @@ def usual_seconds(batches, speed, precision="fp32"):
     return tokens / at_usual_speed(plan, batches, 80, 1, speed.hardware).tokens_per_second
 
 
+def test_a_usual_step_faults_as_much_as_its_own_limit_makes_it():
+    def seconds(limit):
+        recipe = Recipe(8, 1000, steps=10, optimizer="adamw", lora_rank=16)
+        step = SPEC, recipe, Execution(8, memory_limit=limit)
+        plan = Plan(*step, predict(*step, CPU), limit, SpeedModel(CPU).step_seconds(*step))
+        return at_usual_speed(plan, [rows([60] * 8)], 80, 1, CPU).step_seconds
+
+    assert seconds(GIB // 2) > seconds(2 * GIB) > seconds(4 * GIB) == seconds(8 * GIB)
+
+
 def test_short_rows_are_slowed_more_than_long_ones_where_all_but_the_products_is_slow():
     def slowdown(length):
         slow, quick = (SpeedModel(CPU, ratio, products=0.5) for ratio in (3.0, 0.5))

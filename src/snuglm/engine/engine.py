@@ -91,12 +91,13 @@ class Engine:
         report: Reporter = silent,
         objective: Objective = Objective(),  # noqa: B008
         base: StoredModel | None = None,
+        spare_bytes: float = math.inf,
     ) -> None:
         self.recipe, self.group, self.objective, self.hardware = recipe, group, objective, hardware
         self.device = activate(hardware, execution.memory_limit)
         keeps_freed = policy.keeps_freed_memory(spec, recipe, execution, hardware)
         if hardware.is_cpu:
-            tune_allocator(keeps_freed, policy.reused_bytes(execution))
+            tune_allocator(keeps_freed, policy.reused_bytes(execution, spare_bytes))
         shard = execution.shard and group.size > 1 and hardware.collectives
         execution = dataclasses.replace(execution, nproc=group.size, shard=shard)
         self.model = build_model(spec, recipe, execution, hardware, self.device, group, weights, report, base)

@@ -25,7 +25,7 @@ from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import lanes, limit_in_like_mode
+from snuglm.runtime.policy import BESIDE_A_STEP, keeps_freed_memory, lanes
 from snuglm.runtime.rates import nominal_rates
 
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
@@ -58,7 +58,7 @@ def measure(
     whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
-    limit = limit_in_like_mode(spec, recipe, execution, hardware)
+    is_lean = not keeps_freed_memory(spec, recipe, execution, hardware)
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
@@ -75,10 +75,10 @@ def measure(
             if is_direct
             else found
         )
-    own, hardware = hardware, dataclasses.replace(hardware, lanes=abreast)
+    own, hardware = hardware, dataclasses.replace(hardware, side_by_side=abreast)
     # Page faults are counted apart, so it keeps freed memory, unless that would raise the run's peak.
-    if predict(small, recipe, execution, hardware).peak > peak:
-        execution = dataclasses.replace(execution, memory_limit=limit)
+    if is_lean and predict(small, recipe, execution, hardware).peak > peak:
+        execution = dataclasses.replace(execution, memory_limit=BESIDE_A_STEP)
     rates: list[float] = []
     side = TIMED_SIDE if execution.precision in hardware.native else EMULATED_SIDE
 
@@ -156,7 +156,7 @@ def _calibrated(
         )
 
     faults = counted(0, 0)
-    left = np.maximum(timed - faults, np.divide(timed, 2))
+    left = np.maximum(timed - faults, np.divide(timed, 2))  # Faults may be far cheaper than counted.
     of_products, of_rest = counted(1, 0) - faults, counted(0, 1) - faults
     products = min(products, MOST_IN_PRODUCTS / float(max(of_products / left)))
     passes, update = ((left - products * of_products) / of_rest).tolist()

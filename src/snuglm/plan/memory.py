@@ -123,10 +123,8 @@ def predict(
         kept = min(room, (recipe.steps or math.inf) * batch)
         workspace += 4 * spec.width * (kept + 2 * batch)  # And a batch's, made and gathered.
     runtime = policy.process_bytes(
-        spec, hardware, execution.precision, execution.compile, execution.nproc, lanes
+        spec, hardware, execution.precision, execution.compile, execution.nproc, lanes, bool(recipe.adapter)
     )
-    if hardware.is_cpu and execution.precision != "fp32" and not (recipe.adapter or spec.foreign):
-        runtime -= policy.KERNELS_OF_A_LANE * (policy.most_lanes(hardware) - lanes)  # They are never built.
     return Memory(
         weights=weights,
         gradients=int(gradients),

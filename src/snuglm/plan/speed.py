@@ -68,6 +68,7 @@ class SpeedModel:
     launches: float = 1.0
     upload_rate: float = CACHED_READ_RATE  # From locked pages. Until it is timed, it counts as no faster.
     reach: int | None = None  # The context whose attention a token takes, if not the recipe's.
+    lean: bool = False  # Whether freed memory is returned however small the step, for longer rows' sake.
     replayed: bool = False  # Whether the passes are known to be graphs, and have their padded size.
 
     def passes_seconds(
@@ -196,7 +197,7 @@ class SpeedModel:
         made = (4, 4) if execution.precision == "fp32" else (4, 4, 2, 2)
         tables = sum(size * table for size in made if size * table > LARGEST_KEPT and not recipe.adapter)
         tables *= execution.accumulation(recipe.batch_size)
-        if keeps_freed_memory(spec, recipe, execution, self.hardware):
+        if not self.lean and keeps_freed_memory(spec, recipe, execution, self.hardware):
             return tables / rate
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         fresh = 4 * (8 * spec.width + 2 * spec.mlp)

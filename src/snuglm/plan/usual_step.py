@@ -19,6 +19,7 @@ from snuglm.plan.speed import NEW_KERNEL_SECONDS, SpeedModel
 from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 
+# One for each shape of product: three dozen in the blocks, and a dozen for the targets.
 KERNELS_OF_A_PASS = 48
 
 
@@ -119,11 +120,10 @@ def at_usual_speed(
     longest = replace(plan.speed or SpeedModel(hardware), hardware=hardware)
     targets = sum(example.targets for example in examples) / computed
     usual = replace(longest, targets=targets, reach=statistics.median_low(map(_reach, dealt)))
-    usual = replace(
-        usual, hardware=replace(hardware, lanes=statistics.median(len(d.lanes) for d in dealt) > 1)
-    )
-    limit = policy.limit_in_like_mode(spec, recipe, execution, hardware)
-    how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows), memory_limit=limit)
+    abreast = statistics.median(len(deal.lanes) for deal in dealt) > 1
+    lean = not policy.keeps_freed_memory(spec, recipe, execution, hardware)
+    usual = replace(usual, hardware=replace(hardware, side_by_side=abreast), lean=lean)
+    how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
     seen = itertools.chain(dealt, map(dealer.deal, heavy))
     padded = _padded(plan, seen, usual_share, hardware)
     fullest = (max(part.tokens.numel() for part in deal.parts) for deal in dealt)

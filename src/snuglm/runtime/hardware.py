@@ -32,7 +32,7 @@ class Hardware:
     own_blas: bool = False  # Whether BLAS is by the processor's maker: MKL on Intel's.
     # Whether a short product is faster with its columns dealt out to the threads: MKL with AMD's AVX2.
     products_by_columns: bool = False
-    lanes: bool = True  # False to time or count a CPU's step whose passes will not run side by side.
+    side_by_side: bool = True  # Whether a CPU's passes may run so. A plan turns it off to count whole ones.
     tidy_heap: bool = False  # Whether this process has `host.TIDY_HEAP`, and so fragments less.
 
     @property

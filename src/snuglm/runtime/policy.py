@@ -33,7 +33,6 @@ PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
-KERNELS_OF_A_LANE = 25 * MIB  # The code that oneDNN generates for a pass.
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -284,10 +283,11 @@ def process_bytes(
     compiled: bool = False,
     processes: int = 1,
     lanes: int = 0,
+    adapted: bool = True,
 ) -> int:
     """All that a process holds for this model besides tensors. BLAS's buffers count only with `lanes`."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
-    kernels = kernel_memory(hardware, precision, spec.width, lanes)
+    kernels = kernel_memory(hardware, precision, spec.width, lanes, adapted or spec.foreign is not None)
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 
@@ -296,14 +296,17 @@ def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
     return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
 
 
-def kernel_memory(hardware: Hardware, precision: str, width: int, lanes: int) -> int:
-    """What products keep: BLAS its buffers, and on a CPU oneDNN the code that it generates."""
+def kernel_memory(hardware: Hardware, precision: str, width: int, lanes: int, many_shapes: bool) -> int:
+    """What products keep: BLAS its buffers, and on a CPU oneDNN the code that it generates.
+
+    With `many_shapes`, even one lane fills the cache that is there for them all.
+    """
     if not hardware.is_cpu:  # On an H100 cuBLAS has 32 MiB for forward's thread and for backward's.
         return 64 * MIB if hardware.device == "cuda" else 0
     if precision == "fp32" and not hardware.slow_blas:
         sets = lanes and max(lanes, min(2, hardware.threads))  # Measured on two cores.
         return 16 * MIB * sets * min(width, 128) // 128
-    return 20 * MIB + KERNELS_OF_A_LANE * most_lanes(hardware)
+    return (20 + 25 * (most_lanes(hardware) if many_shapes or precision == "fp32" else lanes)) * MIB
 
 
 def piece_elements(hardware: Hardware) -> int:
@@ -374,19 +377,12 @@ def keeps_freed_memory(spec: ModelSpec, recipe: Recipe, execution: Execution, ha
     return not saves_memory and allocated <= _plenty(execution, hardware)
 
 
-def reused_bytes(execution: Execution) -> int:
-    """A lean step reuses the room of smaller tensors. The holes that wait for that must not break a limit."""
-    return (
-        min(LARGEST_KEPT, max(MIB, execution.memory_limit // 256)) if execution.memory_limit else LARGEST_KEPT
-    )
+def reused_bytes(execution: Execution, spare: float = math.inf) -> int:
+    """A lean step reuses the room of smaller tensors.
 
-
-def limit_in_like_mode(
-    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware
-) -> int | None:
-    """A `memory_limit` under which a smaller step keeps or returns freed memory as this one does."""
-    is_lean = hardware.is_cpu and not keeps_freed_memory(spec, recipe, execution, hardware)
-    return BESIDE_A_STEP if is_lean else execution.memory_limit
+    Their holes have come to 11 times that, and must fit in what is `spare` above the predicted peak.
+    """
+    return int(max(MIB, min(LARGEST_KEPT, spare / 16, (execution.memory_limit or math.inf) / 256)))
 
 
 def most_lanes(hardware: Hardware) -> int:
@@ -404,7 +400,7 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     alone = execution.nproc == 1 and not (execution.in_backward or execution.compile or spec.foreign)
     worth = rows >= count and rows * recipe.context * spec.width**2 >= count * LEAST_WORK_OF_A_LANE
     roomy = execution.offload == "none" and keeps_freed_memory(spec, recipe, execution, hardware)
-    return count if hardware.lanes and ready and alone and worth and roomy else 1
+    return count if hardware.side_by_side and ready and alone and worth and roomy else 1
 
 
 def allocator_slack(hardware: Hardware) -> float:

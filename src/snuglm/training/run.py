@@ -115,9 +115,12 @@ def _train(
         report(Notice("Compiling, which takes about a minute the first time."))
     recipe = method.step_recipe(record)
     base = _base(method) if recipe.adapter else None
-    engine = Engine(
-        record.spec, recipe, record.execution, hardware, group, weights, report, method.objective(), base
-    )
+    step = record.spec, recipe, record.execution, hardware
+    spare = math.inf
+    if hardware.is_cpu and not policy.keeps_freed_memory(*step):
+        limit = record.execution.memory_limit or hardware.memory // group.local_size
+        spare = limit - method.predicted_peak(record, hardware)
+    engine = Engine(*step, group, weights, report, method.objective(), base, spare)
     if record.execution.compile and not engine.execution.compile:
         state = replace(state, record=replace(record, execution=engine.execution))
     source = method.batches(record.recipe, engine)
