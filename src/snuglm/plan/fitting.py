@@ -35,7 +35,7 @@ class Machine:
     nproc: int = 1
     local_nproc: int = 1
 
-    def limit(self, flags: ExecutionFlags) -> int:
+    def limit(self, flags: ExecutionFlags | Execution) -> int:
         """Bytes for each process. CPU workers share the one memory, and a Mac's GPU gets part of it."""
         hardware = self.hardware
         if flags.memory_limit and hardware.kind == "mps":

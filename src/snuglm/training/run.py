@@ -118,7 +118,7 @@ def _train(
     step = record.spec, recipe, record.execution, hardware
     spare = math.inf
     if hardware.is_cpu and not policy.keeps_freed_memory(*step):
-        limit = record.execution.memory_limit or hardware.memory // group.local_size
+        limit = Machine(hardware, group.size, group.local_size).limit(record.execution)
         spare = limit - method.predicted_peak(record, hardware)
     engine = Engine(*step, group, weights, report, method.objective(), base, spare)
     if record.execution.compile and not engine.execution.compile:
