@@ -117,12 +117,15 @@ def at_usual_speed(
     rows = min(recipe.batch_size, execution.micro_batch * recipe.context // length)
     # The longest rows decide whether there is room for graphs, and for keeping freed memory.
     hardware = replace(hardware, graphs=bool(policy.replayed_tokens(spec, recipe, execution, hardware)))
-    longest = replace(plan.speed or SpeedModel(hardware), hardware=hardware)
     targets = sum(example.targets for example in examples) / computed
-    usual = replace(longest, targets=targets, reach=statistics.median_low(map(_reach, dealt)))
     abreast = statistics.median(len(deal.lanes) for deal in dealt) > 1
-    lean = not policy.keeps_freed_memory(spec, recipe, execution, hardware)
-    usual = replace(usual, hardware=replace(hardware, side_by_side=abreast), lean=lean)
+    usual = replace(
+        plan.speed or SpeedModel(hardware),
+        hardware=replace(hardware, side_by_side=abreast),
+        targets=targets,
+        reach=statistics.median_low(map(_reach, dealt)),
+        lean=not policy.keeps_freed_memory(spec, recipe, execution, hardware),
+    )
     how = replace(recipe, context=length), replace(execution, micro_batch=max(1, rows))
     seen = itertools.chain(dealt, map(dealer.deal, heavy))
     padded = _padded(plan, seen, usual_share, hardware)
@@ -138,7 +141,6 @@ def at_usual_speed(
         passes = min(passes, plan.steps * recipe.batch_size / count)
         again = min(1, room / (count * length)) * max(0, 1 - 1 / passes)
         seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
-    seconds *= plan.step_seconds / longest.step_seconds(spec, recipe, execution)
     seconds += _new_kernels(dealt, execution, hardware) * recipe.batch_size / len(batches[0])
     mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)
     return replace(plan, step_seconds=seconds * recipe.context / mean_length)
