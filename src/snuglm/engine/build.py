@@ -15,8 +15,9 @@ from snuglm.engine import parallel
 from snuglm.engine.compiling import compiles
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.dropout import Dropout
+from snuglm.model.fused import ops as fused
 from snuglm.model.init import first_weight
-from snuglm.model.products import choose_for_fp32
+from snuglm.model.products import choose_for_fp32, choose_for_half
 from snuglm.model.weights import WeightSource, empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime import policy
@@ -42,6 +43,9 @@ def build_model(
     Frozen weights that are quantized, streamed or a wrapped model's come from `base`, in every process.
     """
     choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
+    if not hardware.is_cpu:
+        choose_for_half(policy.wide_results(hardware))
+    fused.choose(hardware.fused, device, report)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     kernels = replace(
         kernels,

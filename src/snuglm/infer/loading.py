@@ -10,6 +10,7 @@ from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
 from snuglm.infer.placement import Use, compute_dtype, place, within
 from snuglm.model.causal_lm import CausalLM
+from snuglm.model.fused import ops as fused
 from snuglm.model.products import choose_for_fp32
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import empty_model, materialise
@@ -49,6 +50,7 @@ def load_stored(
     if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
     choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
+    fused.choose(hardware.fused, device, report)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
     kernels = replace(kernels, replayed_decoding=policy.replayed_decoding(hardware, offload))
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)

@@ -85,7 +85,7 @@ class FrozenWeight:
         out = x.new_empty(len(x), self.shape[0])
         for rows, piece in self.pieces(x.dtype, "linear"):
             # macOS 14 would write nothing into the view. Onto itself, a tensor is not copied.
-            out[:, rows] = mm(x, piece.T, out[:, rows] if x.is_cpu else None)
+            out[:, rows] = mm(x, piece.T, out[:, rows] if x.is_cpu or x.is_cuda else None)
         return out
 
     def times(self, x: Tensor, total: Tensor | None = None) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from snuglm.model.fused import ops as fused
 from snuglm.model.projection import FIELDS, Weights, project, project_backward
 
 
@@ -31,14 +32,19 @@ def _saved(ctx: Any) -> list[Any]:
     ]
 
 
-def _normed(x: Tensor, gain: Tensor, eps: float, inverse_rms: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Of fp32 rows, with the inverse of their RMS, which may be known already."""
+def _normed(
+    x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype = torch.float32, inverse_rms: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """Of fp32 rows, with the inverse of their RMS, which may be known already. Fused kernels need none."""
+    if fused.takes(x):
+        return fused.normed(x, gain, eps, dtype), None
     if x.is_cuda:
-        return torch.ops.aten._fused_rms_norm.default(x, [x.shape[-1]], gain.float(), eps)
+        normed, inverse_rms = torch.ops.aten._fused_rms_norm.default(x, [x.shape[-1]], gain.float(), eps)
+        return normed.to(dtype), inverse_rms
     if inverse_rms is None:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         inverse_rms = torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[-1]).rsqrt_()
-    return (x * inverse_rms).mul_(gain), inverse_rms
+    return (x * inverse_rms).mul_(gain).to(dtype), inverse_rms
 
 
 def _norm_backward(
@@ -69,31 +75,37 @@ class _Norm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         normed, inverse_rms = _normed(x, gain, eps)
-        ctx.save_for_backward(x, inverse_rms, gain)
+        _save(ctx, x, inverse_rms, gain, eps)
         return normed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, inverse_rms, gain = ctx.saved_tensors
+        x, inverse_rms, gain, eps = _saved(ctx)
+        if fused.takes(x):
+            return *fused.normed_backward(grad, x, gain, eps, ctx.needs_input_grad[1], None), None
         return *_norm_backward(grad.contiguous(), x, inverse_rms, gain, ctx.needs_input_grad[1]), None
 
 
 class _NormedLinears(Function):
+    """A fused backward also adds the gradient that goes round the branch, so there the input is handed on."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, *flat: Any) -> Any:
-        normed, inverse_rms = _normed(x, gain, eps)
-        normed = normed.to(dtype)
+        normed, inverse_rms = _normed(x, gain, eps, dtype)
         outs, low = project(normed, _grouped(flat))
         _save(ctx, x, inverse_rms, gain, eps, low, *flat)
-        return tuple(outs)
+        return (*outs, x) if fused.takes(x) else tuple(outs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         x, inverse_rms, gain, eps, low, *flat = _saved(ctx)
-        normed = _normed(x, gain, eps, inverse_rms)[0].to(grads[0].dtype)
-        needed = ctx.needs_input_grad[-len(flat) :]
-        grad_normed, weight_grads = project_backward(grads, normed, low, _grouped(flat), needed)
-        grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, ctx.needs_input_grad[1])
+        normed, weights = _normed(x, gain, eps, grads[0].dtype, inverse_rms)[0], _grouped(flat)
+        needed, gain_needed = ctx.needs_input_grad[-len(flat) :], ctx.needs_input_grad[1]
+        grad_normed, weight_grads = project_backward(grads[: len(weights)], normed, low, weights, needed)
+        if fused.takes(x):
+            grad_x, grad_gain = fused.normed_backward(grad_normed, x, gain, eps, gain_needed, grads[-1])
+        else:
+            grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, gain_needed)
         return grad_x, grad_gain, None, None, *weight_grads
 
 
@@ -114,21 +126,24 @@ class _Linear(Function):
 class _GatedLinear(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, *flat: Any) -> Tensor:
-        (out,), low = project(F.silu(gate).mul_(up), _grouped(flat))
+        product = fused.gated(gate, up) if fused.takes(gate) else F.silu(gate).mul_(up)
+        (out,), low = project(product, _grouped(flat))
         _save(ctx, gate, up, low, *flat)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up, low, *flat = _saved(ctx)
+        weights, needed = _grouped(flat), ctx.needs_input_grad[2:]
+        if fused.takes(gate):
+            grad_product, weight_grads = project_backward([grad], fused.gated(gate, up), low, weights, needed)
+            return *fused.gated_backward(grad_product, gate, up), *weight_grads
         # An exponential costs a CPU five passes over memory, so one serves the value and the slope.
         sigmoid = gate.sigmoid() if gate.is_cpu and gate.dtype == torch.float32 else None
         opened = F.silu(gate) if sigmoid is None else gate * sigmoid
         product = opened * up
         slope = None if sigmoid is None else torch.lerp(product, up, sigmoid, out=sigmoid)
-        grad_product, weight_grads = project_backward(
-            [grad], product, low, _grouped(flat), ctx.needs_input_grad[2:]
-        )
+        grad_product, weight_grads = project_backward([grad], product, low, weights, needed)
         del product
         grad_up = opened.mul_(grad_product)
         if slope is not None:
@@ -157,6 +172,19 @@ class _NormAndRotate(Function):
         return grad_x.to(grad.dtype), grad_gain, None, None, None
 
 
+class _FusedNormAndRotate(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+        _save(ctx, None if gain is None else x, gain, eps, cos, sin)
+        return fused.rotated(x, gain, eps, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, gain, eps, cos, sin = _saved(ctx)
+        gain_needed = ctx.needs_input_grad[1]
+        return *fused.rotated_backward(grad, x, gain, eps, cos, sin, gain_needed), None, None, None
+
+
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return _Norm.apply(x, gain, eps)
 
@@ -168,7 +196,8 @@ def linear(x: Tensor, weights: Weights) -> Tensor:
 def normed_linears(
     x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, weights: Sequence[Weights]
 ) -> Sequence[Tensor]:
-    return _NormedLinears.apply(x, gain, eps, dtype, *(part for each in weights for part in each))
+    outs = _NormedLinears.apply(x, gain, eps, dtype, *(part for each in weights for part in each))
+    return outs if len(outs) > len(weights) else (*outs, x)
 
 
 def gated_linear(gate: Tensor, up: Tensor, weights: Weights) -> Tensor:
@@ -176,4 +205,4 @@ def gated_linear(gate: Tensor, up: Tensor, weights: Weights) -> Tensor:
 
 
 def norm_and_rotate(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    return _NormAndRotate.apply(x, gain, eps, cos, sin)
+    return (_FusedNormAndRotate if fused.takes(x) else _NormAndRotate).apply(x, gain, eps, cos, sin)

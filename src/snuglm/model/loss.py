@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from snuglm.model.frozen import FrozenWeight, dense, scratch
+from snuglm.model.fused import ops as fused
 from snuglm.model.products import add_narrow, mm
 
 # For each core. So many logits in fp32 stay in its cache.
@@ -54,12 +55,18 @@ def _by_tokens(
     grad_bias = hidden.new_zeros(len(weight)) if wanted[2] else None
     picked = hidden.new_empty(len(hidden), 1)
     minus_one = hidden.new_full((1, 1), -1.0)
+    is_fused = fused.takes(inputs) and head.cap is None and grad_bias is None
     buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
 
     def to_errors(logits: Tensor, start: int) -> None:
         """Note the targets' scores, and if there is a gradient to take, leave that in the logits' place."""
-        span, scores = slice(start, start + len(logits)), logits.float()
-        places = targets[span, None]
+        span = slice(start, start + len(logits))
+        if is_fused:
+            picked[span] = fused.to_errors(
+                logits, head.bias, targets[span], None if shares is None else shares[span], learn
+            )
+            return
+        scores, places = logits.float(), targets[span, None]
         if head.bias is not None:
             scores.add_(head.bias)
         slope = _cap(scores, head.cap)
@@ -94,7 +101,9 @@ def _by_tokens(
             grad_head.addmm_(error.T, chunk)
         elif grad_head is not None:
             add_narrow(grad_head, error.T @ chunk)
-    if learn:  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
+    if (
+        learn and not is_fused
+    ):  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
         picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
     return -picked[:, 0], [grad_hidden, grad_head, grad_bias]
 
@@ -182,7 +191,14 @@ class _RunningSoftmax:
 
     def add(self, span: slice, piece: Tensor) -> None:
         room = scratch("logits", len(self.inputs) * len(piece), piece.dtype, piece.device)
-        scores = mm(self.inputs, piece.T, room.view(-1, len(piece))).float()
+        scores = mm(self.inputs, piece.T, room.view(-1, len(piece)))
+        is_plain = self.head.cap is None and not any(
+            span.start <= id < span.stop for id in self.head.token_ids
+        )
+        if is_plain and fused.takes(scores):
+            self._add_fused(span, piece, scores)
+            return
+        scores = scores.float()
         if self.head.bias is not None:
             scores.add_(self.head.bias[span])
         for at, id in enumerate(self.head.token_ids):
@@ -207,6 +223,18 @@ class _RunningSoftmax:
         others = scores.sum(1, keepdim=True).clamp_(min=1e-30)
         mixed = mm(scores.div_(others).to(piece.dtype), piece)
         self.mean_row.mul_(shrink).addcmul_(mixed, others)
+
+    def _add_fused(self, span: slice, piece: Tensor, scores: Tensor) -> None:
+        bias = None if self.head.bias is None else self.head.bias[span]
+        found = fused.to_shares(scores, bias, self.targets, self.largest, span.start, self.learn)
+        raised, picked, here, others, total = found
+        shrink, self.largest = (self.largest - raised).exp_(), raised
+        self.picked.add_(picked)
+        self.total.mul_(shrink).add_(total)
+        if self.learn:
+            places = (self.targets[:, 0] - span.start).clamp_(0, len(piece) - 1)
+            self.target_row.addcmul_(piece.index_select(0, places), here)
+            self.mean_row.mul_(shrink).addcmul_(mm(scores, piece), others)
 
     def losses(self) -> Tensor:
         return self.largest + self.total.log() - self.picked

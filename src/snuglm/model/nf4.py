@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.model.frozen import scratch
+from snuglm.model.fused import ops as fused
 
 BLOCK, CODE_BYTES, BLOCK_BYTES = 64, 32, 36
 # Quantiles of a normal distribution, with an exact zero.
@@ -44,6 +45,12 @@ def quantize(weights: Tensor) -> Tensor:
 
 
 @functools.cache
+def _levels(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(LEVELS, device="cpu").to(device)
+
+
+@functools.cache
 def _pairs(device: torch.device) -> Tensor:
     """The two levels that each byte stands for."""
     with torch.inference_mode(False):
@@ -53,6 +60,9 @@ def _pairs(device: torch.device) -> Tensor:
 
 def dequantize(blocks: Tensor, out: Tensor) -> None:
     """A row of `out` for each block. It is computed in fp32, and rounded once."""
+    if fused.takes(out):
+        fused.dequantize(blocks, _levels(blocks.device), out)
+        return
     device, pairs = blocks.device, _pairs(blocks.device)
     codes, scales = blocks[:, :CODE_BYTES], blocks.view(torch.float32)[:, -1:]
     if device.type != "cpu":

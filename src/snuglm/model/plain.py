@@ -25,8 +25,9 @@ def linear(x: Tensor, weights: Weights) -> Tensor:
 def normed_linears(
     x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, weights: Sequence[Weights]
 ) -> Sequence[Tensor]:
+    """The projections, and last the `x` that the branch is to be added to."""
     normed = rms_norm(x, gain, eps).to(dtype)
-    return [linear(normed, each) for each in weights]
+    return [*(linear(normed, each) for each in weights), x]
 
 
 def gated_linear(gate: Tensor, up: Tensor, weights: Weights) -> Tensor:

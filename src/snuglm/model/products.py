@@ -14,13 +14,19 @@ SHORTEST_TURNED, LARGEST_TURNED = 512, 2**22
 # second factor has fewer elements.
 MOST_ROWS_BY_COLUMNS, SMALLEST_BY_COLUMNS = 400, 2**16
 LARGEST_RESULT_BY_COLUMNS = 2**22  # It is held twice.
-_onednn = _by_columns = False
+_onednn = _by_columns = _wide_results = False
 
 
 def choose_for_fp32(onednn: bool, by_columns: bool) -> None:
     """For this process, like PyTorch's own choices of kernel. It takes oneDNN only in half precision."""
     global _onednn, _by_columns
     _onednn, _by_columns = onednn, by_columns
+
+
+def choose_for_half(wide_results: bool) -> None:
+    """Whether a GPU writes a product of half precision in fp32, which saves converting it."""
+    global _wide_results
+    _wide_results = wide_results
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -80,8 +86,10 @@ def add_narrow(wide: Tensor, narrow: Tensor) -> Tensor:
     return wide
 
 
-def summed_outer(a: Tensor, b: Tensor) -> Tensor:
+def summed_outer(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """a.T @ b: a weight's gradient. A CPU is faster with the narrower factor first."""
+    if _wide_results and a.is_cuda and dtype == torch.float32 != a.dtype:
+        return torch.mm(a.T, b, out_dtype=dtype)
     narrow, wide = sorted((a.shape[1], b.shape[1]))
     turned = (
         _suits_onednn(a.T, b)
@@ -91,5 +99,5 @@ def summed_outer(a: Tensor, b: Tensor) -> Tensor:
     )
     product = mm if turned else torch.mm
     if a.is_cpu and a.shape[1] == wide > narrow and (turned or 16 * narrow <= wide <= 2**14):
-        return product(b.T, a).T.contiguous()
-    return product(a.T, b)
+        return product(b.T, a).T.contiguous().to(dtype)
+    return product(a.T, b).to(dtype)

@@ -23,6 +23,7 @@ class Weights(NamedTuple):
 
 # Autograd sees only the tensors that are arguments themselves, so `Weights` are passed field by field.
 FIELDS = len(Weights._fields)
+Adapted = tuple[int, Tensor, Tensor, float]
 
 
 Watcher = Callable[[Tensor, Sequence[Weights]], None]
@@ -59,7 +60,7 @@ class Projection(nn.Module):
         return Weights(weight, self.bias, self.lora_a, self.lora_b, self.lora_scale)
 
 
-def _adapters(weights: Sequence[Weights]) -> list[tuple[int, Tensor, Tensor, float]]:
+def _adapters(weights: Sequence[Weights]) -> list[Adapted]:
     """The place, the two matrices and the scale of each that is switched on."""
     return [
         (at, each.lora_a, each.lora_b, each.lora_scale)
@@ -70,6 +71,17 @@ def _adapters(weights: Sequence[Weights]) -> list[tuple[int, Tensor, Tensor, flo
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+def _matrices(adapters: list[Adapted], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """In that type: the first matrices as one, and the second ones. On a CUDA device that is one launch."""
+    downs, ups = [each[1] for each in adapters], [each[2] for each in adapters]
+    if not downs[0].is_cuda or downs[0].dtype == dtype:
+        return _joined(downs, 0).to(dtype), [each.to(dtype) for each in ups]
+    joined = downs[0].new_empty(sum(map(len, downs)), downs[0].shape[1], dtype=dtype)
+    narrow = [torch.empty_like(each, dtype=dtype) for each in ups]
+    torch._foreach_copy_([*joined.chunk(len(downs)), *narrow], [*downs, *ups])
+    return joined, narrow
 
 
 def project(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor | None]:
@@ -84,9 +96,10 @@ def project(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor
         outs.append(out if bias is None else out.add_(bias))
     if not (adapters := _adapters(weights)):
         return outs, None
-    low = F.linear(x, _joined([each[1] for each in adapters], 0).to(x.dtype))
-    for (at, _, up, scale), part in zip(adapters, low.chunk(len(adapters), 1), strict=True):
-        outs[at].addmm_(part, up.to(x.dtype).T, alpha=scale)
+    downs, ups = _matrices(adapters, x.dtype)
+    low = F.linear(x, downs)
+    for (at, *_, scale), up, part in zip(adapters, ups, low.chunk(len(adapters), 1), strict=True):
+        outs[at].addmm_(part, up.T, alpha=scale)
     return outs, low
 
 
@@ -104,20 +117,22 @@ def project_backward(
                 mm(grad, weight.to(x.dtype)) if grad_x is None else addmm(grad_x, grad, weight.to(x.dtype))
             )
         if needed[at] and isinstance(weight, Tensor):
-            found[at] = summed_outer(grad, x).to(weight.dtype)
+            found[at] = summed_outer(grad, x, weight.dtype)
         if needed[at + 1] and bias is not None:
             found[at + 1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
     if low is None:
         return grad_x, found
     adapters = _adapters(weights)
-    downs, scale = _joined([each[1] for each in adapters], 0), adapters[0][3]
-    grad_low = _joined([mm(grads[at], up.to(x.dtype)) for at, _, up, _ in adapters], 1).mul_(scale)
-    grad_x.addmm_(grad_low, downs.to(x.dtype))
-    grad_downs = summed_outer(grad_low, x).to(downs.dtype).chunk(len(adapters))
-    for (at, _, up, _), grad_down, part in zip(
-        adapters, grad_downs, low.chunk(len(adapters), 1), strict=True
-    ):
+    (downs, ups), (_, first, _, scale) = _matrices(adapters, x.dtype), adapters[0]
+    own = [grads[at] for at, *_ in adapters]
+    grad_low = _joined([mm(grad, up) for grad, up in zip(own, ups, strict=True)], 1)
+    grad_x.addmm_(grad_low, downs, alpha=scale)
+    grad_downs = summed_outer(grad_low, x, first.dtype)
+    parts = zip(own, low.chunk(len(adapters), 1), strict=True)
+    grad_ups = [summed_outer(grad, part, first.dtype) for grad, part in parts]
+    torch._foreach_mul_([grad_downs, *grad_ups], scale)
+    for (at, *_), grad_down, grad_up in zip(adapters, grad_downs.chunk(len(adapters)), grad_ups, strict=True):
         # macOS 14 loses writes to a view that starts inside its tensor.
         found[at * FIELDS + 2] = grad_down if grad_down.is_cpu or grad_down.is_cuda else grad_down.clone()
-        found[at * FIELDS + 3] = summed_outer(grads[at], part * scale).to(up.dtype)
+        found[at * FIELDS + 3] = grad_up
     return grad_x, found

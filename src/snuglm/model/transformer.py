@@ -100,16 +100,16 @@ class Block(nn.Module):
 
     def compute(self, x: Tensor, inputs: BlockInputs, masks: list[Tensor]) -> Tensor:
         ops: Any = plain if torch.compiler.is_compiling() else lean
-        branch = self._attention(ops, x, inputs)
+        x, branch = self._attention(ops, x, inputs)
         x = x if inputs.where is None else x.index_select(0, inputs.where)
         x = torch.addcmul(x, branch, masks[0]) if masks else x + branch
-        branch = self._feed_forward(ops, x, inputs)
+        x, branch = self._feed_forward(ops, x, inputs)
         return torch.addcmul(x, branch, masks[1]) if masks else x + branch
 
-    def _attention(self, ops: Any, x: Tensor, inputs: BlockInputs) -> Tensor:
+    def _attention(self, ops: Any, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         attn, kernels = self.self_attn, inputs.kernels
         weights = [attn.q_proj.weights(), attn.k_proj.weights(), attn.v_proj.weights()]
-        parts = ops.normed_linears(x, self.input_layernorm.weight, self.eps, inputs.dtype, weights)
+        *parts, x = ops.normed_linears(x, self.input_layernorm.weight, self.eps, inputs.dtype, weights)
         positions = len(inputs.cos)
         q, k, v = (part.view(len(x) // positions, positions, -1, self.head_dim) for part in parts)
         q = ops.norm_and_rotate(q, attn.q_norm and attn.q_norm.weight, self.eps, inputs.cos, inputs.sin)
@@ -129,7 +129,7 @@ class Block(nn.Module):
             mixed = attend(q, k, v, self.window, kernels)
         mixed = mixed.transpose(1, 2).reshape(len(x), -1)
         mixed = mixed if inputs.where is None else mixed.index_select(0, inputs.where)
-        return ops.linear(mixed, attn.o_proj.weights())
+        return x, ops.linear(mixed, attn.o_proj.weights())
 
     def _suits_products(self, queries: Tensor) -> bool:
         attn = self.self_attn
@@ -138,11 +138,11 @@ class Block(nn.Module):
         whole_bands = queries.shape[2] % ATTENTION_BAND == 0
         return whole_bands and has_small_scores(attn.q_norm.weight, attn.k_norm.weight)
 
-    def _feed_forward(self, ops: Any, x: Tensor, inputs: BlockInputs) -> Tensor:
+    def _feed_forward(self, ops: Any, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         weights = [self.mlp.gate_proj.weights(), self.mlp.up_proj.weights()]
         gain = self.post_attention_layernorm.weight
-        gate, up = ops.normed_linears(x, gain, self.eps, inputs.dtype, weights)
-        return ops.gated_linear(gate, up, self.mlp.down_proj.weights())
+        gate, up, x = ops.normed_linears(x, gain, self.eps, inputs.dtype, weights)
+        return x, ops.gated_linear(gate, up, self.mlp.down_proj.weights())
 
 
 @functools.cache

@@ -145,7 +145,7 @@ def _in_graphs(
     saved = (spec.layers - blocks_skipped(spec, recipe)) * _saved_per_token(spec, recipe, execution, hardware)
     padded, gradients = padded_tokens(min(load.tokens, most)), stored_bytes(spec, recipe)[0]
     # The gradients take the room that the activations leave.
-    own = max(padded * saved, gradients) + padded * _backward_per_token(spec, execution)
+    own = max(padded * saved, gradients) + padded * _backward_per_token(spec, execution, hardware)
     # They are copied out before they are added to those of earlier passes.
     own += gradients * (load.passes > 1)
     if load.tokens > most:  # Such a pass runs beside their memory.
@@ -156,9 +156,10 @@ def _in_graphs(
     return int(own + outside - plain)
 
 
-def _backward_per_token(spec: ModelSpec, execution: Execution) -> int:
+def _backward_per_token(spec: ModelSpec, execution: Execution, hardware: Hardware) -> int:
     """The temporaries of one block."""
-    return 4 * BYTES[execution.precision] * spec.mlp + 8 * spec.width
+    of_mlp = 2 if hardware.fused and not execution.compile else 4
+    return of_mlp * BYTES[execution.precision] * spec.mlp + 8 * spec.width
 
 
 def _leaving_holes(
@@ -239,13 +240,15 @@ def _moments(
     saved[:skipped] = [0] * skipped
 
     rows = min(tokens, lanes * policy.loss_rows(hardware, spec.vocab_size))
-    logits = rows * spec.vocab_size * (4 if product == 4 else 8)
+    in_place = hardware.fused and _has_plain_head(spec, recipe)
+    logit = product if product == 4 or in_place else 8
+    logits = rows * spec.vocab_size * logit
     loss = logits + 12 * spec.width * tokens
     if hardware.is_cpu and product < 4:  # Only a band of them is widened.
         loss -= max(0, logits * 3 // 4 - 4 * WIDENED_LOGITS * hardware.threads)
     if recipe.adapter and table > piece:
         loss = (
-            min(logits // 4, (4 if product == 4 else 8) * tokens * piece // spec.width)
+            min(logits // (1 if in_place else 4), logit * tokens * piece // spec.width)
             + 20 * spec.width * tokens
         )
     elif casts:
@@ -255,7 +258,7 @@ def _moments(
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
     update = _update_workspace(spec, recipe, execution, hardware) * (1 if recipe.polyak_cap else lanes)
-    backward = tokens * _backward_per_token(spec, execution) * with_blocks
+    backward = tokens * _backward_per_token(spec, execution, hardware) * with_blocks
     if foreign := spec.foreign:  # Autograd frees as it goes, so a block peaks near the end of its forward.
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
         backward = tokens * (foreign.temporary_per_token + uneven + 8 * spec.width)
@@ -289,6 +292,14 @@ def _moments(
         reading = min(PREFILL_TOKENS, rows * recipe.context) * activation_bytes(spec, product)
         moments.append((0, cache, reading + 12 * rows * spec.vocab_size + gathered))
     return moments
+
+
+def _has_plain_head(spec: ModelSpec, recipe: Recipe) -> bool:
+    """Whether the fused loss takes all of it."""
+    if not spec.foreign:
+        return not recipe.lora_token_ids
+    learns_bias = not recipe.adapter and spec.head.removesuffix("weight") + "bias" in spec.shapes()
+    return not (recipe.lora_token_ids or spec.foreign.logit_cap or learns_bias)
 
 
 def _saved_per_token(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:

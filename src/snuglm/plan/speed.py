@@ -38,7 +38,7 @@ PAGE_FAULT_RATE = 1e9
 # Bytes per second from a file: out of the page cache, and off an ordinary SSD.
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 # Bytes that are moved to decode one 4-bit weight.
-DECODING_TRAFFIC = 12
+DECODING_TRAFFIC, FUSED_DECODING_TRAFFIC = 12, 2.6
 # A CPU decodes within its cache, and one core takes so long for a weight.
 DECODING_SECONDS = 1.1e-9
 # Of the time that the same passes take in turn, when every operator is divided among the cores.
@@ -100,7 +100,8 @@ class SpeedModel:
             return math.hypot(seconds + copying, waiting)
         work *= self.passes
         if self._is_replayed(spec, recipe, execution):
-            work += count * _blocks(spec, recipe, execution) * operators_in_block(recipe) * REPLAYED_SECONDS
+            operators = count * _blocks(spec, recipe, execution) * operators_in_block(recipe, self.hardware)
+            work += operators * REPLAYED_SECONDS
         launches = self.launch_seconds(spec, recipe, execution) + later_launches
         # A GPU works while the host launches and fetches.
         return math.hypot(overlapped(work, launches), max(copying, waiting)) + exchange
@@ -110,7 +111,7 @@ class SpeedModel:
         share = COMPILED_LAUNCH if execution.compile else 1
         share = REPLAYED_LAUNCH if self._is_replayed(spec, recipe, execution) else share
         blocks = execution.accumulation(recipe.batch_size) * (1 + share * _blocks(spec, recipe, execution))
-        return blocks * operators_in_block(recipe) * self._operator_seconds
+        return blocks * operators_in_block(recipe, self.hardware) * self._operator_seconds
 
     def _is_replayed(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
         tokens = execution.rows(recipe.batch_size) * recipe.context
@@ -119,6 +120,10 @@ class SpeedModel:
     @property
     def _operator_seconds(self) -> float:
         return nominal_rates(self.hardware).operator_seconds * self.launches
+
+    @property
+    def _decoding_traffic(self) -> float:
+        return FUSED_DECODING_TRAFFIC if self.hardware.fused else DECODING_TRAFFIC
 
     def _corrected(self, products: float, rest: float, ratio: float) -> float:
         return products * (ratio if self.products is None else self.products) + rest * ratio
@@ -177,8 +182,11 @@ class SpeedModel:
         scored = scored_tokens(spec, recipe) * self.targets
         seconds = self._product_seconds(spec, recipe, execution)
 
-        moved = blocks * moved_in_block(spec, execution.precision)
-        moved = moved * (0.4 if execution.compile else 1) + 28 * scored
+        fused = self.hardware.fused
+        moved = blocks * moved_in_block(
+            spec, execution.precision, fused and not (execution.compile or spec.foreign)
+        )
+        moved = moved * (0.4 if execution.compile else 1) + (12 if fused else 28) * scored
         casts = 2 * (execution.precision != recipe.frozen_dtype)
         # A pass reads every expert, though a token is multiplied by few.
         read = max(spec.matmul_parameters, spec.layers * spec.block_parameters + spec.vocab_size * spec.width)
@@ -187,7 +195,7 @@ class SpeedModel:
             size = BYTES[execution.precision] * (1 + casts)
             weights = read * size * count * _uses(spec, recipe, execution)
         if recipe.frozen_dtype not in BYTES and not self.hardware.is_cpu:
-            weights += read * DECODING_TRAFFIC * count * _uses(spec, recipe, execution)
+            weights += read * self._decoding_traffic * count * _uses(spec, recipe, execution)
         return seconds + (tokens * moved + weights) / rates.bandwidth
 
     def fault_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
@@ -248,7 +256,7 @@ class SpeedModel:
         moved = (
             size
             if recipe.frozen_dtype == execution.precision
-            else size + spec.matmul_parameters * DECODING_TRAFFIC
+            else size + spec.matmul_parameters * self._decoding_traffic
         )
         work = 2 * rows * spec.matmul_parameters / rates.products(execution.precision, spec.width, rows)
         token = self._corrected(work, moved / rates.bandwidth, self.passes)

@@ -70,6 +70,10 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def has_cuda_bindings() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("cuda", "cuda.bindings"))
+
+
 def _own_gpu(device: str) -> tuple[int, Gpu, dict[str, Any]]:
     """This process's GPU with its index, and what `Hardware` says of the others."""
     gpus, collectives = visible_gpus(device), has_collectives(device)
@@ -97,6 +101,7 @@ def _cuda() -> Hardware:
         unified=gpu.integrated,
         can_compile=has_triton() and (rocm or capability >= (7, 0)),
         graphs=not rocm and os.environ.get("SNUG_CUDA_GRAPHS") != "0",
+        fused=not rocm and os.environ.get("SNUG_FUSED_KERNELS") == "1" and has_cuda_bindings(),
         expandable=expandable,
         locks_pages=not (rocm or gpu.integrated) and host.has_nvidias_linux_driver(),
         **others,

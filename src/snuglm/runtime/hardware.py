@@ -27,6 +27,7 @@ class Hardware:
     rated_flops: tuple[tuple[str, float], ...] = ()
     rated_bandwidth: float = 0.0
     graphs: bool = False  # Whether kernels may be recorded and replayed, as CUDA graphs.
+    fused: bool = False  # Whether snuglm's own kernels can be compiled for it.
     expandable: bool = False  # Whether a GPU's allocator grows its segments, and so leaves few fragments.
     locks_pages: bool = False  # Whether a GPU's driver pins much host memory, which it then copies by itself.
     own_blas: bool = False  # Whether BLAS is by the processor's maker: MKL on Intel's.

@@ -117,8 +117,8 @@ def replayed_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     rates = nominal_rates(hardware)
     work = (4 if recipe.adapter else 6) * spec.block_parameters
     seconds = work / rates.products(execution.precision, spec.width, 4096)
-    seconds += moved_in_block(spec, execution.precision) / rates.bandwidth
-    most = int(operators_in_block(recipe) * rates.operator_seconds / seconds)
+    seconds += moved_in_block(spec, execution.precision, hardware.fused) / rates.bandwidth
+    most = int(operators_in_block(recipe, hardware) * rates.operator_seconds / seconds)
     longest = execution.rows(recipe.batch_size) * recipe.context
     if not recipe.adapter and longest > most:
         return 0
@@ -164,6 +164,11 @@ def trunk_tokens(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware
 def replayed_decoding(hardware: Hardware, offload: str, processes: int = 1) -> bool:
     """Streamed and sharded weights do not stay in one place."""
     return hardware.graphs and offload == "none" and processes == 1
+
+
+def wide_results(hardware: Hardware) -> bool:
+    """Whether cuBLAS gives a product of half precision in fp32. Before Ampere that fails for bf16."""
+    return hardware.fused and "bf16" in hardware.native
 
 
 def fused_adamw(hardware: Hardware) -> bool:
@@ -329,7 +334,7 @@ def streamed_bytes(spec: ModelSpec, dtype: str, stored_dtype: str) -> int:
 def frozen_bytes(spec: ModelSpec, dtype: str, table_dtype: str, offload: str, hardware: Hardware) -> int:
     """What a frozen model takes of the device: its weights, or the pieces that are being fetched."""
     piece = min(piece_elements(hardware), max(spec.vocab_size * spec.width, spec.block_parameters // 3))
-    decoding = 0 if dtype in BYTES else 6 * piece
+    decoding = 0 if dtype in BYTES else (2 if hardware.fused else 6) * piece
     if offload == "none" or (offload == "host" and hardware.unified):
         return stored_frozen_bytes(spec, dtype, table_dtype) + decoding
     small = spec.parameters - spec.count(*BLOCK_ROLES, *TABLE_ROLES)

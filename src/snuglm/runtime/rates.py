@@ -14,6 +14,7 @@ from snuglm.runtime.hardware import Hardware
 # What a good kernel reaches of a maker's peak.
 ACHIEVED = 0.7
 OPERATORS_PER_BLOCK, ADAPTER_OPERATORS, DECODING_OPERATORS = 200, 100, 100
+FUSED_OPERATORS = 170, 60, 60
 
 
 @dataclass(frozen=True)
@@ -41,16 +42,18 @@ def nominal_rates(hardware: Hardware) -> Rates:
     return Rates(flops, ACHIEVED * card.rated_bandwidth, 12e-6, 2.0 if hardware.flash else 4.0, 128)
 
 
-def operators_in_block(recipe: Recipe) -> int:
+def operators_in_block(recipe: Recipe, hardware: Hardware) -> int:
     """What a GPU's host launches in both passes, by their time on an H100."""
-    if not recipe.adapter:
-        return OPERATORS_PER_BLOCK
-    return OPERATORS_PER_BLOCK + ADAPTER_OPERATORS + DECODING_OPERATORS * (recipe.frozen_dtype not in BYTES)
+    unfused = OPERATORS_PER_BLOCK, ADAPTER_OPERATORS, DECODING_OPERATORS
+    block, adapters, decoding = FUSED_OPERATORS if hardware.fused else unfused
+    return block + adapters + decoding * (recipe.frozen_dtype not in BYTES) if recipe.adapter else block
 
 
-def moved_in_block(spec: ModelSpec, precision: str) -> int:
+def moved_in_block(spec: ModelSpec, precision: str, fused: bool) -> int:
     """The bytes that a token's forward and backward passes read and write, uncompiled."""
     heads = (spec.heads + spec.kv_heads) * spec.head_dim
+    if fused:
+        return 100 * spec.width + 30 * heads + 12 * BYTES[precision] * spec.mlp
     return 160 * spec.width + 100 * heads + 18 * BYTES[precision] * spec.mlp
 
 
