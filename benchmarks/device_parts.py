@@ -211,20 +211,28 @@ def bench(trial: Trial) -> None:
 
 
 def graphs(trial: Trial) -> None:
+    """So few tokens a step that any card replays them."""
+    off_and_on(trial, "SNUG_CUDA_GRAPHS", "--batch-size", 8)
+
+
+def fused(trial: Trial) -> None:
+    off_and_on(trial, "SNUG_FUSED_KERNELS", "--batch-size", 128, "--base-dtype", "nf4")
+
+
+def off_and_on(trial: Trial, variable: str, *flags: object) -> None:
     """The GPU tests check their results."""
     if device(trial) != "cuda":
         raise Skipped("They need an NVIDIA GPU.")
-    # So few tokens a step that any card replays them.
-    tune = ["sft", "--init", wide_model(trial), "--data", chats(trial), "--lora-rank", 16, "--batch-size", 8]
+    tune = ["sft", "--init", wide_model(trial), "--data", chats(trial), "--lora-rank", 16, *flags]
     tune += ["--steps", 40, "--device", "cuda", "--nproc", 1]
     generate = ["generate", wide_model(trial), "--prompt", "import", "--max-tokens", 300, "--temperature", 0]
     for setting in "01":
-        trial.variables = {"SNUG_CUDA_GRAPHS": setting}
+        trial.variables = {variable: setting}
         speed = trial.snug(*generate, "--device", "cuda")["tokens_per_second"]
-        run = trial.snug(*tune, "--out", out := trial.folder / f"graphs-{setting}")
+        run = trial.snug(*tune, "--out", out := trial.folder / f"{variable}-{setting}")
         step = statistics.median(row["step_ms"] for row in metrics(out))
         trial.say(
-            f"With SNUG_CUDA_GRAPHS={setting}, decoding gives {speed:,.0f} tokens/s, "
+            f"With {variable}={setting}, decoding gives {speed:,.0f} tokens/s, "
             f"and a LoRA step takes {step:.0f} ms and {run['peak_memory_bytes'] / GIB:.2f} GiB."
         )
 
@@ -301,4 +309,5 @@ PARTS = {
     "peft": Part("Against peft", 120, against_peft),
     "frozen-speed": Part("The speed of 4-bit and streamed weights", 90, frozen_speed),
     "graphs": Part("With CUDA graphs and without", 120, graphs),
+    "fused": Part("With fused kernels and without", 120, fused),
 }
