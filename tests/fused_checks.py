@@ -1,11 +1,12 @@
-"""What must hold of the fused kernels, on a GPU and where the host's compiler stands in for NVRTC."""
+"""What must hold of the fused kernels, on a CPU, on a GPU, and on a stand-in for one."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from snuglm.model import lean, nf4, plain
+from snuglm.model import nf4, plain
 from snuglm.model.frozen import DenseWeight
+from snuglm.model.fused import block
 from snuglm.model.loss import Head, summed_loss, token_losses
 from snuglm.model.projection import Weights
 
@@ -38,14 +39,14 @@ def check_norms(device, dtype, gain_dtype, rows, width):
     def through(ops, dtype):
         def results(x, gain, first, second):
             outs = ops.normed_linears(x, gain, EPS, dtype, [Weights(first), Weights(second)])
-            return [*outs, ops.rms_norm(x, gain, EPS)]
+            return [*outs, ops.rms_norm(x, gain, EPS), ops.added(x, outs[0][:, :1].expand_as(x))]
 
         return results
 
     inputs = [drawn(rows, width, spread=0.5), drawn(width, dtype=gain_dtype, mean=1, spread=0.3)]
     inputs += [drawn(8, width, dtype=dtype, spread=width**-0.5) for _ in range(2)]
     coarsest = max(dtype, gain_dtype, key=TOLERANCES.get)
-    assert_same(through(lean, dtype), through(plain, torch.float32), inputs, device, coarsest)
+    assert_same(through(block, dtype), through(plain, torch.float32), inputs, device, coarsest)
 
 
 def check_rotation(device, dtype, normed, shape):
@@ -62,7 +63,7 @@ def check_rotation(device, dtype, normed, shape):
         return results
 
     inputs = [drawn(*shape, dtype=dtype, spread=3), *[drawn(shape[3], mean=1, spread=0.3)] * normed]
-    assert_same(through(lean), through(plain), inputs, device, dtype)
+    assert_same(through(block), through(plain), inputs, device, dtype)
 
 
 def check_gate(device, dtype, rows, width):
@@ -72,15 +73,14 @@ def check_gate(device, dtype, rows, width):
     gate, up = drawn(rows, width, dtype=dtype, spread=3), drawn(rows, width, dtype=dtype)
     gate[:1, :2] = torch.tensor([-200.0, 100.0])  # Their exponentials overflow.
     down = drawn(8, width, dtype=dtype, spread=width**-0.5)
-    assert_same(through(lean), through(plain), [gate, up, down], device, dtype)
+    assert_same(through(block), through(plain), [gate, up, down], device, dtype)
 
 
-def check_nf4(device, dtype, count, expected):
-    """`expected` dequantizes without the kernels."""
+def check_nf4(device, dtype, count):
     blocks = nf4.quantize(drawn(count + 1, 64) * torch.rand(count + 1, 1))
     ours, right = torch.empty(count, 64, dtype=dtype, device=device), torch.empty(count, 64, dtype=dtype)
-    nf4.dequantize(blocks.to(device)[1:], ours)  # A piece may begin at any block.
-    expected(blocks[1:], right)
+    nf4.dequantize_fused(blocks.to(device)[1:], ours)  # A piece may begin at any block.
+    nf4.dequantize(blocks[1:], right)
     assert torch.equal(ours.cpu(), right)
 
 
@@ -101,7 +101,7 @@ def check_loss(device, dtype, count, vocabulary, head):
 
     def ours(hidden, more=None):
         held = (DenseWeight if head == "frozen" else InThirds)(weight.to(device, dtype))
-        rest = bias.to(device), None, ids, more if ids else None
+        rest = bias.to(device), None, ids, more if ids else None, True
         given = hidden, Head(more if head == "trained" else held, *rest), targets.to(device), dtype, 7
         with torch.no_grad():
             scored = token_losses(*given)
@@ -122,7 +122,9 @@ def check_overflow(device):
     hidden, weight = torch.full((2, 16), 200.0, device=device), torch.full((64, 16), 200.0, device=device)
     targets = torch.tensor([0, 63], device=device)
     for held in (DenseWeight, InThirds):
-        loss = summed_loss(hidden.requires_grad_(), Head(held(weight.half())), targets, torch.float16, 7)
+        loss = summed_loss(
+            hidden.requires_grad_(), Head(held(weight.half()), fused=True), targets, torch.float16, 7
+        )
         assert not loss.isfinite() and not torch.autograd.grad(loss, hidden)[0].isfinite().any()
 
 

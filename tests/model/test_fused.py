@@ -1,61 +1,59 @@
-"""The fused kernels' source, with the host standing in for a card's threads."""
+"""The fused kernels: a CPU's, and the source of a card's with the host standing in for its threads."""
 
 import ctypes
+import dataclasses
 import functools
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import fused_checks as checks
 import pytest
 import torch
+from engines import engine, examples, steps
 from fused_checks import seeded  # noqa: F401
 from replaying import gradients, trainer
 
-from snuglm.model import nf4
-from snuglm.model.fused import launch, ops
+from snuglm.config.shape import Shape
+from snuglm.model.fused import calling, cpu, cuda, ops
+from snuglm.runtime import policy
+from snuglm.runtime.cards import named
+from snuglm.runtime.detect import detect
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux and g++"
-)
+pytestmark = pytest.mark.skipif(not detect("cpu").fused, reason="needs Linux, AVX2 and g++")
 FP32, BF16 = torch.float32, torch.bfloat16
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    host = (Path(checks.__file__).parent / "fused_host.h").read_text("utf-8")
+    host = (Path(checks.__file__).parent / "fused_host.h").read_text("utf-8") + calling.source(*cuda.SOURCES)
 
     @functools.cache
     def address(variant):
-        path, command = (
-            tmp_path_factory.mktemp("kernel") / "kernel.so",
-            ["g++", "-shared", "-fPIC", "-xc++", "-"],
-        )
-        text = (
-            host + launch.source() + f'extern "C" void* at() {{ return (void*)Launch<{variant.name}>::run; }}'
-        )
-        subprocess.run([*command, *variant.options, "-o", path], input=text, text=True, check=True)
+        path = tmp_path_factory.mktemp("kernel") / "kernel.so"
+        text = f'{host}extern "C" void* at() {{ return (void*)Launch<{variant.name}>::run; }}'
+        command = ["g++", *variant.options, "-shared", "-fPIC", "-xc++", "-", "-o", path]
+        subprocess.run(command, input=text, text=True, check=True)
         return ctypes.CFUNCTYPE(ctypes.c_void_p)(("at", ctypes.CDLL(str(path))))()
 
     return address
 
 
-@pytest.fixture
-def launched(monkeypatch, built):
+@pytest.fixture(params=["cpu", "card"])
+def launched(request, monkeypatch, built):
     """The names of the kernels that have run."""
-    names = set()
+    names, call = set(), cpu.call
 
     def on_host(variant, teams, *arguments):
-        types = [launch.C_TYPES.get(type(each), ctypes.c_void_p) for each in arguments]
-        run = ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, *types)(built(variant))
-        run(variant.blocks(teams), variant.lanes, variant.teams_in_block, *map(launch.passed, arguments))
+        run = ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, *calling.c_types(arguments))(built(variant))
+        run(variant.blocks(teams), variant.lanes, variant.teams_in_block, *calling.values(arguments))
         names.add(variant.name.partition("<")[0])
 
-    monkeypatch.setattr(launch, "launch", on_host)
-    monkeypatch.setattr(ops, "_device_type", "cpu")
-    monkeypatch.setattr(ops, "SUMMING_THREADS", 128)  # So that a team has several rows.
-    monkeypatch.setattr(ops, "SOFTMAX_LANES", 64)
+    monkeypatch.setattr(cpu, "call", lambda name, *others: names.add(name) or call(name, *others))
+    if request.param == "card":
+        monkeypatch.setattr(ops, "_on", lambda _: cuda)
+        monkeypatch.setattr(cuda, "launch", on_host)
+        monkeypatch.setattr(cuda, "SUMMING_THREADS", 128)  # So that a team has several rows.
+        monkeypatch.setattr(cuda, "SOFTMAX_LANES", 64)
     return names
 
 
@@ -64,11 +62,11 @@ def launched(monkeypatch, built):
 )
 def test_norms_equal_the_plain_ones(launched, case):
     checks.check_norms("cpu", *case)
-    assert launched == {"normed", "normed_backward"}
+    assert launched - {"added"} == {"normed", "normed_backward"}
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("dtype", "shape"), [(FP32, (2, 30, 3, 16)), (BF16, (1, 4, 2, 6))])
+@pytest.mark.parametrize(("dtype", "shape"), [(FP32, (2, 40, 3, 16)), (BF16, (1, 4, 2, 6))])
 def test_the_rotation_equals_the_plain_one(launched, dtype, normed, shape):
     checks.check_rotation("cpu", dtype, normed, shape)
     assert launched == {"rotated", "rotated_backward"}
@@ -81,12 +79,8 @@ def test_the_gate_equals_the_plain_one(launched, case):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_nf4_gives_the_same_bits(launched, monkeypatch, dtype):
-    def unfused(blocks, out):
-        monkeypatch.setattr(ops, "_device_type", None)
-        nf4.dequantize(blocks, out)
-
-    checks.check_nf4("cpu", dtype, 37, unfused)
+def test_nf4_gives_the_same_bits(launched, dtype):
+    checks.check_nf4("cpu", dtype, 37)
     assert launched == {"dequantized"}
 
 
@@ -102,28 +96,92 @@ def test_a_target_outside_the_vocabulary_has_no_loss(launched, target):
     assert ops.to_errors(torch.zeros(1, 97), None, torch.tensor([target]), None, True).isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_what_is_not_finite_stays_so(launched, dtype, value):
+    """Or a run would take such a step."""
+    x = torch.ones(1, 40, dtype=dtype).index_fill(1, torch.tensor([5]), value)
+    found = [ops.gated(x, x), ops.normed(x, x[0].sign(), 1e-5, dtype), *ops.gated_backward(x.clone(), x, x)]
+    found += [ops.to_errors(logits := x.clone(), None, torch.tensor([0]), None, True), logits]
+    assert not any(each.isfinite().all() for each in found)
+
+
 @pytest.mark.parametrize(
     ("case", "more"),
     [("every weight", {}), ("a window and dropout", {"recompute_layers": 1}), ("the upper half", {})],
 )
-def test_whole_passes_give_the_same_gradients(launched, monkeypatch, case, more):
-    ours = next(gradients(trainer(case, "cpu", 0, **more), case))
-    assert len(launched) == 7
-    monkeypatch.setattr(ops, "_device_type", None)
-    for own, right in zip(ours, next(gradients(trainer(case, "cpu", 0, **more), case)), strict=True):
+def test_whole_passes_give_the_same_gradients(launched, case, more):
+    ours, theirs = (trainer(case, "cpu", 0, **more) for _ in range(2))
+    ours.model.kernels = dataclasses.replace(ours.model.kernels, fused=True)
+    for own, right in zip(next(gradients(ours, case)), next(gradients(theirs, case)), strict=True):
         assert (own - right).norm() <= 1e-4 * right.norm()
+    assert len(launched) == 9 and not theirs.model.kernels.fused
 
 
-def test_where_they_cannot_run_it_says_why_and_goes_on_without(monkeypatch):
-    def missing(*_):
-        raise RuntimeError("libnvrtc.so.13 was not found.\nIt was sought in many places.")
+@pytest.fixture
+def afresh(monkeypatch, tmp_path):
+    """As in a new process, with an empty cache."""
 
-    notices, card = [], torch.device("cuda", 0)
-    monkeypatch.setattr(launch, "launch", missing)
-    monkeypatch.setattr(ops, "_device_type", "cuda")
-    monkeypatch.setattr(ops, "failure", lambda _, of=ops.failure.__wrapped__: of(torch.device("cpu")))
-    ops.choose(True, card, notices.append)
-    assert ops._device_type is None
-    assert ["(libnvrtc.so.13 was not found.)" in each.text for each in notices] == [True]
-    monkeypatch.setattr(launch, "launch", lambda variant, teams, out, *_: out.zero_())
-    assert ops.failure(card) == "a trial gave a wrong result"
+    def forget():
+        for each in (cpu._library, cpu._function, ops._failure):
+            each.cache_clear()
+
+    monkeypatch.setenv("SNUG_CACHE", str(tmp_path))
+    forget()
+    yield forget
+    forget()
+
+
+def runs(notices):
+    return ops.runs_on(torch.device("cpu"), notices.append)
+
+
+def test_they_are_compiled_once_for_each_processor(afresh, monkeypatch, tmp_path):
+    assert runs([]) and len([*(tmp_path / "kernels").iterdir()]) == 1
+    afresh()
+    monkeypatch.setenv("PATH", "")
+    assert runs([])
+    afresh()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    assert not runs([])
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_them(afresh, tmp_path):
+    (tmp_path / "kernels").write_text("in the way")
+    assert runs(notices := []) and notices == []
+
+
+def test_nor_does_a_damaged_one(afresh, monkeypatch, tmp_path):
+    assert runs([])
+    (kept,), other = (tmp_path / "kernels").iterdir(), tmp_path / "other" / "kernels"
+    other.mkdir(parents=True)
+    (other / kept.name).write_bytes(b"damaged")
+    monkeypatch.setenv("SNUG_CACHE", str(other.parent))
+    afresh()
+    assert runs(notices := []) and notices == []
+
+
+def test_if_they_do_not_compile_a_run_says_why_and_goes_on_without(afresh, monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu, "COMMAND", cpu.COMMAND.replace("-O2", "-mno-such-option"))
+    assert not runs(notices := [])
+    assert "no-such-option" in notices[0].text and "SNUG_FUSED_KERNELS=0" in notices[0].text
+    trained = engine({"width": 96})
+    assert not trained.model.kernels.fused and steps(trained, [examples()])[0].applied == 1
+    assert [*(tmp_path / "kernels").iterdir()] == []
+
+
+def test_a_wrong_result_turns_them_off(afresh, monkeypatch):
+    monkeypatch.setattr(cpu, "by_numbers", lambda name, dtype, out, *_: out.zero_())
+    assert not runs(notices := []) and "wrong result" in notices[0].text
+
+
+def test_who_gets_them(monkeypatch):
+    wide, toy = (Shape(layers=2, width=width).resolve(256) for width in (128, 64))
+    here, card = detect("cpu"), dataclasses.replace(named("T4"), fused=True)
+    assert policy.fused(wide, "bf16", here) and policy.fused(toy, "fp16", card)
+    assert not policy.fused(toy, "fp32", here) and not policy.fused(wide, "fp16", here)
+    assert not policy.fused_attention(wide, 256, "fp16", card) and not policy.wide_results(card)
+    amd, intel = (dataclasses.replace(here, own_blas=each) for each in (False, True))
+    assert [policy.fused_attention(wide, 2048, "bf16", each) for each in (amd, intel)] == [True, False]
+    monkeypatch.setenv("SNUG_FUSED_KERNELS", "0")
+    assert not detect("cpu").fused

@@ -8,7 +8,6 @@ from fused_checks import seeded  # noqa: F401
 from replaying import CASES, assert_same_gradients, trainer
 
 from snuglm.data.batches import Example
-from snuglm.model import nf4
 from snuglm.model.fused import ops
 from snuglm.runtime.detect import has_cuda_bindings
 
@@ -21,7 +20,6 @@ def fused(monkeypatch):
     monkeypatch.setenv("SNUG_FUSED_KERNELS", "1")
     for name in ("fp16", "bf16"):
         monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", False)
-    ops.choose(True, torch.device("cuda", 0), lambda notice: pytest.fail(notice.text))
     torch.set_float32_matmul_precision("highest")
 
 
@@ -46,7 +44,7 @@ def test_the_gate_equals_the_plain_one(dtype, rows, width):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_nf4_gives_the_cpus_bits(dtype):
-    checks.check_nf4("cuda", dtype, 5001, nf4.dequantize)
+    checks.check_nf4("cuda", dtype, 5001)
 
 
 @pytest.mark.parametrize("head", ["trained", "frozen", "in pieces", "learned token"])
@@ -66,7 +64,7 @@ def test_whole_passes_give_the_cpus_gradients_with_them_and_without(monkeypatch,
     monkeypatch.setenv("SNUG_FUSED_KERNELS", setting)
     ours = trainer(case, "cuda", 0, recompute_layers=1)
     torch.set_float32_matmul_precision("highest")
-    assert ops.takes(torch.ones(1, device="cuda")) == (setting == "1")
+    assert ours.model.kernels.fused == (setting == "1")
     assert_same_gradients(ours, trainer(case, "cpu", 0), case, 1e-3)
 
 

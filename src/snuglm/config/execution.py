@@ -139,6 +139,8 @@ class Kernels:
     product_attention: bool = False  # Whether rows of whole bands are trained by `attend_by_products`.
     replayed_tokens: int = 0  # A training pass of up to so many is replayed as a CUDA graph.
     replayed_decoding: bool = False
+    fused: bool = False  # Whether the kernels in `model/fused` are used.
+    fused_keys: int = 0  # Up to so many, a CPU's attention is one of those.
     pass_cost: float = 0.0  # What a pass takes whatever its length, beside the blocks' work for a token.
     onednn_rows: int = 0  # In decoding, the fp32 products of up to so many rows are faster by oneDNN.
     copies_keys: bool = False  # Whether attention keeps shared keys and values for each example again.

@@ -45,11 +45,11 @@ def build_model(
     choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
     if not hardware.is_cpu:
         choose_for_half(policy.wide_results(hardware))
-    fused.choose(hardware.fused, device, report)
     kernels = policy.kernels(hardware, execution.precision, spec.vocab_size)
     kernels = replace(
         kernels,
         product_attention=policy.product_attention(spec, recipe, execution, hardware),
+        fused=policy.fused(spec, execution.precision, hardware) and fused.runs_on(device, report),
         replayed_tokens=policy.replayed_tokens(spec, recipe, execution, hardware),
         replayed_decoding=policy.replayed_decoding(hardware, execution.offload, execution.nproc),
     )

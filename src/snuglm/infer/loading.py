@@ -50,9 +50,12 @@ def load_stored(
     if run and run.base and (dtype != "fp32" or offload != "none"):
         adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
     choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
-    fused.choose(hardware.fused, device, report)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
-    kernels = replace(kernels, replayed_decoding=policy.replayed_decoding(hardware, offload))
+    kernels = replace(
+        kernels,
+        fused=policy.fused(spec, kernels.precision, hardware) and fused.runs_on(device, report),
+        replayed_decoding=policy.replayed_decoding(hardware, offload),
+    )
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:

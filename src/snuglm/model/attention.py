@@ -13,6 +13,7 @@ from torch.autograd import Function
 
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
+from snuglm.model.fused import attention as fused
 from snuglm.model.shapes import size_above
 
 WIDEST_FLASH_HEAD = 256  # On a GPU no other fused kernel takes grouped heads.
@@ -87,12 +88,19 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, kernels: 
         # One position needs no mask, so the heads of a group can stand in as positions.
         folded = F.scaled_dot_product_attention(queries.reshape(rows, kv_heads, -1, size), keys, values)
         return folded.reshape(queries.shape)
+    if suits_fused(queries, seen, window, kernels):
+        return fused.attend(queries, keys, values, fused.apart(((count, seen),) * rows, window))
     if window and count == seen > 2 * window:
         return _attend_in_bands(queries, keys, values, window, kernels)
     mask = None
     if count != seen or 0 < window < seen:
         mask = _mask(count, seen, seen - count, window, queries.device)
     return attend_fused(queries, keys, values, mask, kernels)
+
+
+def suits_fused(queries: Tensor, most_keys: int, window: int, kernels: Kernels) -> bool:
+    reached = min(most_keys, window + fused.SPAN_QUERIES) if window else most_keys
+    return kernels.fused and 0 < reached <= kernels.fused_keys and allows_parts(queries)
 
 
 def _mask(queries: int, keys: int, earlier: int, window: int, device: torch.device) -> Tensor:
@@ -283,6 +291,10 @@ def attend_packed(
         learns = q.requires_grad or k.requires_grad or v.requires_grad
         mixed = efficient(q, k, v, None, bounds, bounds, longest, longest, 0.0, CAUSAL, learns)[0]
         return mixed.transpose(1, 2)
+    if suits_fused(queries, longest, window, kernels):
+        return fused.attend(
+            queries, keys, values, fused.apart(tuple((n, n) for n in packing.lengths), window)
+        )
     if not window and suits_parts(queries, longest):
         return attend_in_parts(queries, keys, values, [Part(each, each, None) for each in packing.lengths])
     examples = zip(*(part.split(packing.lengths, dim=2) for part in (queries, keys, values)), strict=True)

@@ -146,7 +146,8 @@ class CausalLM(nn.Module, ABC):
                     hidden * foreign.logit_scale,
                     None if bias is None else bias * foreign.logit_scale,
                 )
-        return hidden, Head(weight, bias, cap, self.token_ids, self.learned_rows(self.spec.head))
+        learned = self.learned_rows(self.spec.head)
+        return hidden, Head(weight, bias, cap, self.token_ids, learned, self.kernels.fused)
 
     def logits(self, hidden: Tensor) -> Tensor:
         hidden, head = self._head(hidden)
@@ -167,7 +168,7 @@ class CausalLM(nn.Module, ABC):
         if shortlist:
             ids, log_weights = shortlist
             assert isinstance(head.weight, Tensor) and not self.spec.foreign
-            head = Head(head.weight.index_select(0, ids), log_weights)
+            head = Head(head.weight.index_select(0, ids), log_weights, fused=head.fused)
         return summed_loss(hidden, head, targets, self.dtype, self.kernels.loss_rows, counted)
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:

@@ -12,39 +12,33 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from snuglm.model.fused import ops as fused
 from snuglm.model.projection import FIELDS, Weights, project, project_backward
 
 
-def _grouped(flat: Sequence[Any]) -> list[Weights]:
+def grouped(flat: Sequence[Any]) -> list[Weights]:
     return [Weights(*flat[at : at + FIELDS]) for at in range(0, len(flat), FIELDS)]
 
 
-def _save(ctx: Any, *values: Any) -> None:
+def save(ctx: Any, *values: Any) -> None:
     """`save_for_backward`, which also keeps what is not a tensor, such as a frozen weight's handle."""
     ctx.others = [None if isinstance(each, Tensor) else each for each in values]
     ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in values))
 
 
-def _saved(ctx: Any) -> list[Any]:
+def saved(ctx: Any) -> list[Any]:
     return [
         other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True)
     ]
 
 
-def _normed(
-    x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype = torch.float32, inverse_rms: Tensor | None = None
-) -> tuple[Tensor, Any]:
-    """Of fp32 rows, with the inverse of their RMS, which may be known already. Fused kernels need none."""
-    if fused.takes(x):
-        return fused.normed(x, gain, eps, dtype), None
+def _normed(x: Tensor, gain: Tensor, eps: float, inverse_rms: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Of fp32 rows, with the inverse of their RMS, which may be known already."""
     if x.is_cuda:
-        normed, inverse_rms = torch.ops.aten._fused_rms_norm.default(x, [x.shape[-1]], gain.float(), eps)
-        return normed.to(dtype), inverse_rms
+        return torch.ops.aten._fused_rms_norm.default(x, [x.shape[-1]], gain.float(), eps)
     if inverse_rms is None:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         inverse_rms = torch.addcmul(length.new_full((), eps), length, length, value=1 / x.shape[-1]).rsqrt_()
-    return (x * inverse_rms).mul_(gain).to(dtype), inverse_rms
+    return (x * inverse_rms).mul_(gain), inverse_rms
 
 
 def _norm_backward(
@@ -75,75 +69,66 @@ class _Norm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         normed, inverse_rms = _normed(x, gain, eps)
-        _save(ctx, x, inverse_rms, gain, eps)
+        ctx.save_for_backward(x, inverse_rms, gain)
         return normed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, inverse_rms, gain, eps = _saved(ctx)
-        if fused.takes(x):
-            return *fused.normed_backward(grad, x, gain, eps, ctx.needs_input_grad[1], None), None
+        x, inverse_rms, gain = ctx.saved_tensors
         return *_norm_backward(grad.contiguous(), x, inverse_rms, gain, ctx.needs_input_grad[1]), None
 
 
 class _NormedLinears(Function):
-    """A fused backward also adds the gradient that goes round the branch, so there the input is handed on."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, *flat: Any) -> Any:
-        normed, inverse_rms = _normed(x, gain, eps, dtype)
-        outs, low = project(normed, _grouped(flat))
-        _save(ctx, x, inverse_rms, gain, eps, low, *flat)
-        return (*outs, x) if fused.takes(x) else tuple(outs)
+        normed, inverse_rms = _normed(x, gain, eps)
+        normed = normed.to(dtype)
+        outs, low = project(normed, grouped(flat))
+        save(ctx, x, inverse_rms, gain, eps, low, *flat)
+        return tuple(outs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, inverse_rms, gain, eps, low, *flat = _saved(ctx)
-        normed, weights = _normed(x, gain, eps, grads[0].dtype, inverse_rms)[0], _grouped(flat)
-        needed, gain_needed = ctx.needs_input_grad[-len(flat) :], ctx.needs_input_grad[1]
-        grad_normed, weight_grads = project_backward(grads[: len(weights)], normed, low, weights, needed)
-        if fused.takes(x):
-            grad_x, grad_gain = fused.normed_backward(grad_normed, x, gain, eps, gain_needed, grads[-1])
-        else:
-            grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, gain_needed)
+        x, inverse_rms, gain, eps, low, *flat = saved(ctx)
+        normed = _normed(x, gain, eps, inverse_rms)[0].to(grads[0].dtype)
+        needed = ctx.needs_input_grad[-len(flat) :]
+        grad_normed, weight_grads = project_backward(grads, normed, low, grouped(flat), needed)
+        grad_x, grad_gain = _norm_backward(grad_normed.float(), x, inverse_rms, gain, ctx.needs_input_grad[1])
         return grad_x, grad_gain, None, None, *weight_grads
 
 
 class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
-        (out,), low = project(x, _grouped(flat))
-        _save(ctx, x, low, *flat)
+        (out,), low = project(x, grouped(flat))
+        save(ctx, x, low, *flat)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, low, *flat = _saved(ctx)
-        grad_x, weight_grads = project_backward([grad], x, low, _grouped(flat), ctx.needs_input_grad[1:])
+        x, low, *flat = saved(ctx)
+        grad_x, weight_grads = project_backward([grad], x, low, grouped(flat), ctx.needs_input_grad[1:])
         return grad_x, *weight_grads
 
 
 class _GatedLinear(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, *flat: Any) -> Tensor:
-        product = fused.gated(gate, up) if fused.takes(gate) else F.silu(gate).mul_(up)
-        (out,), low = project(product, _grouped(flat))
-        _save(ctx, gate, up, low, *flat)
+        (out,), low = project(F.silu(gate).mul_(up), grouped(flat))
+        save(ctx, gate, up, low, *flat)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        gate, up, low, *flat = _saved(ctx)
-        weights, needed = _grouped(flat), ctx.needs_input_grad[2:]
-        if fused.takes(gate):
-            grad_product, weight_grads = project_backward([grad], fused.gated(gate, up), low, weights, needed)
-            return *fused.gated_backward(grad_product, gate, up), *weight_grads
+        gate, up, low, *flat = saved(ctx)
         # An exponential costs a CPU five passes over memory, so one serves the value and the slope.
         sigmoid = gate.sigmoid() if gate.is_cpu and gate.dtype == torch.float32 else None
         opened = F.silu(gate) if sigmoid is None else gate * sigmoid
         product = opened * up
         slope = None if sigmoid is None else torch.lerp(product, up, sigmoid, out=sigmoid)
-        grad_product, weight_grads = project_backward([grad], product, low, weights, needed)
+        grad_product, weight_grads = project_backward(
+            [grad], product, low, grouped(flat), ctx.needs_input_grad[2:]
+        )
         del product
         grad_up = opened.mul_(grad_product)
         if slope is not None:
@@ -172,19 +157,6 @@ class _NormAndRotate(Function):
         return grad_x.to(grad.dtype), grad_gain, None, None, None
 
 
-class _FusedNormAndRotate(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-        _save(ctx, None if gain is None else x, gain, eps, cos, sin)
-        return fused.rotated(x, gain, eps, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        x, gain, eps, cos, sin = _saved(ctx)
-        gain_needed = ctx.needs_input_grad[1]
-        return *fused.rotated_backward(grad, x, gain, eps, cos, sin, gain_needed), None, None, None
-
-
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return _Norm.apply(x, gain, eps)
 
@@ -196,8 +168,7 @@ def linear(x: Tensor, weights: Weights) -> Tensor:
 def normed_linears(
     x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, weights: Sequence[Weights]
 ) -> Sequence[Tensor]:
-    outs = _NormedLinears.apply(x, gain, eps, dtype, *(part for each in weights for part in each))
-    return outs if len(outs) > len(weights) else (*outs, x)
+    return *_NormedLinears.apply(x, gain, eps, dtype, *(part for each in weights for part in each)), x
 
 
 def gated_linear(gate: Tensor, up: Tensor, weights: Weights) -> Tensor:
@@ -205,4 +176,7 @@ def gated_linear(gate: Tensor, up: Tensor, weights: Weights) -> Tensor:
 
 
 def norm_and_rotate(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    return (_FusedNormAndRotate if fused.takes(x) else _NormAndRotate).apply(x, gain, eps, cos, sin)
+    return _NormAndRotate.apply(x, gain, eps, cos, sin)
+
+
+added = torch.add

@@ -25,6 +25,7 @@ class Head(NamedTuple):
     # What is learned for a few tokens of a frozen head: their ids, and what is added to their rows.
     token_ids: tuple[int, ...] = ()
     token_rows: Tensor | None = None
+    fused: bool = False  # As in `Kernels`.
 
 
 def _cap(scores: Tensor, cap: float | None) -> Tensor | None:
@@ -55,7 +56,7 @@ def _by_tokens(
     grad_bias = hidden.new_zeros(len(weight)) if wanted[2] else None
     picked = hidden.new_empty(len(hidden), 1)
     minus_one = hidden.new_full((1, 1), -1.0)
-    is_fused = fused.takes(inputs) and head.cap is None and grad_bias is None
+    is_fused = head.fused and head.cap is None and grad_bias is None
     buffer = inputs.new_empty(min(rows, len(inputs)), len(weight))
 
     def to_errors(logits: Tensor, start: int) -> None:
@@ -87,7 +88,7 @@ def _by_tokens(
             logits.copy_(scores)
 
     band = rows
-    if hidden.is_cpu and dtype != torch.float32:
+    if hidden.is_cpu and dtype != torch.float32 and not is_fused:
         band = max(1, WIDENED_LOGITS // len(weight)) * torch.get_num_threads()
     for start in range(0, len(inputs), rows):
         chunk = inputs[start : start + rows]
@@ -195,7 +196,7 @@ class _RunningSoftmax:
         is_plain = self.head.cap is None and not any(
             span.start <= id < span.stop for id in self.head.token_ids
         )
-        if is_plain and fused.takes(scores):
+        if is_plain and self.head.fused:
             self._add_fused(span, piece, scores)
             return
         scores = scores.float()

@@ -50,6 +50,11 @@ def _levels(device: torch.device) -> Tensor:
         return torch.tensor(LEVELS, device="cpu").to(device)
 
 
+def dequantize_fused(blocks: Tensor, out: Tensor) -> None:
+    """As `dequantize`, to the same bits."""
+    fused.dequantize(blocks, _levels(blocks.device), out)
+
+
 @functools.cache
 def _pairs(device: torch.device) -> Tensor:
     """The two levels that each byte stands for."""
@@ -60,9 +65,6 @@ def _pairs(device: torch.device) -> Tensor:
 
 def dequantize(blocks: Tensor, out: Tensor) -> None:
     """A row of `out` for each block. It is computed in fp32, and rounded once."""
-    if fused.takes(out):
-        fused.dequantize(blocks, _levels(blocks.device), out)
-        return
     device, pairs = blocks.device, _pairs(blocks.device)
     codes, scales = blocks[:, :CODE_BYTES], blocks.view(torch.float32)[:, -1:]
     if device.type != "cpu":

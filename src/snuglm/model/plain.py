@@ -1,4 +1,4 @@
-"""A block's four operations as plain formulas: what torch.compile is given, and what `lean` must equal."""
+"""A block's operations as plain formulas: what torch.compile is given, and what the others must equal."""
 
 from collections.abc import Sequence
 
@@ -39,3 +39,6 @@ def norm_and_rotate(x: Tensor, gain: Tensor | None, eps: float, cos: Tensor, sin
     normed = x.float() if gain is None else rms_norm(x, gain, eps)
     first, second = normed.chunk(2, dim=-1)
     return (normed * cos + torch.cat((second, first), dim=-1) * sin).to(x.dtype)
+
+
+added = torch.add

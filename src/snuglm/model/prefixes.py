@@ -1,5 +1,6 @@
 """Attention over examples that share their beginnings, which the row holds once."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ from snuglm.model.attention import (
     attend_packed,
     mask_dtype,
     select,
+    suits_fused,
 )
+from snuglm.model.fused import attention as fused
 
 # Short branches attend in one call, behind a mask, until they have so many queries.
 BAND_QUERIES = 128
@@ -86,13 +89,18 @@ class Prefixes:
         positions, cached = positions_of(branches), len(branches[0].path) - branches[0].own
         self._positions = np.concatenate((np.arange(cached), positions))  # Of the keys.
         self.positions, self.longest = self._sent(positions), max(len(each.path) for each in branches)
-        self._gathering = None
+        self._gathering, self._branches, self._layouts = None, branches, dict[int, fused.Layout]()
         if kernels.packed_attention:
             packing = Packing.of([len(branch.path) for branch in branches], kernels, device)
             self._gathering = Gathering(packing, *map(self._sent, Gathering.indices(branches)))
-        else:
-            self._bands = _in_bands(branches)
-            self._gathered = self._sent(np.concatenate([band.keys for band in self._bands]))
+
+    @functools.cached_property
+    def _bands(self) -> list[_Band]:
+        return _in_bands(self._branches)
+
+    @functools.cached_property
+    def _gathered(self) -> Tensor:
+        return self._sent(np.concatenate([band.keys for band in self._bands]))
 
     def _sent(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=self.device.type == "cuda")
@@ -101,6 +109,10 @@ class Prefixes:
         """All are (1, heads, the row's tokens, head size). Any cached keys and values come first."""
         if self._gathering:
             return self._gathering.attend(q, k, v, window, kernels)
+        if suits_fused(q, self.longest, window, kernels):
+            if window not in self._layouts:
+                self._layouts[window] = fused.layout_of(self._branches, window)
+            return fused.attend(q, k, v, self._layouts[window])
         if window not in self._masks:
             self._masks[window] = [self._mask(band, window, mask_dtype(q)) for band in self._bands]
         masked = zip(self._bands, self._masks[window], strict=True)

@@ -18,6 +18,7 @@ from snuglm.model import lean, plain
 from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
+from snuglm.model.fused import block as fused
 from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.prefixes import Branch, Gathering, Prefixes, branches_of
 from snuglm.model.product_attention import attend_by_products, has_small_scores
@@ -99,12 +100,12 @@ class Block(nn.Module):
         return compute(self, x, inputs, masks)
 
     def compute(self, x: Tensor, inputs: BlockInputs, masks: list[Tensor]) -> Tensor:
-        ops: Any = plain if torch.compiler.is_compiling() else lean
+        ops: Any = plain if torch.compiler.is_compiling() else fused if inputs.kernels.fused else lean
         x, branch = self._attention(ops, x, inputs)
         x = x if inputs.where is None else x.index_select(0, inputs.where)
-        x = torch.addcmul(x, branch, masks[0]) if masks else x + branch
+        x = torch.addcmul(x, branch, masks[0]) if masks else ops.added(x, branch)
         x, branch = self._feed_forward(ops, x, inputs)
-        return torch.addcmul(x, branch, masks[1]) if masks else x + branch
+        return torch.addcmul(x, branch, masks[1]) if masks else ops.added(x, branch)
 
     def _attention(self, ops: Any, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         attn, kernels = self.self_attn, inputs.kernels
@@ -212,7 +213,7 @@ class Transformer(CausalLM):
             x = self._through(x, inputs, noise, where, first)
         if isinstance(cache, KVCache):
             cache.length += tokens.shape[1]
-        return lean.rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
+        return (fused if self.kernels.fused else lean).rms_norm(x, self.model.norm.weight, self.spec.norm_eps)
 
     def prefix_cache(self, tokens: Tensor, entry: Entry | None = None) -> PrefixCache:
         """Of one row of tokens, for `hidden` to go on from."""

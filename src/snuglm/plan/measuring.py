@@ -16,16 +16,18 @@ from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import round_up
 from snuglm.config.spec import ModelSpec
+from snuglm.core.events import silent
 from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.model import nf4
+from snuglm.model.fused.ops import runs_on
 from snuglm.plan.memory import Load, predict
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import BESIDE_A_STEP, keeps_freed_memory, lanes
+from snuglm.runtime.policy import BESIDE_A_STEP, fused, keeps_freed_memory, lanes
 from snuglm.runtime.rates import nominal_rates
 
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
@@ -87,7 +89,7 @@ def measure(
 
     # Between the steps, since a CPU's speed changes from one second to the next.
     timed = _timed_steps(small, recipe, execution, hardware, seconds, time_products)
-    decoding = None if whole.frozen_dtype in BYTES else _decoding_seconds(DTYPES[execution.precision])
+    decoding = None if whole.frozen_dtype in BYTES else _decoding_seconds(spec, execution.precision, hardware)
     release_freed_memory()
     expected = nominal_rates(hardware).products(execution.precision, side, side)
     found = _calibrated(small, recipe, execution, hardware, timed, expected / statistics.median(rates))
@@ -100,10 +102,11 @@ def measure(
     return found
 
 
-def _decoding_seconds(dtype: torch.dtype) -> float:
+def _decoding_seconds(spec: ModelSpec, precision: str, hardware: Hardware) -> float:
     """For a 4-bit weight on a CPU. The stand-in has none."""
-    out = torch.randn(nf4.CACHED_BLOCKS, nf4.BLOCK, generator=torch.Generator()).to(dtype)
-    decode = functools.partial(nf4.dequantize, nf4.quantize(out), out)
+    out = torch.randn(nf4.CACHED_BLOCKS, nf4.BLOCK, generator=torch.Generator()).to(DTYPES[precision])
+    is_fused = fused(spec, precision, hardware) and runs_on(out.device, silent)
+    decode = functools.partial(nf4.dequantize_fused if is_fused else nf4.dequantize, nf4.quantize(out), out)
     return statistics.median(timings(decode, out.device, 0.03)) / out.numel()
 
 

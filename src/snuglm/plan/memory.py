@@ -158,7 +158,7 @@ def _in_graphs(
 
 def _backward_per_token(spec: ModelSpec, execution: Execution, hardware: Hardware) -> int:
     """The temporaries of one block."""
-    of_mlp = 2 if hardware.fused and not execution.compile else 4
+    of_mlp = 2 if policy.fused(spec, execution.precision, hardware) and not execution.compile else 4
     return of_mlp * BYTES[execution.precision] * spec.mlp + 8 * spec.width
 
 
@@ -240,15 +240,17 @@ def _moments(
     saved[:skipped] = [0] * skipped
 
     rows = min(tokens, lanes * policy.loss_rows(hardware, spec.vocab_size))
-    in_place = hardware.fused and _has_plain_head(spec, recipe)
+    in_place = policy.fused(spec, execution.precision, hardware) and _has_plain_head(spec, recipe)
     logit = product if product == 4 or in_place else 8
     logits = rows * spec.vocab_size * logit
     loss = logits + 12 * spec.width * tokens
-    if hardware.is_cpu and product < 4:  # Only a band of them is widened.
+    if hardware.is_cpu and logit > product:  # Only a band of them is widened.
         loss -= max(0, logits * 3 // 4 - 4 * WIDENED_LOGITS * hardware.threads)
     if recipe.adapter and table > piece:
         loss = (
-            min(logits // (1 if in_place else 4), logit * tokens * piece // spec.width)
+            min(
+                logits // (1 if in_place and not hardware.is_cpu else 4), logit * tokens * piece // spec.width
+            )
             + 20 * spec.width * tokens
         )
     elif casts:

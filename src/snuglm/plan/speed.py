@@ -10,6 +10,7 @@ from snuglm.core.units import MIB
 from snuglm.optim import orthogonal
 from snuglm.plan.memory import blocks_skipped, stored_bytes
 from snuglm.plan.pretraining import scored_tokens
+from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import LARGEST_KEPT
 from snuglm.runtime.policy import (
@@ -40,11 +41,13 @@ CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC, FUSED_DECODING_TRAFFIC = 12, 2.6
 # A CPU decodes within its cache, and one core takes so long for a weight.
-DECODING_SECONDS = 1.1e-9
+DECODING_SECONDS, FUSED_DECODING_SECONDS = 1.1e-9, 3e-10
 # Of the time that the same passes take in turn, when every operator is divided among the cores.
 TIME_IN_LANES = 0.8
 # A CPU's fused attention gains little from half precision, so it costs so much more beside the products.
 NARROW_ATTENTION = 1.8
+# What snuglm's own kernel takes of the time of PyTorch's: a third with AVX-512, and two with AVX2.
+OWN_ATTENTION = 0.5
 # For each product of an expert: choosing its rows, and in half precision building a kernel for their number.
 EXPERT_SECONDS, NEW_KERNEL_SECONDS = 3e-4, 5e-4
 
@@ -96,7 +99,9 @@ class SpeedModel:
             seconds += self.fault_seconds(spec, recipe, execution)
             if recipe.frozen_dtype not in BYTES:
                 decoded = count * spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution)
-                seconds += decoded * (self.decoding or DECODING_SECONDS / self.hardware.threads**0.9)
+                is_fused = policy.fused(spec, execution.precision, self.hardware)
+                each = FUSED_DECODING_SECONDS if is_fused else DECODING_SECONDS
+                seconds += decoded * (self.decoding or each / self.hardware.threads**0.9)
             return math.hypot(seconds + copying, waiting)
         work *= self.passes
         if self._is_replayed(spec, recipe, execution):
@@ -171,6 +176,8 @@ class SpeedModel:
         fused = not product_attention(spec, recipe, execution, self.hardware)
         if self.hardware.is_cpu and execution.precision != "fp32" and fused:
             work *= NARROW_ATTENTION
+        if fused and policy.fused_attention(spec, recipe.context, execution.precision, self.hardware):
+            work *= OWN_ATTENTION
         return work * rates.attention_cost / rates.products(execution.precision, spec.width, tokens // count)
 
     def work_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
@@ -182,7 +189,7 @@ class SpeedModel:
         scored = scored_tokens(spec, recipe) * self.targets
         seconds = self._product_seconds(spec, recipe, execution)
 
-        fused = self.hardware.fused
+        fused = policy.fused(spec, execution.precision, self.hardware)
         moved = blocks * moved_in_block(
             spec, execution.precision, fused and not (execution.compile or spec.foreign)
         )

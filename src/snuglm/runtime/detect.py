@@ -5,6 +5,8 @@ import dataclasses
 import importlib.util
 import os
 import platform
+import shutil
+import sys
 import time
 from typing import Any
 
@@ -49,6 +51,7 @@ def _cpu() -> Hardware:
     total, available = host.host_memory()
     name = str(features.get("cpu_name") or platform.processor() or platform.machine())
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    compiles_kernels = sys.platform == "linux" and bool(features.get("avx2") and shutil.which("g++"))
     return Hardware(
         kind="cpu",
         name=name,
@@ -61,6 +64,7 @@ def _cpu() -> Hardware:
         native=("fp32", "bf16") if has_bf16 else ("fp32",),
         unified=True,
         can_compile=host.cpp_compiler() is not None,
+        fused=compiles_kernels and os.environ.get("SNUG_FUSED_KERNELS") != "0",
         threads=torch.get_num_threads(),
         tidy_heap=host.has_tidy_heap(),
     )

@@ -21,6 +21,8 @@ from snuglm.runtime.rates import moved_in_block, nominal_rates, operators_in_blo
 
 # In multiplications of a square projection. With less, a pass is mostly the interpreter's time.
 LEAST_WORK_OF_A_LANE = 2**22
+# Fused kernels leave the cores less to wait for, and the interpreter a larger share.
+LEAST_FUSED_WORK_OF_A_LANE = 2**25
 # Its memory for each token grows with the context, and each band has kernels that oneDNN must keep.
 LONGEST_PRODUCT_ATTENTION = 1024
 # In tokens. In native bf16, laying the weights out for a pass and interpreting it take as long as so many do.
@@ -33,6 +35,7 @@ PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
+NARROWEST_FUSED = 96
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -86,8 +89,10 @@ def product_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, har
     """Whether attention may run as plain products in bf16, which keep its weights for backward.
 
     Without a norm the scores are too large to round. Recomputing and updating in backward have no say, so
-    that they change no bit.
+    that they change no bit. The fused kernel is as fast and keeps nothing, except perhaps beside Intel's AMX.
     """
+    if fused(spec, execution.precision, hardware) and not hardware.own_blas:
+        return False
     native = _in_native_bf16(hardware, execution.precision)
     in_bands = recipe.context % ATTENTION_BAND == 0 and recipe.context <= LONGEST_PRODUCT_ATTENTION
     suits = spec.qk_norm and not (spec.foreign or spec.window or recipe.adapter or execution.compile)
@@ -166,9 +171,18 @@ def replayed_decoding(hardware: Hardware, offload: str, processes: int = 1) -> b
     return hardware.graphs and offload == "none" and processes == 1
 
 
+def fused(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
+    """Whether snuglm's own kernels run. A CPU's take a second to compile, which a toy would not repay."""
+    return hardware.fused and (not hardware.is_cpu or (precision != "fp16" and spec.width >= NARROWEST_FUSED))
+
+
+def fused_attention(spec: ModelSpec, context: int, precision: str, hardware: Hardware) -> bool:
+    return fused(spec, precision, hardware) and context <= _fused_keys(hardware, precision)
+
+
 def wide_results(hardware: Hardware) -> bool:
     """Whether cuBLAS gives a product of half precision in fp32. Before Ampere that fails for bf16."""
-    return hardware.fused and "bf16" in hardware.native
+    return hardware.kind == "cuda" and hardware.fused and "bf16" in hardware.native
 
 
 def fused_adamw(hardware: Hardware) -> bool:
@@ -193,6 +207,11 @@ def _pass_cost(hardware: Hardware, precision: str) -> float:
     return NARROW_PASS_COST if _in_native_bf16(hardware, precision) else 0.0
 
 
+def _fused_keys(hardware: Hardware, precision: str) -> int:
+    """Each thread holds an example's keys in fp32. Over many, PyTorch's kernel may gain from AMX."""
+    return 0 if not hardware.is_cpu else 768 if hardware.own_blas and precision != "fp32" else 4096
+
+
 def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
     return Kernels(
         precision=precision,
@@ -205,6 +224,7 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
         # It compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
         onednn_rows=0 if hardware.own_blas else 8 if hardware.products_by_columns else 64,
         copies_keys=not hardware.is_cpu,
+        fused_keys=_fused_keys(hardware, precision),
     )
 
 
@@ -403,7 +423,8 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     count, rows = most_lanes(hardware), execution.rows(recipe.batch_size)
     ready = recipe.frozen_dtype in BYTES if recipe.adapter else recipe.weights_dtype == "fp32"
     alone = execution.nproc == 1 and not (execution.in_backward or execution.compile or spec.foreign)
-    worth = rows >= count and rows * recipe.context * spec.width**2 >= count * LEAST_WORK_OF_A_LANE
+    least = LEAST_FUSED_WORK_OF_A_LANE if fused(spec, execution.precision, hardware) else LEAST_WORK_OF_A_LANE
+    worth = rows >= count and rows * recipe.context * spec.width**2 >= count * least
     roomy = execution.offload == "none" and keeps_freed_memory(spec, recipe, execution, hardware)
     return count if hardware.side_by_side and ready and alone and worth and roomy else 1
 

@@ -57,7 +57,8 @@ def hold_frozen(
         if dtype in QUANTIZATIONS and role in BLOCK_ROLES:
             blocks = placed(cached_blocks(tensor, name, stored.fingerprint, dtype, report), torch.uint8)
             kind, shape = QUANTIZATIONS[dtype], (tensor.rows, tensor.columns)
-            model.hold(name, QuantizedWeight(shape, blocks, kind.block, kind.dequantize))
+            dequantize = (model.kernels.fused and kind.fused) or kind.dequantize
+            model.hold(name, QuantizedWeight(shape, blocks, kind.block, dequantize))
             done += math.prod(tensor.shape)
             report(Progress(f"Preparing {dtype} weights", done / total, format_count(done)))
         else:

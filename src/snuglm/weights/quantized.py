@@ -29,10 +29,11 @@ class Quantization:
     block_bytes: int
     quantize: Callable[[Tensor], Tensor]  # From flat weights, whose last block may be short.
     dequantize: Dequantize
+    fused: Dequantize | None = None  # The same, where `Kernels.fused`.
 
 
 QUANTIZATIONS = {
-    "nf4": Quantization(nf4.BLOCK, nf4.BLOCK_BYTES, nf4.quantize, nf4.dequantize),
+    "nf4": Quantization(nf4.BLOCK, nf4.BLOCK_BYTES, nf4.quantize, nf4.dequantize, nf4.dequantize_fused),
 }
 
 

@@ -1,1 +1,1 @@
-"""Kernels of our own for NVIDIA cards, each in place of several of PyTorch's passes over memory."""
+"""Kernels of our own, compiled at run time. Each takes the place of several passes over memory."""

@@ -1,4 +1,4 @@
-// What `kernels.cu` needs of the card. NVRTC has no headers, and a toolkit need not be installed.
+// What `cuda_kernels.cu` needs of the card. NVRTC has no headers, and a toolkit need not be installed.
 
 #define KERNEL __global__ __launch_bounds__(LANES > 128 ? LANES : 128) void
 #define INLINE __device__ __forceinline__

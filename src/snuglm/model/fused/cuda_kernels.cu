@@ -130,6 +130,14 @@ KERNEL rotated_backward(T* out, float* grad_gains, const T* grads, const T* xs, 
   if (grad_gains) grad_gain.store(grad_gains + team() * WIDTH);
 }
 
+template <class T> KERNEL added(float* out, const float* xs, const T* branches, Count count) {
+  FOR_PACKS_OF(first, count) {
+    Pack x(xs + first), branch(branches + first);
+    FOR_PACK(i) x[i] += branch[i];
+    x.store(out + first);
+  }
+}
+
 INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 template <class T> KERNEL gated(T* out, const T* gates, const T* ups, Count count) {

@@ -1,0 +1,84 @@
+"""Compiling `cpu_kernels.cpp` for this processor, once, and calling it."""
+
+import ctypes
+import functools
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snuglm.core.cache import cache_folder
+from snuglm.core.errors import SnugError
+from snuglm.core.files import sha256_of_json, written_aside
+from snuglm.model.fused.calling import TYPES, Argument, c_types, source, values
+
+COMMAND = (
+    "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC -shared"
+    " -ffp-contract=fast -fno-trapping-math -fno-math-errno -xc++ - -o"
+)
+# A gain's gradient is summed in so many parts, whatever the number of threads.
+MOST_TEAMS = 64
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    text, command = source("cpu_kernels.cpp", "cpu_attention.cpp"), COMMAND.split()
+    # Unlike machines may share the folder.
+    key = sha256_of_json([text, command, str(torch.cpu.get_capabilities()), platform.libc_ver()])
+    try:
+        return _loaded(cache_folder("kernels") / f"{key}.so", command, text)
+    except (OSError, SnugError):  # The cache cannot be written, or what it has cannot be run.
+        with tempfile.TemporaryDirectory() as folder:
+            return _loaded(Path(folder, "kernels.so"), command, text)
+
+
+def _loaded(path: Path, command: list[str], text: str) -> ctypes.CDLL:
+    if not path.exists():
+        with written_aside(path) as partial:
+            # In a session of its own, or Ctrl-C would pass for a compiler's failure.
+            done = subprocess.run(
+                [*command, partial],
+                input=text,
+                encoding="utf-8",
+                errors="replace",
+                capture_output=True,
+                start_new_session=True,
+            )
+            if done.returncode:
+                raise RuntimeError(done.stderr or f"g++ ended with status {done.returncode}")
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def _function(name: str, dtype: torch.dtype, types: tuple[Any, ...]) -> Any:
+    address = ctypes.c_void_p.in_dll(_library(), f"{name}_{TYPES[dtype]}").value
+    return ctypes.CFUNCTYPE(None, *types)(address or 0)
+
+
+def call(name: str, dtype: torch.dtype, *arguments: Argument) -> None:
+    _function(name, dtype, c_types(arguments))(*values(arguments))
+
+
+def as_gain(gain: Tensor) -> Tensor:
+    return gain.float()
+
+
+def summing_teams(width: int, rows: int) -> int:
+    return min(rows, MOST_TEAMS)
+
+
+def by_rows(name: str, dtypes: tuple[torch.dtype, ...], width: int, teams: int, *arguments: Argument) -> None:
+    call(name, dtypes[0], width, min(teams, MOST_TEAMS), *arguments)
+
+
+def by_numbers(name: str, dtype: torch.dtype, out: Tensor, *others: Tensor) -> None:
+    call(name, dtype, out.shape[-1], 0, out, *others, out.numel())
+
+
+def softmax(name: str, out: Tensor, logits: Tensor, *others: Argument) -> None:
+    (rows, width), teams = logits.shape, torch.get_num_threads()
+    call(name, logits.dtype, width, teams, out, out.new_empty(teams, width), logits, *others, rows)
