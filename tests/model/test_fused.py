@@ -13,8 +13,9 @@ from engines import engine, examples, steps
 from fused_checks import seeded  # noqa: F401
 from replaying import gradients, trainer
 
+from snuglm.config.execution import Execution
 from snuglm.config.shape import Shape
-from snuglm.model.fused import calling, cpu, cuda, ops
+from snuglm.model.fused import attention, calling, cpu, cuda, ops
 from snuglm.runtime import policy
 from snuglm.runtime.cards import named
 from snuglm.runtime.detect import detect
@@ -151,14 +152,15 @@ def test_a_cache_that_cannot_be_written_does_not_stop_them(afresh, tmp_path):
     assert runs(notices := []) and notices == []
 
 
-def test_nor_does_a_damaged_one(afresh, monkeypatch, tmp_path):
+def test_a_library_that_was_cut_short_is_made_again(afresh, monkeypatch, tmp_path):
     assert runs([])
     (kept,), other = (tmp_path / "kernels").iterdir(), tmp_path / "other" / "kernels"
     other.mkdir(parents=True)
-    (other / kept.name).write_bytes(b"damaged")
+    (other / kept.name).write_bytes(kept.read_bytes()[:9000])
     monkeypatch.setenv("SNUG_CACHE", str(other.parent))
     afresh()
     assert runs(notices := []) and notices == []
+    assert (other / kept.name).stat().st_size == kept.stat().st_size
 
 
 def test_if_they_do_not_compile_a_run_says_why_and_goes_on_without(afresh, monkeypatch, tmp_path):
@@ -167,7 +169,7 @@ def test_if_they_do_not_compile_a_run_says_why_and_goes_on_without(afresh, monke
     assert "no-such-option" in notices[0].text and "SNUG_FUSED_KERNELS=0" in notices[0].text
     trained = engine({"width": 96})
     assert not trained.model.kernels.fused and steps(trained, [examples()])[0].applied == 1
-    assert [*(tmp_path / "kernels").iterdir()] == []
+    assert not (tmp_path / "kernels").exists()
 
 
 def test_a_wrong_result_turns_them_off(afresh, monkeypatch):
@@ -175,13 +177,31 @@ def test_a_wrong_result_turns_them_off(afresh, monkeypatch):
     assert not runs(notices := []) and "wrong result" in notices[0].text
 
 
+@pytest.mark.parametrize("default", [BF16, torch.float64])
+def test_a_programs_own_default_type_changes_nothing(afresh, default):
+    def results():
+        leaf = x.clone().requires_grad_()
+        mixed = attention.attend(leaf, leaf, leaf, attention.apart(((90, 90),), 0))
+        return mixed, *torch.autograd.grad(mixed, leaf, x)
+
+    x = torch.randn(1, 2, 90, 16)
+    torch.set_default_dtype(default)
+    try:
+        works, found = runs([]), results()
+    finally:
+        torch.set_default_dtype(FP32)
+    assert works and all(map(torch.equal, found, results()))
+
+
 def test_who_gets_them(monkeypatch):
     wide, toy = (Shape(layers=2, width=width).resolve(256) for width in (128, 64))
     here, card = detect("cpu"), dataclasses.replace(named("T4"), fused=True)
     assert policy.fused(wide, "bf16", here) and policy.fused(toy, "fp16", card)
     assert not policy.fused(toy, "fp32", here) and not policy.fused(wide, "fp16", here)
-    assert not policy.fused_attention(wide, 256, "fp16", card) and not policy.wide_results(card)
+    assert not policy.fused_attention(wide, 256, Execution(1), card) and not policy.wide_results(card)
     amd, intel = (dataclasses.replace(here, own_blas=each) for each in (False, True))
-    assert [policy.fused_attention(wide, 2048, "bf16", each) for each in (amd, intel)] == [True, False]
+    assert [
+        policy.fused_attention(wide, 2048, Execution(1, precision="bf16"), each) for each in (amd, intel)
+    ] == [True, False]
     monkeypatch.setenv("SNUG_FUSED_KERNELS", "0")
-    assert not detect("cpu").fused
+    assert not detect("cpu").fused and detect("cpu").signature != here.signature

@@ -47,7 +47,7 @@ def quantize(weights: Tensor) -> Tensor:
 @functools.cache
 def _levels(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(LEVELS, device="cpu").to(device)
+        return torch.tensor(LEVELS, dtype=torch.float32, device="cpu").to(device)
 
 
 def dequantize_fused(blocks: Tensor, out: Tensor) -> None:

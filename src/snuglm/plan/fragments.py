@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple
 
 from snuglm.config.recipe import Recipe
+from snuglm.config.spec import ModelSpec
 from snuglm.core.units import MIB
+from snuglm.runtime import policy
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import LARGEST_KEPT
 
@@ -23,26 +25,33 @@ class Holes(NamedTuple):
     filled: int  # By small objects.
 
 
-def _holes(recipe: Recipe, precision: str, hardware: Hardware) -> Holes:
-    """Under an adapter, no large gradients outlive the activations around them."""
+def _holes(recipe: Recipe, precision: str, hardware: Hardware, fused: bool) -> Holes:
+    """Under an adapter, no large gradients outlive the activations. Fused kernels make fewer temporaries."""
     if hardware.tidy_heap and recipe.adapter:
         return Holes(0.02, 6, 1, 4 if precision == "fp32" else 1, 12 * MIB)
     if hardware.tidy_heap:
-        return Holes(0.16, 4, 3.3, 3.3, 20 * MIB)
+        return Holes(0.16, 4, 1.3 if fused else 3.3, 3.3, 20 * MIB)
     if recipe.adapter or precision != "fp32":
         return Holes(0.25 if recipe.adapter else 0.35, 20, 0, 0, 16 * MIB)
     return Holes(0.24, 28, 5.4, 7.6, 14 * MIB)
 
 
 def wasted_bytes(
-    recipe: Recipe, precision: str, hardware: Hardware, churned: float, stream: int, later: int, blocks: int
+    spec: ModelSpec,
+    recipe: Recipe,
+    precision: str,
+    hardware: Hardware,
+    churned: float,
+    stream: int,
+    later: int,
+    blocks: int,
 ) -> float:
     """Passes go back through so many `blocks`, with a residual `stream` of so many bytes.
 
     It has `later` bytes in those that come after another's gradients.
     The result can be negative in a tidy heap, where the process itself is smaller.
     """
-    holes = _holes(recipe, precision, hardware)
+    holes = _holes(recipe, precision, hardware, policy.fused(spec, precision, hardware))
     wasted = holes.share * churned + holes.stranded * min(stream, LARGEST_KEPT) - holes.filled
     wasted += blocks * holes.per_block * min(stream, LARGEST_IN_BLOCKS)
     wasted += blocks * holes.accumulating * min(later, LARGEST_IN_BLOCKS)

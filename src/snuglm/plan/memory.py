@@ -11,6 +11,7 @@ from snuglm.config.spec import ModelSpec
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes
+from snuglm.model.fused.attention import room_of_a_thread
 from snuglm.model.loss import WIDENED_LOGITS
 from snuglm.model.replayed import padded_tokens
 from snuglm.model.shapes import size_above
@@ -113,7 +114,7 @@ def predict(
         churned = _leaving_holes(spec, recipe, execution, hardware, load, churned, activations)
         stream, later = (4 * spec.width * count for count in (load.tokens, load.later_tokens))
         blocks = spec.layers - blocks_skipped(spec, recipe)
-        wasted = wasted_bytes(recipe, execution.precision, hardware, churned, stream, later, blocks)
+        wasted = wasted_bytes(spec, recipe, execution.precision, hardware, churned, stream, later, blocks)
         workspace = max(0, workspace + wasted)
     else:
         workspace += policy.allocator_slack(hardware) * churned
@@ -269,6 +270,8 @@ def _moments(
         backward += matrix * product
     if policy.quadratic_attention(hardware, execution.precision):
         backward += 12 * spec.heads * recipe.context * tokens
+    if policy.fused_attention(spec, recipe.context, execution, hardware):
+        backward += 8 * hardware.threads * room_of_a_thread(recipe.context, spec.head_dim)
     waiting = table_grad if spec.tie or execution.shard or not (earlier or execution.in_backward) else 0
     for layer in {0, spec.layers - 1, max(0, execution.recompute_layers - 1)}:
         later = (spec.layers - 1 - layer) * block_grad / shards

@@ -176,7 +176,7 @@ class SpeedModel:
         fused = not product_attention(spec, recipe, execution, self.hardware)
         if self.hardware.is_cpu and execution.precision != "fp32" and fused:
             work *= NARROW_ATTENTION
-        if fused and policy.fused_attention(spec, recipe.context, execution.precision, self.hardware):
+        if fused and policy.fused_attention(spec, recipe.context, execution, self.hardware):
             work *= OWN_ATTENTION
         return work * rates.attention_cost / rates.products(execution.precision, spec.width, tokens // count)
 
@@ -215,7 +215,8 @@ class SpeedModel:
         if not self.lean and keeps_freed_memory(spec, recipe, execution, self.hardware):
             return tables / rate
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
-        fresh = 4 * (8 * spec.width + 2 * spec.mlp)
+        is_fused = policy.fused(spec, execution.precision, self.hardware)
+        fresh = (2 if is_fused else 4) * (8 * spec.width + 2 * spec.mlp)
         if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
             fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
         activations = tokens * _blocks(spec, recipe, execution) * fresh

@@ -52,7 +52,8 @@ class Hardware:
     @property
     def signature(self) -> str:
         """Equal on two machines when the same execution settings suit both."""
-        return f"{self.count} x {self.name}, {self.total_memory / 2**30:.0f} GiB, threads: {self.threads}"
+        sizes = f"{self.total_memory / 2**30:.0f} GiB, threads: {self.threads}"
+        return f"{self.count} x {self.name}, {sizes}{', fused kernels' * self.fused}"
 
 
 def usable_memory(free: int, total: int, host_available: int, unified: bool, count: int = 1) -> int:

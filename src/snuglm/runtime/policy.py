@@ -176,8 +176,9 @@ def fused(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
     return hardware.fused and (not hardware.is_cpu or (precision != "fp16" and spec.width >= NARROWEST_FUSED))
 
 
-def fused_attention(spec: ModelSpec, context: int, precision: str, hardware: Hardware) -> bool:
-    return fused(spec, precision, hardware) and context <= _fused_keys(hardware, precision)
+def fused_attention(spec: ModelSpec, context: int, execution: Execution, hardware: Hardware) -> bool:
+    is_own = spec.packs and not execution.compile and fused(spec, execution.precision, hardware)
+    return is_own and context <= _fused_keys(hardware, execution.precision)
 
 
 def wide_results(hardware: Hardware) -> bool:
@@ -354,7 +355,7 @@ def streamed_bytes(spec: ModelSpec, dtype: str, stored_dtype: str) -> int:
 def frozen_bytes(spec: ModelSpec, dtype: str, table_dtype: str, offload: str, hardware: Hardware) -> int:
     """What a frozen model takes of the device: its weights, or the pieces that are being fetched."""
     piece = min(piece_elements(hardware), max(spec.vocab_size * spec.width, spec.block_parameters // 3))
-    decoding = 0 if dtype in BYTES else (2 if hardware.fused else 6) * piece
+    decoding = 0 if dtype in BYTES else (2 if fused(spec, "bf16", hardware) else 6) * piece
     if offload == "none" or (offload == "host" and hardware.unified):
         return stored_frozen_bytes(spec, dtype, table_dtype) + decoding
     small = spec.parameters - spec.count(*BLOCK_ROLES, *TABLE_ROLES)

@@ -1,7 +1,7 @@
 """A CPU's fused attention. It needs no masks, and no copies of the keys that examples share."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch.autograd import Function
 
 from snuglm.model.fused import cpu
 
-# A thread takes so many queries of one head of keys. Each time, it copies the keys.
-SPAN_QUERIES = 256
+# A thread takes up to so many queries of one head of keys. Each time, it copies the keys.
+SPAN_QUERIES, SHORTEST_SPAN = 256, 16
 WIDEST_TILE, WIDEST_VECTOR = 32, 16
 
 
@@ -21,36 +21,47 @@ class Layout(NamedTuple):
     places: Tensor
     window: int
     most_keys: int
+    tokens: tuple[int, int]  # The queries and the keys that it is for.
 
 
-def layout_of(examples: Iterable[tuple[np.ndarray, int]], window: int) -> Layout:
+def layout_of(examples: Sequence[tuple[np.ndarray, int]], window: int) -> Layout:
     """Of each example, the places of its keys, and how many of the last are the row's next queries."""
     spans, paths, first, offset = [], [], 0, 0
+    shared_out = sum(own for _, own in examples) // torch.get_num_threads()
     for path, own in examples:
-        count = -(-own // SPAN_QUERIES)
+        count = -(-own // max(SHORTEST_SPAN, min(SPAN_QUERIES, shared_out)))
         for start, stop in ((own * at // count, own * (at + 1) // count) for at in range(count)):
             unseen = max(0, len(path) - own + start - window + 1) if window else 0
             spans.append((first + start, stop - start, offset + unseen, len(path) - own + stop - unseen))
         paths.append(path)
         first, offset = first + own, offset + len(path)
     spans.sort(key=lambda span: -span[1] * (2 * span[3] - span[1]))
-    arrays = np.array(spans, np.int64), np.concatenate(paths).astype(np.int64)
-    return Layout(
-        torch.from_numpy(arrays[0]), torch.from_numpy(arrays[1]), window, max(each[3] for each in spans)
-    )
+    table, places = np.array(spans, np.int64), np.concatenate(paths).astype(np.int64)
+    sizes = int(table[:, 3].max()), (first, int(places.max()) + 1)
+    return Layout(torch.from_numpy(table), torch.from_numpy(places), window, *sizes)
+
+
+def apart(sizes: tuple[tuple[int, int], ...], window: int) -> Layout:
+    """For examples that share nothing, by the numbers of their queries and keys."""
+    return _apart(sizes, window, torch.get_num_threads())
 
 
 @functools.lru_cache(maxsize=16)
-def apart(sizes: tuple[tuple[int, int], ...], window: int) -> Layout:
-    """For examples that share nothing, by the numbers of their queries and keys."""
+def _apart(sizes: tuple[tuple[int, int], ...], window: int, threads: int) -> Layout:
     ends = np.cumsum([keys for _, keys in sizes])
     paths = ((np.arange(end - keys, end), queries) for (queries, keys), end in zip(sizes, ends, strict=True))
-    return layout_of(paths, window)
+    return layout_of([*paths], window)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> Tensor:
     """All are (rows, heads, positions, head size). Places count on from row to row."""
     return _Attended.apply(queries, keys, values, layout)
+
+
+def room_of_a_thread(keys: int, head_size: int) -> int:
+    """In numbers, for forward. Backward takes twice as many."""
+    keys, width = (-(-each // WIDEST_VECTOR) * WIDEST_VECTOR for each in (keys, head_size))
+    return keys * (2 * width + WIDEST_TILE) + 3 * WIDEST_TILE * width
 
 
 def _by_token(x: Tensor) -> Tensor:
@@ -62,14 +73,20 @@ def _by_head(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _run(name: str, results: list[Tensor], inputs: tuple[Tensor, ...], layout: Layout, copies: int) -> None:
-    """Backward has room for two `copies` of what forward has."""
     q, k, v = map(_by_token, inputs)
     if k.stride() != v.stride() or k.stride(2) != 1:
         k, v = k.contiguous(), v.contiguous()
-    (_, heads, size), teams = q.shape, min(torch.get_num_threads(), len(layout.spans) * k.shape[1])
-    keys, width = (-(-each // WIDEST_VECTOR) * WIDEST_VECTOR for each in (layout.most_keys, size))
-    room = torch.empty(teams, copies * (keys * (2 * width + WIDEST_TILE) + 3 * WIDEST_TILE * width))
-    given = q.contiguous(), k, v, *k.stride()[:2], layout.spans, len(layout.spans), layout.places
+    # OpenMP would end the threads that a smaller team leaves out. Unused room is never touched.
+    (_, heads, size), teams = q.shape, torch.get_num_threads()
+    assert (
+        q.dtype == k.dtype == v.dtype
+        and k.shape == v.shape
+        and k.shape[2] == size
+        and heads % k.shape[1] == 0
+    )
+    assert (len(q), len(k)) == layout.tokens
+    room = q.new_empty(teams, copies * room_of_a_thread(layout.most_keys, size), dtype=torch.float32)
+    given = q.contiguous(), k, v, k.stride(0), k.stride(1), layout.spans, len(layout.spans), layout.places
     cpu.call(
         name, q.dtype, size, teams, *results, *given, heads, k.shape[1], layout.window, room, room.shape[1]
     )
@@ -87,6 +104,7 @@ class _Attended(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         inputs, given = ctx.saved_tensors, _by_token(grad).contiguous()
-        grads = [torch.empty_like(given), *(torch.zeros(_by_token(inputs[1]).shape) for _ in range(2))]
+        shape = ctx.layout.tokens[1], inputs[1].shape[1], grad.shape[3]
+        grads = [torch.empty_like(given), *(given.new_zeros(shape, dtype=torch.float32) for _ in range(2))]
         _run("attended_backward", [*grads, given], inputs, ctx.layout, 2)
         return *(_by_head(each.to(grad.dtype), grad) for each in grads), None

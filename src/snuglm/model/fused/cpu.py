@@ -1,7 +1,9 @@
 """Compiling `cpu_kernels.cpp` for this processor, once, and calling it."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import platform
 import subprocess
 import tempfile
@@ -29,28 +31,32 @@ def _library() -> ctypes.CDLL:
     text, command = source("cpu_kernels.cpp", "cpu_attention.cpp"), COMMAND.split()
     # Unlike machines may share the folder.
     key = sha256_of_json([text, command, str(torch.cpu.get_capabilities()), platform.libc_ver()])
-    try:
-        return _loaded(cache_folder("kernels") / f"{key}.so", command, text)
-    except (OSError, SnugError):  # The cache cannot be written, or what it has cannot be run.
-        with tempfile.TemporaryDirectory() as folder:
-            return _loaded(Path(folder, "kernels.so"), command, text)
+    kept = cache_folder("kernels") / f"{key}.so"
+    if library := _if_whole(kept):
+        return library
+    with tempfile.TemporaryDirectory() as folder:
+        code = _compiled(command, text, made := Path(folder, "kernels.so"))
+        with contextlib.suppress(SnugError), written_aside(kept) as partial:
+            partial.write_bytes(code + hashlib.sha256(code).digest())
+        return _if_whole(kept) or ctypes.CDLL(str(made))
 
 
-def _loaded(path: Path, command: list[str], text: str) -> ctypes.CDLL:
-    if not path.exists():
-        with written_aside(path) as partial:
-            # In a session of its own, or Ctrl-C would pass for a compiler's failure.
-            done = subprocess.run(
-                [*command, partial],
-                input=text,
-                encoding="utf-8",
-                errors="replace",
-                capture_output=True,
-                start_new_session=True,
-            )
-            if done.returncode:
-                raise RuntimeError(done.stderr or f"g++ ended with status {done.returncode}")
-    return ctypes.CDLL(str(path))
+def _if_whole(path: Path) -> ctypes.CDLL | None:
+    """It ends with its checksum, since loading a damaged library can end the process."""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
+            return ctypes.CDLL(str(path))
+    return None
+
+
+def _compiled(command: list[str], text: str, path: Path) -> bytes:
+    # In a session of its own, or Ctrl-C would pass for a compiler's failure.
+    done = subprocess.run([*command, path], input=text.encode(), capture_output=True, start_new_session=True)
+    if done.returncode:
+        causes = (line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line)
+        raise RuntimeError(next(causes, f"g++ ended with status {done.returncode}"))
+    return path.read_bytes()
 
 
 @functools.cache

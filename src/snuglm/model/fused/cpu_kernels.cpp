@@ -57,8 +57,9 @@ INLINE void through_norm(float* grad, const X* x, const float* gain, Count width
 }
 
 // A team takes rows that follow each other, and has a row of `sums` if there are any.
-template <class Work> INLINE void in_teams(Count width, Count teams, Count rows, float* sums, Work work) {
-  FOR_ROWS(team, teams, rows * width) {
+template <class Work>
+INLINE void in_teams(Count width, Count teams, Count rows, float* sums, Work work, Count heads = 1) {
+  FOR_ROWS(team, teams, rows * heads * width) {
     float* own = sums ? sums + team * width : nullptr;
     if (own) FOR_EACH(i, width, ) own[i] = 0;
     for (Count row = rows * team / teams, end = rows * (team + 1) / teams; row < end; ++row)
@@ -121,7 +122,7 @@ void rotated_backward(Count width, Count teams, T* out, float* grad_gains, const
       if (gain) through_norm(grad, xs + first, gain, width, eps, grad_gain);
       FOR_EACH(i, width, ) put(out + first + i, grad[i]);
     }
-  });
+  }, heads);
 }
 
 template <class Work> INLINE void for_numbers(Count width, Count count, Work work) {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snuglm.core.errors import SnugError, first_line
+from snuglm.core.errors import first_line
 from snuglm.core.events import Notice, Reporter
 from snuglm.model.fused import cpu, cuda
 from snuglm.model.fused.calling import Argument
@@ -24,8 +24,8 @@ def runs_on(device: torch.device, report: Reporter) -> bool:
 def _failure(device: torch.device) -> str | None:
     """Why a kernel cannot be compiled, loaded or run here."""
     try:
-        found = gated(ones := torch.ones(8, device=device), ones).tolist()
-    except (ImportError, OSError, RuntimeError, SnugError) as error:
+        found = gated(ones := torch.ones(8, dtype=torch.float32, device=device), ones).tolist()
+    except (ImportError, OSError, RuntimeError) as error:
         return first_line(error)[:160] or type(error).__name__
     return None if all(0.73 < each < 0.732 for each in found) else "a trial gave a wrong result"
 
