@@ -57,6 +57,11 @@ def test_our_model_and_a_wrapped_one_equal_transformers(tmp_path, called, monkey
     assert ("to_errors" in called) == (family == "qwen3")  # The other caps its logits.
 
 
+def test_the_profile_names_their_attention():
+    ops = snug("profile", "--layers", 1, *WIDE, "--context", 64, "--top", 999, "--json").json["ops"]
+    assert {"fused attention", "fused attention, backward"} <= {each["name"] for each in ops}
+
+
 def test_nf4_generates_the_same_text(tmp_path, called, monkeypatch):
     tiny.tiny_model(folder := tmp_path / "model", "qwen3")
     greedy = ["generate", folder, "--prompt", "The miller", "--dtype", "nf4", "--temperature", 0]

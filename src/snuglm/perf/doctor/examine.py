@@ -111,6 +111,8 @@ def _prove(found: Examination, child: Child, report: Reporter) -> Iterator[Check
         report(Progress("Checking", (done + 1) / (len(proofs) + 1), f"{name} on {found.device}"))
         if fp32_works and precision in (["bf16"], ["fp16"]):
             remedy = f"Train with --precision fp32, which works. Or: {general}"
+        if function in ("transformer", "gradients") and found.device == "cpu" and found.compiler:
+            remedy += " If SNUG_FUSED_KERNELS=0 makes this check pass, keep it set, and report that."
         try:
             holds, detail = child.call(function, found.device, *precision)
         except Fault as fault:

@@ -25,6 +25,7 @@ from snuglm.runtime.device import synchronise
 
 # Functions of ours that stand for one kernel, and so are listed with all that they call.
 WHOLES = {"_ByProducts": "attention by products", "_ByProductsBackward": "attention by products, backward"}
+WHOLES |= {"_Attended": "fused attention", "_AttendedBackward": "fused attention, backward"}
 
 
 @dataclass(frozen=True)
