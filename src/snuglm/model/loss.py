@@ -63,9 +63,8 @@ def _by_tokens(
         """Note the targets' scores, and if there is a gradient to take, leave that in the logits' place."""
         span = slice(start, start + len(logits))
         if is_fused:
-            picked[span] = fused.to_errors(
-                logits, head.bias, targets[span], None if shares is None else shares[span], learn
-            )
+            own_shares = None if shares is None else shares[span]
+            picked[span] = fused.to_errors(logits, head.bias, targets[span], own_shares, learn)
             return
         scores, places = logits.float(), targets[span, None]
         if head.bias is not None:
@@ -102,9 +101,8 @@ def _by_tokens(
             grad_head.addmm_(error.T, chunk)
         elif grad_head is not None:
             add_narrow(grad_head, error.T @ chunk)
-    if (
-        learn and not is_fused
-    ):  # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
+    if learn and not is_fused:
+        # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
         picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()
     return -picked[:, 0], [grad_hidden, grad_head, grad_bias]
 

@@ -59,7 +59,7 @@ def dequantize_fused(blocks: Tensor, out: Tensor) -> None:
 def _pairs(device: torch.device) -> Tensor:
     """The two levels that each byte stands for."""
     with torch.inference_mode(False):
-        levels = torch.tensor(LEVELS, device="cpu")
+        levels = _levels(torch.device("cpu"))
         return torch.cartesian_prod(levels, levels).to(device)
 
 
