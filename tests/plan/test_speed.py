@@ -205,3 +205,15 @@ def test_a_wrapped_blocks_own_work_does_not_depend_on_the_machines_memory(monkey
     machines = (dataclasses.replace(detect("cpu"), total_memory=gib * 2**30) for gib in range(1, 32))
     spec = wrapped(own, multiplied=1, saved_per_token=10**4)
     assert len({measuring._own_work(spec, *step, SpeedModel(each), 1.0) for each in machines}) == 1
+
+
+@pytest.mark.parametrize(("base_dtype", "gains"), [("bf16", False), ("nf4", True)])
+def test_fused_kernels_speed_a_rollouts_weights_only_if_they_are_quantized(base_dtype, gains):
+    recipe = Recipe(8, 128, steps=10, lora_rank=8, base_dtype=base_dtype, group_size=8, max_tokens=32)
+    plain, fused = (
+        SpeedModel(dataclasses.replace(named("T4"), fused=each)).rollout_seconds(
+            SPEC, recipe, Execution(8, "cuda")
+        )
+        for each in (False, True)
+    )
+    assert fused < plain if gains else fused == plain

@@ -126,9 +126,10 @@ class SpeedModel:
     def _operator_seconds(self) -> float:
         return nominal_rates(self.hardware).operator_seconds * self.launches
 
-    @property
-    def _decoding_traffic(self) -> float:
-        return FUSED_DECODING_TRAFFIC if self.hardware.fused else DECODING_TRAFFIC
+    def _decoding_traffic(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """No fused kernel converts weights that are not quantized."""
+        is_fused = recipe.frozen_dtype not in BYTES and policy.fused(spec, execution.precision, self.hardware)
+        return FUSED_DECODING_TRAFFIC if is_fused else DECODING_TRAFFIC
 
     def _corrected(self, products: float, rest: float, ratio: float) -> float:
         return products * (ratio if self.products is None else self.products) + rest * ratio
@@ -202,7 +203,8 @@ class SpeedModel:
             size = BYTES[execution.precision] * (1 + casts)
             weights = read * size * count * _uses(spec, recipe, execution)
         if recipe.frozen_dtype not in BYTES and not self.hardware.is_cpu:
-            weights += read * self._decoding_traffic * count * _uses(spec, recipe, execution)
+            traffic = self._decoding_traffic(spec, recipe, execution)
+            weights += read * traffic * count * _uses(spec, recipe, execution)
         return seconds + (tokens * moved + weights) / rates.bandwidth
 
     def fault_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
@@ -264,7 +266,7 @@ class SpeedModel:
         moved = (
             size
             if recipe.frozen_dtype == execution.precision
-            else size + spec.matmul_parameters * self._decoding_traffic
+            else size + spec.matmul_parameters * self._decoding_traffic(spec, recipe, execution)
         )
         work = 2 * rows * spec.matmul_parameters / rates.products(execution.precision, spec.width, rows)
         token = self._corrected(work, moved / rates.bandwidth, self.passes)
