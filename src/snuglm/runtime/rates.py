@@ -14,7 +14,7 @@ from snuglm.runtime.hardware import Hardware
 # What a good kernel reaches of a maker's peak.
 ACHIEVED = 0.7
 OPERATORS_PER_BLOCK, ADAPTER_OPERATORS, DECODING_OPERATORS = 200, 100, 100
-FUSED_OPERATORS = 170, 60, 60
+FUSED_OPERATORS = 170, 60, 60  # The same three with the fused kernels: estimates, not timed on a card.
 
 
 @dataclass(frozen=True)

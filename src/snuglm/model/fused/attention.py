@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from snuglm.config.shape import round_up
 from snuglm.model.fused import cpu
 
 # A thread takes up to so many queries of one head of keys. Each time, it copies the keys.
@@ -48,6 +49,7 @@ def apart(sizes: tuple[tuple[int, int], ...], window: int) -> Layout:
 
 @functools.lru_cache(maxsize=16)
 def _apart(sizes: tuple[tuple[int, int], ...], window: int, threads: int) -> Layout:
+    """`threads` is only for the cache, since the spans depend on it."""
     ends = np.cumsum([keys for _, keys in sizes])
     paths = ((np.arange(end - keys, end), queries) for (queries, keys), end in zip(sizes, ends, strict=True))
     return layout_of([*paths], window)
@@ -60,7 +62,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> Ten
 
 def room_of_a_thread(keys: int, head_size: int) -> int:
     """In numbers, for forward. Backward takes twice as many."""
-    keys, width = (-(-each // WIDEST_VECTOR) * WIDEST_VECTOR for each in (keys, head_size))
+    keys, width = round_up(keys, WIDEST_VECTOR), round_up(head_size, WIDEST_VECTOR)
     return keys * (2 * width + WIDEST_TILE) + 3 * WIDEST_TILE * width
 
 
