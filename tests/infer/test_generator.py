@@ -105,6 +105,8 @@ def come_and_go(generator, seed, count=14, longest=40):
         "replayed",
         "lent",
         "cramped, lent",
+        "fused",
+        "cramped, lent, fused",
     ],
 )
 def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, monkeypatch):
@@ -122,6 +124,12 @@ def test_sequences_that_join_and_leave_equal_transformers(models, kind, way, mon
         kernels = loaded.network.kernels
         kernels = dataclasses.replace(kernels, onednn_rows=0 if kernels.onednn_rows else 64)
         monkeypatch.setattr(loaded.network, "kernels", kernels)
+    if "fused" in way:
+        if not loaded.hardware.fused:
+            pytest.skip("needs Linux, AVX2 and g++")
+        monkeypatch.setattr(
+            loaded.network, "kernels", dataclasses.replace(loaded.network.kernels, fused=True)
+        )
     if way == "few shapes":
         monkeypatch.setattr(
             loaded.network, "kernels", dataclasses.replace(loaded.network.kernels, few_shapes=True)

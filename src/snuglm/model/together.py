@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.config.execution import Kernels
 from snuglm.config.spec import ModelSpec
-from snuglm.model.attention import MOST_WIDENED_KEYS, with_log_sums
+from snuglm.model.attention import MOST_WIDENED_KEYS, suits_fused, with_log_sums
 from snuglm.model.caches import Piece
+from snuglm.model.fused import attention as fused
 from snuglm.model.shapes import size_above, size_below
 
 if TYPE_CHECKING:
@@ -62,6 +64,7 @@ class Together:
         caches.loans.repay_small([piece.row for piece in singles])
         longer = [piece for piece in pieces if len(piece.tokens) > 1]
         self.longer = [(len(piece.tokens), caches.one(piece)) for piece in longer]
+        self.longer_pieces, self.layouts = longer, dict[int, fused.Layout]()
         laid, self.singles = singles + longer, len(singles)
         # A CPU is faster in fp32, even with the keys to widen, while they are few.
         widens = self.device.type == "cpu" and caches.rows[0].capacity <= MOST_WIDENED_KEYS
@@ -154,11 +157,33 @@ class Together:
         if self.singles:
             queries, keys, values = (part[0, :, :at].transpose(0, 1) for part in (q, k, v))
             mixed.append(self.attend_singles(layer, queries, keys, values, window))
-        for count, cache in self.longer:
+        most_keys = max((piece.start + len(piece.tokens) for piece in self.longer_pieces), default=0)
+        if is_fused := suits_fused(q, most_keys, window, kernels):
+            mixed.append(self._attend_longer(layer, q[:, :, at:], k[0, :, at:], v[0, :, at:], window))
+        for count, cache in () if is_fused else self.longer:
             own = slice(at, at := at + count)
             found = cache.attend(layer, q[:, :, own], k[:, :, own], v[:, :, own], window, kernels)
             mixed.append(found[0].transpose(0, 1))
         return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).transpose(0, 1)[None]
+
+    def _attend_longer(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+        """In one call of a CPU's fused kernel, which takes the whole cache for one row with gaps."""
+        keys, values = self.caches.parts[layer :: self.caches.network.spec.layers]
+        places = self.rows[self.singles :], self.positions[self.singles :]
+        keys.transpose(1, 2).index_put_(places, k.transpose(0, 1))
+        values.transpose(1, 2).index_put_(places, v.transpose(0, 1))
+        _, heads, length, size = keys.shape
+        if window not in self.layouts:
+            paths = [(self._path(piece, heads * length), len(piece.tokens)) for piece in self.longer_pieces]
+            self.layouts[window] = fused.layout_of(paths, window)
+        layout = self.layouts[window]
+        seen = (part.as_strided((1, heads, layout.tokens[1], size), part.stride()) for part in (keys, values))
+        return fused.attend(q, next(seen), next(seen), layout)[0].transpose(0, 1)
+
+    def _path(self, piece: Piece, places_of_a_row: int) -> np.ndarray:
+        positions = np.arange(piece.start + len(piece.tokens))
+        lender, lent = self.caches.loans.get(piece.row) or (piece.row, 0)
+        return positions + np.where(positions < lent, lender, piece.row) * places_of_a_row
 
     def attend_singles(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         """All are (tokens, heads, head size)."""
