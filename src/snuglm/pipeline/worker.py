@@ -1,5 +1,6 @@
 """A process started by `launch`: it reads its order from standard input and answers in JSON lines."""
 
+import gc
 import json
 import os
 import sys
@@ -43,10 +44,13 @@ def _trained(order: dict[str, Any], report: Reporter) -> Iterator[TrainResult]:
     The parent does it if that fails, and where training's leftovers could matter: under a memory limit,
     and with several processes.
     """
+    gc.disable()  # What is imported stays, and every collection would walk all of it.
     from snuglm.methods import by_command
     from snuglm.methods.tune import TuneSft
     from snuglm.training.run import run_training
 
+    gc.freeze()
+    gc.enable()
     kind, resolved = by_command()[order["command"]], from_plain(ResolvedJob, order["resolved"])
     job: Any = build(kind.Settings, order["job"])
     if not issubclass(kind, TuneSft) or resolved.processes > 1 or job.execution.memory_limit:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Tokenizer:
         self.chat_template = self.chat_templates.get(files.DEFAULT)
         self.settings = {"clean_up_tokenization_spaces": False, **(settings or {})}
         self._converted_from: Path | None = None
-        self.backend = _build(definition)
+        self.backend = _shared(definition)
         self.roles = {
             role: text for role, text in roles.items() if self.backend.token_to_id(text) is not None
         }
@@ -205,10 +205,8 @@ class Tokenizer:
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        backend = _build(self.definition)
-        backend.add_special_tokens([text for text in self.roles.values() if text not in self._marked_special])
-        backend.encode_special_tokens = True
-        return backend
+        unmarked = (text for text in self.roles.values() if text not in self._marked_special)
+        return _literal(self.definition, *unmarked)
 
     @property
     def _marked_special(self) -> set[str]:
@@ -224,6 +222,18 @@ def _build(definition: str) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(definition)
     backend.no_padding()
     backend.no_truncation()
+    return backend
+
+
+# A command opens its model several times. Nothing changes these two once they are built.
+_shared = lru_cache(maxsize=1)(_build)
+
+
+@lru_cache(maxsize=1)
+def _literal(definition: str, *special: str) -> tokenizers.Tokenizer:
+    backend = _build(definition)
+    backend.add_special_tokens(list(special))
+    backend.encode_special_tokens = True
     return backend
 
 
