@@ -1,5 +1,6 @@
 import gc
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -35,6 +36,26 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNUG_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", params=["native", "haswell"])
+def compiled_for(request):
+    """The fused kernels. AVX2 has other tiles than AVX-512, and no bf16 instructions."""
+    from snuglm.model.fused import cpu
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "COMMAND", cpu.COMMAND.replace("native", request.param))
+        cpu._library.cache_clear(), cpu._function.cache_clear()
+        yield
+    cpu._library.cache_clear(), cpu._function.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def no_own_products_left_over():
+    """Building a model chooses them for the whole process."""
+    yield
+    if products := sys.modules.get("snuglm.model.products"):
+        products.choose_own(False)
 
 
 @pytest.fixture(scope="session")

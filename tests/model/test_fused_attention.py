@@ -9,22 +9,12 @@ import torch.nn.functional as F
 
 from snuglm.config.execution import Kernels
 from snuglm.model.attention import Packing, attend, attend_packed
-from snuglm.model.fused import attention, cpu
+from snuglm.model.fused import attention
 from snuglm.model.prefixes import Prefixes, branches_of
 from snuglm.runtime.detect import detect
 
 pytestmark = pytest.mark.skipif(not detect("cpu").fused, reason="needs Linux, AVX2 and g++")
 KERNELS, CPU = Kernels(fused=True, fused_keys=4096), torch.device("cpu")
-
-
-@pytest.fixture(scope="module", params=["native", "haswell"])
-def compiled_for(request):
-    """AVX2 has other tiles than AVX-512."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "COMMAND", cpu.COMMAND.replace("native", request.param))
-        cpu._library.cache_clear(), cpu._function.cache_clear()
-        yield
-    cpu._library.cache_clear(), cpu._function.cache_clear()
 
 
 def plainly(q, k, v, window):

@@ -2,20 +2,34 @@
 
 import pytest
 import tiny_families as tiny
+import torch
 from runs import FP32, assert_identical, command, finish, has_steps, metrics, signal_at, snug_main, start
 from support import snug
 
+from snuglm.config.model_jobs import Loading
+from snuglm.core.events import silent
+from snuglm.infer.loading import load_stored
+from snuglm.model import products
 from snuglm.model.fused import cpu
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
+from snuglm.weights.locate import open_model
 
 pytestmark = pytest.mark.skipif(not detect("cpu").fused, reason="needs Linux, AVX2 and g++")
 WIDE = ["--width", policy.NARROWEST_FUSED, "--device", "cpu"]
 
 
 @pytest.fixture
+def own_products(monkeypatch):
+    """On any processor that has the other kernels."""
+    monkeypatch.setattr(policy, "NARROWEST_FUSED", 0)
+    monkeypatch.setattr(policy, "own_products", policy.fused)
+
+
+@pytest.fixture
 def called(monkeypatch):
-    names, call = set(), cpu.call
+    names, call, with_struct = set(), cpu.call, cpu.call_with_struct
+    monkeypatch.setattr(cpu, "call_with_struct", lambda *given: names.add(given[0]) or with_struct(*given))
     monkeypatch.setattr(cpu, "call", lambda name, *others: names.add(name) or call(name, *others))
     return names
 
@@ -55,6 +69,40 @@ def test_our_model_and_a_wrapped_one_equal_transformers(tmp_path, called, monkey
     tiny.check_tuning(folder, reference, "--lora-rank", 2)
     assert {"attended", "attended_backward"} <= called
     assert ("to_errors" in called) == (family == "qwen3")  # The other caps its logits.
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_so_they_do_with_the_own_products(tmp_path, called, own_products, family):
+    products.choose_own(True)  # As an earlier model leaves it.
+    reference = tiny.tiny_model(folder := tmp_path / "model", family)
+    tiny.check_logits(folder, reference)
+    tiny.check_decoding(folder, reference)
+    tiny.check_tuning(folder, reference, "--lora-rank", 2)
+    assert "products" in called
+
+
+def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_products):
+    tiny.tiny_model(tmp_path / "made", "qwen2")
+    assert snug("export", tmp_path / "made", "--out", tmp_path / "base", "--dtype", "bf16").code == 0
+    rows = tmp_path / "rows.csv"
+    rows.write_text("prompt,reply\n" + "".join(f"The miller {n},field {n % 3}\n" for n in range(12)))
+    flags = "--data", rows, "--lora-rank", 2, "--steps", 3, "--lr", 0.01, "--out", tmp_path / "run"
+    assert snug("sft", "--init", tmp_path / "base", *flags).code == 0
+    assert snug("export", tmp_path / "run", "--out", tmp_path / "merged").code == 0
+    base, run, merged = (
+        load_stored(open_model(str(tmp_path / name)), Loading("cpu"), silent, "both")
+        for name in ("base", "run", "merged")
+    )
+    for each in (base, run, merged):
+        assert each.resident_bytes == sum(parameter.nbytes for parameter in each.network.parameters())
+    assert base.resident_bytes < run.resident_bytes < 0.7 * merged.resident_bytes
+    for count in (1, 20):
+        with torch.inference_mode():
+            before, after, wanted = (
+                each.network.logits(each.network.hidden(torch.arange(count)[None]))
+                for each in (base, run, merged)
+            )
+        assert (after - wanted).norm() < 1e-5 * wanted.norm() < (before - wanted).norm() / 100
 
 
 def test_the_profile_names_their_attention():

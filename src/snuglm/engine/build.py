@@ -17,7 +17,7 @@ from snuglm.model.causal_lm import CausalLM
 from snuglm.model.dropout import Dropout
 from snuglm.model.fused import ops as fused
 from snuglm.model.init import first_weight
-from snuglm.model.products import choose_for_fp32, choose_for_half
+from snuglm.model.products import choose_for_fp32, choose_for_half, choose_own
 from snuglm.model.weights import WeightSource, empty_model, materialise
 from snuglm.optim.base import local
 from snuglm.runtime import policy
@@ -53,6 +53,7 @@ def build_model(
         replayed_tokens=policy.replayed_tokens(spec, recipe, execution, hardware),
         replayed_decoding=policy.replayed_decoding(hardware, execution.offload, execution.nproc),
     )
+    choose_own(kernels.fused and policy.own_products(spec, execution.precision, hardware))
     model = empty_model(spec, kernels, parameter_dtype(recipe.frozen_dtype), recipe.adapter)
     held = recipe.adapter and needs_holding(model, recipe.frozen_dtype, execution.offload)
     if held:

@@ -11,7 +11,7 @@ from snuglm.infer.one_token import OneToken
 from snuglm.infer.placement import Use, compute_dtype, place, within
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.fused import ops as fused
-from snuglm.model.products import choose_for_fp32
+from snuglm.model.products import choose_for_fp32, choose_own
 from snuglm.model.transformer import Transformer
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime import policy
@@ -45,10 +45,6 @@ def load_stored(
     device = activate(hardware, loading.memory_limit)
     if hardware.is_cpu and loading.memory_limit:
         tune_allocator(keep_freed=False)
-    # Merged, an adapter would be partly rounded away below fp32, and computed anew for each streamed piece.
-    adapter, learned, frozen = None, {}, stored
-    if run and run.base and (dtype != "fp32" or offload != "none"):
-        adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
     choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
     kernels = policy.kernels(hardware, compute_dtype(spec, hardware, dtype, base.dtype), spec.vocab_size)
     kernels = replace(
@@ -56,17 +52,26 @@ def load_stored(
         fused=policy.fused(spec, kernels.precision, hardware) and fused.runs_on(device, report),
         replayed_decoding=policy.replayed_decoding(hardware, offload),
     )
+    choose_own(kernels.fused and policy.own_products(spec, kernels.precision, hardware))
+    as_stored = (
+        kernels.fused and use != "decoding" and policy.scores_as_stored(spec, dtype, offload, hardware)
+    )
+    # Merged, an adapter would be partly rounded away below fp32, and computed anew for each streamed piece.
+    adapter, learned, frozen = None, {}, stored
+    if run and run.base and (dtype != "fp32" or offload != "none" or (as_stored and base.dtype == "bf16")):
+        adapter, learned, frozen = run.record.recipe.adapter, run.checkpoint.stored_tensors(), run.base
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:
         hold_frozen(network, frozen, dtype, offload, device, report, hardware.locks_pages)
+    spared = _keep_narrow(network, frozen) if as_stored else 0
     materialise(network, device)
     one_token = None
     # `OneToken` lays the weights out with gaps that keep the products of many tokens from oneDNN.
     decodes = use == "decoding" or (use == "both" and not hardware.slow_blas)
     if decodes and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)
-    resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware)
+    resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware) - spared
     for name, parameter in network.named_parameters():
         if is_adapter(name):
             parameter.copy_(learned[name].whole())
@@ -74,6 +79,16 @@ def load_stored(
         else:
             _fill(parameter, frozen.tensor(name), by_column=one_token is not None)
     return LoadedModel(stored, network, hardware, device, dtype, resident, one_token)
+
+
+def _keep_narrow(network: CausalLM, stored: StoredModel) -> int:
+    """Gives the matrices that are stored in bf16 that type. Returns the bytes that this spares."""
+    spared = 0
+    for name, parameter in network.named_parameters():
+        if parameter.ndim == 2 and not is_adapter(name) and stored.tensor(name).dtype == "bfloat16":
+            parameter.data = parameter.data.bfloat16()
+            spared += parameter.nbytes
+    return spared
 
 
 def _fill(parameter: torch.Tensor, tensor: StoredTensor, by_column: bool) -> None:

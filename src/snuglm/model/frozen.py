@@ -44,6 +44,8 @@ class FrozenWeight:
     into the same pieces, so that where a matrix waits does not change how its products are rounded.
     """
 
+    has_rows = True  # Otherwise it only stands in for the products.
+
     def __init__(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
 

@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 from snuglm.model.frozen import FrozenWeight, dense, scratch
 from snuglm.model.fused import ops as fused
-from snuglm.model.products import add_narrow, mm
+from snuglm.model.products import add_outer, is_own, mm
 
 # For each core. So many logits in fp32 stay in its cache.
 WIDENED_LOGITS = 2**18
@@ -96,11 +96,10 @@ def _by_tokens(
             to_errors(error[first : first + band], start + first)
         if grad_hidden is None:
             continue
-        grad_hidden[start : start + rows] = mm(error, weight)
-        if grad_head is not None and dtype == torch.float32:
-            grad_head.addmm_(error.T, chunk)
-        elif grad_head is not None:
-            add_narrow(grad_head, error.T @ chunk)
+        span = slice(start, start + rows)
+        grad_hidden[span] = mm(error, weight, grad_hidden[span] if is_own(error) else None)
+        if grad_head is not None:
+            add_outer(grad_head, error, chunk)
     if learn and not is_fused:
         # Saves a pass over the logits, and only caps the loss shown for a token at 87 nats.
         picked.clamp_(min=torch.finfo(picked.dtype).tiny).log_()

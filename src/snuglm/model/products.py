@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from snuglm.model.fused.products import SIZES, summed
+
 # In multiplications. A smaller product is over before oneDNN has found its kernel.
 SMALLEST = 2**23
 # oneDNN turns the first factor over before it multiplies, which only a long product repays.
@@ -14,13 +16,24 @@ SHORTEST_TURNED, LARGEST_TURNED = 512, 2**22
 # second factor has fewer elements.
 MOST_ROWS_BY_COLUMNS, SMALLEST_BY_COLUMNS = 400, 2**16
 LARGEST_RESULT_BY_COLUMNS = 2**22  # It is held twice.
-_onednn = _by_columns = _wide_results = False
+_onednn = _by_columns = _wide_results = _own = False
 
 
 def choose_for_fp32(onednn: bool, by_columns: bool) -> None:
     """For this process, like PyTorch's own choices of kernel. It takes oneDNN only in half precision."""
     global _onednn, _by_columns
     _onednn, _by_columns = onednn, by_columns
+
+
+def choose_own(own: bool) -> None:
+    """Whether a CPU takes snuglm's own kernel, before all others."""
+    global _own
+    _own = own
+
+
+def is_own(a: Tensor) -> bool:
+    """Of a product with this first factor."""
+    return _own and a.is_cpu and a.dtype in SIZES
 
 
 def choose_for_half(wide_results: bool) -> None:
@@ -64,6 +77,8 @@ def _in_columns(write: Callable[[Tensor, Tensor], Tensor], out: Tensor, a: Tenso
 
 def mm(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
     """a @ b, which may be written into `room`."""
+    if is_own(a):
+        return summed(a.new_empty(len(a), b.shape[1]) if room is None else room, [(a, b, 1.0)], a.dtype)
     if _suits_onednn(a, b):
         return torch.ops.mkldnn._linear_pointwise(a.detach(), b.detach().T, None, "none", [], "")
     if _suits_columns(a, b):
@@ -73,6 +88,8 @@ def mm(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
 
 def addmm(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """total + a @ b, which may be written into `total`."""
+    if is_own(a):
+        return summed(total, [(a, b, 1.0)], a.dtype, total)
     if _suits_onednn(a, b):
         return torch.ops.mkldnn._linear_pointwise.binary(a.detach(), total, b.detach().T, None, "add")
     return _in_columns(Tensor.add_, total, a, b) if _suits_columns(a, b) else total.addmm_(a, b)
@@ -86,8 +103,20 @@ def add_narrow(wide: Tensor, narrow: Tensor) -> Tensor:
     return wide
 
 
+def add_outer(wide: Tensor, a: Tensor, b: Tensor) -> None:
+    """wide += a.T @ b, where `wide` is fp32."""
+    if is_own(a):
+        summed(wide, [(a.T, b, 1.0)], a.dtype, wide)
+    elif a.dtype == torch.float32:
+        wide.addmm_(a.T, b)
+    else:
+        add_narrow(wide, a.T @ b)
+
+
 def summed_outer(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """a.T @ b: a weight's gradient. A CPU is faster with the narrower factor first."""
+    if is_own(a) and dtype in SIZES:
+        return summed(a.new_empty(a.shape[1], b.shape[1], dtype=dtype), [(a.T, b, 1.0)], a.dtype)
     if _wide_results and a.is_cuda and dtype == torch.float32 != a.dtype:
         return torch.mm(a.T, b, out_dtype=dtype)
     narrow, wide = sorted((a.shape[1], b.shape[1]))

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snuglm.model.frozen import DenseWeight, FrozenWeight
-from snuglm.model.products import addmm, mm, summed_outer
+from snuglm.model.fused import weights as fused
+from snuglm.model.fused.products import Term, summed
+from snuglm.model.products import addmm, is_own, mm, summed_outer
 
 
 class Weights(NamedTuple):
@@ -90,6 +92,8 @@ def project(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor
     Those act as one matrix, since so thin a product costs little more than reading the input.
     """
     show(x, weights)
+    if _is_fused(x, weights):
+        return _project_fused(x, weights)
     outs = []
     for weight, bias, *_ in weights:
         out = mm(x, weight.to(x.dtype).T) if isinstance(weight, Tensor) else weight.linear(x)
@@ -109,10 +113,12 @@ def project_backward(
     """The gradient of the input, and one for each field of each of `weights`, in a row like `needed`."""
     grad_x: Any = None
     found: list[Tensor | None] = [None] * len(needed)
+    if is_fused := _is_fused(x, weights):
+        grad_x = _backward_fused(grads, x, low, weights, found)
     for at, grad, (weight, bias, *_) in zip(range(0, len(needed), FIELDS), grads, weights, strict=True):
-        if isinstance(weight, FrozenWeight):
+        if not is_fused and isinstance(weight, FrozenWeight):
             grad_x = weight.times(grad, grad_x)
-        else:
+        elif not is_fused and isinstance(weight, Tensor):
             grad_x = (
                 mm(grad, weight.to(x.dtype)) if grad_x is None else addmm(grad_x, grad, weight.to(x.dtype))
             )
@@ -120,7 +126,7 @@ def project_backward(
             found[at] = summed_outer(grad, x, weight.dtype)
         if needed[at + 1] and bias is not None:
             found[at + 1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
-    if low is None:
+    if low is None or is_fused:
         return grad_x, found
     adapters = _adapters(weights)
     (downs, ups), (_, first, _, scale) = _matrices(adapters, x.dtype), adapters[0]
@@ -136,3 +142,36 @@ def project_backward(
         found[at * FIELDS + 2] = grad_down if grad_down.is_cpu or grad_down.is_cuda else grad_down.clone()
         found[at * FIELDS + 3] = grad_up
     return grad_x, found
+
+
+def _is_fused(x: Tensor, weights: Sequence[Weights]) -> bool:
+    return is_own(x) and getattr(weights[0].weight, "has_rows", True)
+
+
+def _project_fused(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor], Tensor | None]:
+    low, more = None, dict[int, list[Term]]()
+    if adapters := _adapters(weights):
+        low = mm(x, _joined([each[1] for each in adapters], 0).T)
+        for (at, _, up, scale), part in zip(adapters, low.chunk(len(adapters), 1), strict=True):
+            more[at] = [(part, up.T, scale)]
+    return [fused.linear(x, each.weight, each.bias, more.get(at, ())) for at, each in enumerate(weights)], low
+
+
+def _backward_fused(
+    grads: Sequence[Tensor], x: Tensor, low: Tensor | None, weights: Sequence[Weights], found: list[Any]
+) -> Tensor:
+    """Returns the input's gradient, and puts the adapters' into `found`."""
+    more = list[Term]()
+    if low is not None:
+        adapters, grad_low = _adapters(weights), low.new_empty(low.shape)
+        parts = (each.chunk(len(adapters), 1) for each in (low, grad_low))
+        for (at, _, up, scale), part, grad_part in zip(adapters, *parts, strict=True):
+            summed(grad_part, [(grads[at], up, scale)], x.dtype)
+            found[at * FIELDS + 3] = summed(up.new_empty(up.shape), [(grads[at].T, part, scale)], x.dtype)
+        downs = _joined([each[1] for each in adapters], 0)
+        grad_downs = summed_outer(grad_low, x, downs.dtype).chunk(len(adapters))
+        for (at, *_), grad_down in zip(adapters, grad_downs, strict=True):
+            found[at * FIELDS + 2] = grad_down
+        more.append((grad_low, downs, 1.0))
+    pairs = [(grad, each.weight) for grad, each in zip(grads, weights, strict=True)]
+    return fused.times(x.new_empty(x.shape), pairs, more)

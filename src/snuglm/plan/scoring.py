@@ -31,7 +31,8 @@ def predict_scoring(
     """
     precision = compute_dtype(spec, hardware, dtype, stored_dtype)
     size = BYTES[precision]
-    held = policy.frozen_bytes(spec, dtype, stored_dtype, offload, hardware)
+    is_narrow = stored_dtype == "bf16" and policy.scores_as_stored(spec, dtype, offload, hardware)
+    held = policy.frozen_bytes(spec, stored_dtype if is_narrow else dtype, stored_dtype, offload, hardware)
     held += policy.process_bytes(spec, hardware, precision, lanes=1)  # With BLAS's buffers.
     scored = min(sum(lengths), max([policy.micro_batch_tokens(hardware), *lengths]))
     logits = 4 * policy.loss_rows(hardware, spec.vocab_size) * spec.vocab_size

@@ -181,6 +181,16 @@ def fused_attention(spec: ModelSpec, context: int, execution: Execution, hardwar
     return is_own and context <= _fused_keys(hardware, execution.precision)
 
 
+def own_products(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
+    """Whether the fused kernels include the matrix products. Those are measured only with AMD's AVX-512."""
+    return hardware.slow_blas and fused(spec, precision, hardware)
+
+
+def scores_as_stored(spec: ModelSpec, dtype: str, offload: str, hardware: Hardware) -> bool:
+    """Whether, for scoring in fp32, matrices that are stored in bf16 stay so. The products widen them."""
+    return dtype == "fp32" and offload == "none" and not spec.foreign and own_products(spec, dtype, hardware)
+
+
 def wide_results(hardware: Hardware) -> bool:
     """Whether cuBLAS gives a product of half precision in fp32. Before Ampere that fails for bf16."""
     return hardware.kind == "cuda" and hardware.fused and "bf16" in hardware.native

@@ -29,6 +29,8 @@ FEWEST_BLOCKS_TIMED, MOST_BLOCKS_TIMED = 4, 12
 class _Absent(FrozenWeight):
     """Does no arithmetic, and counts what it would have done."""
 
+    has_rows = False
+
     def __init__(self, shape: tuple[int, int], work: Counter[str]) -> None:
         super().__init__(shape, torch.float32, CPU)
         self.work = work

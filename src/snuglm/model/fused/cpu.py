@@ -18,6 +18,7 @@ from snuglm.core.errors import SnugError
 from snuglm.core.files import sha256_of_json, written_aside
 from snuglm.model.fused.calling import TYPES, Argument, c_types, source, values
 
+SOURCES = "cpu_kernels.cpp", "cpu_vectors.cpp", "cpu_attention.cpp", "cpu_products.cpp"
 COMMAND = (
     "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC -shared"
     " -ffp-contract=fast -fno-trapping-math -fno-math-errno -xc++ - -o"
@@ -28,7 +29,7 @@ MOST_TEAMS = 64
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    text, command = source("cpu_kernels.cpp", "cpu_attention.cpp"), COMMAND.split()
+    text, command = source(*SOURCES), COMMAND.split()
     # Unlike machines may share the folder.
     key = sha256_of_json([text, command, str(torch.cpu.get_capabilities()), platform.libc_ver()])
     kept = cache_folder("kernels") / f"{key}.so"
@@ -67,6 +68,10 @@ def _function(name: str, dtype: torch.dtype, types: tuple[Any, ...]) -> Any:
 
 def call(name: str, dtype: torch.dtype, *arguments: Argument) -> None:
     _function(name, dtype, c_types(arguments))(*values(arguments))
+
+
+def call_with_struct(name: str, dtype: torch.dtype, packed: bytes) -> None:
+    _function(name, dtype, (ctypes.c_char_p,))(packed)
 
 
 def as_gain(gain: Tensor) -> Tensor:

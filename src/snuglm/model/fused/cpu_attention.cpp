@@ -1,60 +1,70 @@
-// Causal attention in fp32, where each example names its keys by their places, so that many can share some.
+// Causal attention, where each example names its keys by their places, so that many can share some.
 // A tile of queries lies across the vectors, and meets all its keys at once. A softmax then has no sum
 // within a vector, and a query's result does not depend on which others share its tile.
 
-// A block of sums takes most of the vector registers.
-#ifdef __AVX512F__
-constexpr int LANES = 16, TALL = 8, WIDE = 2;
-#else
-constexpr int LANES = 8, TALL = 4, WIDE = 3;
-#endif
-constexpr int TILE = LANES * WIDE;
+constexpr int WIDE = LANES == 16 ? 2 : 3, TILE = LANES * WIDE;
 
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int Places __attribute__((vector_size(4 * LANES)));
-extern "C" int omp_get_thread_num();
+// The type that attention's factors are rounded to, where its inputs have type T.
+template <class T> struct Factors { typedef fp32 Type; };
+#ifdef __AVX512BF16__
+template <> struct Factors<bf16> { typedef bf16 Type; };
+#endif
 
 INLINE Vector& vector_at(const float* at) { return *(Vector*)at; }
-INLINE Count rounded_up(Count count, Count step) { return (count + step - 1) / step * step; }
 
+// In words.
 struct Strided {
   const float* at;
   Count row, column;
 };
 
-template <int VECTORS> INLINE void block(float* out, Strided a, const float* b, Count width, Count depth, bool adds) {
+template <class F, int VECTORS>
+INLINE void block(float* out, Strided a, const float* b, Count width, Count depth, bool adds) {
   Vector sums[TALL][VECTORS];
   UNROLLED(i, TALL) UNROLLED(j, VECTORS) sums[i][j] = adds ? vector_at(out + i * width + j * LANES) : Vector{};
   for (Count k = 0; k < depth; ++k, a.at += a.column, b += width)
-    UNROLLED(i, TALL) UNROLLED(j, VECTORS) sums[i][j] += a.at[i * a.row] * vector_at(b + j * LANES);
+    UNROLLED(i, TALL) UNROLLED(j, VECTORS)
+      sums[i][j] = multiplied<F>(sums[i][j], Words{} + *(Word*)(a.at + i * a.row), *(Words*)(b + j * LANES));
   UNROLLED(i, TALL) UNROLLED(j, VECTORS) vector_at(out + i * width + j * LANES) = sums[i][j];
 }
 
 // a @ b. The rows are a multiple of TALL. `out` and `b` have a `width` of whole vectors.
-static void product(float* out, Count rows, Count width, Strided a, const float* b, Count depth, bool adds = false) {
+template <class F>
+void product(float* out, Count rows, Count width, Strided a, const float* b, Count depth, bool adds = false) {
+  depth = depth * sizeof(F) / 4;
   for (Count row = 0; row < rows; row += TALL, a.at += TALL * a.row, out += TALL * width) {
     Count at = 0;
-    for (; at + TILE <= width; at += TILE) block<WIDE>(out + at, a, b + at, width, depth, adds);
-    if (width - at == LANES) block<1>(out + at, a, b + at, width, depth, adds);
-    else if (WIDE > 2 && width > at) block<2>(out + at, a, b + at, width, depth, adds);
+    for (; at + TILE <= width; at += TILE) block<F, WIDE>(out + at, a, b + at, width, depth, adds);
+    if (width - at == LANES) block<F, 1>(out + at, a, b + at, width, depth, adds);
+    else if (WIDE > 2 && width > at) block<F, 2>(out + at, a, b + at, width, depth, adds);
   }
 }
 
 // Both sides are of whole vectors.
 static void transpose(float* out, const float* in, Count rows, Count columns) {
-  Places lower{}, upper;
-  UNROLLED(i, LANES) lower[i] = i / 2 + i % 2 * LANES;
-  upper = lower + LANES / 2;
   for (Count row = 0; row < rows; row += LANES)
     for (Count column = 0; column < columns; column += LANES) {
-      Vector now[LANES], next[LANES];
+      Vector now[LANES];
       UNROLLED(i, LANES) now[i] = vector_at(in + (row + i) * columns + column);
-      UNROLLED(round, __builtin_ctz(LANES)) {
-        UNROLLED(i, LANES) next[i] = __builtin_shuffle(now[i / 2], now[i / 2 + LANES / 2], i % 2 ? upper : lower);
-        UNROLLED(i, LANES) now[i] = next[i];
-      }
+      transpose_square(now);
       UNROLLED(i, LANES) vector_at(out + (column + i) * rows + row) = now[i];
     }
+}
+
+// The words of a factor whose depth runs along its rows. In bf16 they take the first half of its place.
+template <class F> INLINE const float* along(float* numbers, Count count) {
+  if (sizeof(F) == 2)
+    for (Count at = 0; at < count; at += LANES) write((char*)numbers + 2 * at, 2, vector_at(numbers + at));
+  return numbers;
+}
+
+// The same where it runs across them. In bf16 they are written into `room`, which may be its own place.
+template <class F> INLINE const float* across(float* room, const float* numbers, Count rows, Count width) {
+  if (sizeof(F) == 4) return numbers;
+  for (Count row = 0; row < rows; row += 2, numbers += 2 * width)
+    for (Count at = 0; at < width; at += LANES)
+      *(Words*)(room + row / 2 * width + at) = paired(vector_at(numbers + at), vector_at(numbers + width + at));
+  return room;
 }
 
 // Queries that follow each other in the row, and are the last of the keys at `places`.
@@ -64,6 +74,8 @@ struct Span {
 
 // A span and one head of keys. Its columns are the queries, with each head of the group in turn.
 template <class T> struct Task {
+  typedef typename Factors<T>::Type F;
+  static constexpr Count PAIR = 4 / sizeof(F);
   Span span;
   const Count* places;
   Count heads, group, head, size, window;
@@ -78,9 +90,9 @@ template <class T> struct Task {
   INLINE Count position(Count at) { return span.keys - span.queries + (at < columns ? at : columns - 1) / group; }
   INLINE Count offset(Count at) { return ((span.first + at / group) * heads + head * group + at % group) * size; }
 
-  INLINE void read(float* to, const T* from, float factor = 1) {
+  INLINE void read(float* to, const T* from) {
     Count count = from ? size : 0;
-    FOR_EACH(i, count, ) to[i] = wide(from[i]) * factor;
+    FOR_EACH(i, count, ) to[i] = wide(from[i]);
     FOR_EACH(i, width - count, ) to[count + i] = 0;
   }
 
@@ -89,16 +101,16 @@ template <class T> struct Task {
       read(to + key * width, key < span.keys ? from + places[key] * by_place + head * by_head : nullptr);
   }
 
-  // Into `to`, and transposed into `turned`.
-  void read_tile(float* to, const T* from, float factor) {
+  // Into `to`, and as the words of its transpose into `turned`.
+  void read_tile(float* to, const T* from) {
     for (Count at = column; at < column + TILE; ++at)
-      read(to + (at - column) * width, at < columns ? from + offset(at) : nullptr, factor);
-    transpose(turned, to, TILE, width);
+      read(to + (at - column) * width, at < columns ? from + offset(at) : nullptr);
+    transpose(turned, to, TILE, width), across<F>(turned, turned, width, TILE);
   }
 
-  // The rows of `factors`, summed by `by` for each column.
+  // The rows of `factors`, summed by `by` for each column. Both are words across their rows.
   void write_tile(T* to, const float* factors, const float* by, float factor) {
-    product(turned, width, TILE, {factors + start * width, 1, width}, by, stop - start);
+    product<F>(turned, width, TILE, {factors + start * width / PAIR, 1, width}, by, stop - start);
     transpose(found, turned, width, TILE);
     for (Count at = column; at < column + TILE && at < columns; ++at) {
       T* own = to + offset(at);
@@ -110,14 +122,14 @@ template <class T> struct Task {
   // The tile's softmax, with a row for each key from `start` on.
   void weigh(const T* queries) {
     int last[TILE], reach = window ? window : 1 << 30;
-    float top[TILE], sum[TILE];
+    float top[TILE], sum[TILE], by = scale;
     for (int i = 0; i < TILE; ++i) last[i] = position(column + i), top[i] = -3e38f, sum[i] = 0;
     start = last[0] < reach ? 0 : (last[0] - reach + 1) / TALL * TALL, stop = rounded_up(last[TILE - 1] + 1, TALL);
-    read_tile(q, queries, scale);
-    product(weights, stop - start, TILE, {k + start * width, width, 1}, turned, size);
+    read_tile(q, queries);
+    product<F>(weights, stop - start, TILE, {k + start * width / PAIR, width / PAIR, 1}, turned, width);
     float *row = weights, *end = weights + (stop - start) * TILE;
     for (int key = start; row < end; row += TILE, ++key) FOR_EACH(i, TILE, ) {
-      row[i] = unsigned(last[i] - key) < unsigned(reach) ? row[i] : -__builtin_inff();
+      row[i] = unsigned(last[i] - key) < unsigned(reach) ? row[i] * by : -__builtin_inff();
       top[i] = row[i] > top[i] ? row[i] : top[i];
     }
     for (row = weights; row < end; row += TILE) FOR_EACH(i, TILE, ) sum[i] += row[i] = exponential(row[i] - top[i]);
@@ -138,11 +150,15 @@ template <class T>
 void attended(Count size, Count teams, T* out, const T* q, const T* k, const T* v, Count by_place, Count by_head,
               const Span* spans, Count count, const Count* places, Count heads, Count kv_heads, Count window,
               float* room, Count team_room) {
+  typedef typename Task<T>::F F;
   FOR_TASKS() {
     auto task = TASK;
     task.read_keys(task.k, k, by_place, by_head), task.read_keys(task.v, v, by_place, by_head);
-    for (; task.column < task.columns; task.column += TILE)
-      task.weigh(q), task.write_tile(out, task.v, task.weights, 1);
+    along<F>(task.k, task.keys * task.width), across<F>(task.v, task.v, task.keys, task.width);
+    for (; task.column < task.columns; task.column += TILE) {
+      task.weigh(q);
+      task.write_tile(out, task.v, across<F>(task.weights, task.weights, task.stop - task.start, TILE), 1);
+    }
   }
 }
 
@@ -152,6 +168,8 @@ void attended_backward(Count size, Count teams, T* grad_q, float* grad_k, float*
                        const T* k, const T* v, Count by_place, Count by_head, const Span* spans, Count count,
                        const Count* places, Count heads, Count kv_heads, Count window, float* room,
                        Count team_room) {
+  typedef typename Task<T>::F F;
+  constexpr Count PAIR = Task<T>::PAIR;
   FOR_TASKS(ordered) {
     auto task = TASK;
     Count width = task.width, numbers = task.keys * width;
@@ -159,22 +177,30 @@ void attended_backward(Count size, Count teams, T* grad_q, float* grad_k, float*
     float *slopes = task.taken(task.keys * TILE), *given = task.taken(TILE * width), *weights = task.weights;
     FOR_EACH(i, 2 * numbers, ) of_k[i] = 0;
     task.read_keys(task.k, k, by_place, by_head), task.read_keys(task.v, v, by_place, by_head);
+    along<F>(task.v, numbers);
+    const float* keys_across = across<F>(task.v + numbers / 2, task.k, task.keys, width);
+    along<F>(task.k, numbers);
     for (; task.column < task.columns; task.column += TILE) {
-      task.weigh(q), task.read_tile(given, grad, 1);
+      task.weigh(q), task.read_tile(given, grad);
       Count rows = task.stop - task.start, first = task.start * width;
-      product(slopes, rows, TILE, {task.v + first, width, 1}, task.turned, size);
+      product<F>(slopes, rows, TILE, {task.v + first / PAIR, width / PAIR, 1}, task.turned, width);
       float mean[TILE] = {};
       for (Count row = 0; row < rows * TILE; row += TILE) FOR_EACH(i, TILE, ) mean[i] += weights[row + i] * slopes[row + i];
       for (Count row = 0; row < rows * TILE; row += TILE)
         FOR_EACH(i, TILE, ) slopes[row + i] = weights[row + i] * (slopes[row + i] - mean[i]);
-      product(of_v + first, rows, width, {weights, TILE, 1}, given, TILE, true);
-      product(of_k + first, rows, width, {slopes, TILE, 1}, task.q, TILE, true);
-      task.write_tile(grad_q, task.k, slopes, task.scale);
+      auto add = [&](float* sums, float* by, float* tile) {
+        Strided words{along<F>(by, rows * TILE), TILE / PAIR, 1};
+        product<F>(sums + first, rows, width, words, across<F>(tile, tile, TILE, width), TILE, true);
+      };
+      add(of_v, weights, given);
+      task.write_tile(grad_q, keys_across, across<F>(weights, slopes, rows, TILE), task.scale);
+      add(of_k, slopes, task.q);
     }
+    float scale = task.scale;
     PRAGMA(omp ordered)
     for (Count key = 0; key < task.span.keys; ++key) {
       Count to = (task.places[key] * kv_heads + task.head) * size;
-      FOR_EACH(i, size, ) grad_k[to + i] += of_k[key * width + i], grad_v[to + i] += of_v[key * width + i];
+      FOR_EACH(i, size, ) grad_k[to + i] += of_k[key * width + i] * scale, grad_v[to + i] += of_v[key * width + i];
     }
   }
 }
