@@ -256,8 +256,9 @@ def _moments(
         )
     elif casts:
         loss += table * product * lanes
+    reads_in_place = policy.own_products(spec, execution.precision, hardware)
     if learns_tables:
-        loss += table * (4 if product == 4 else 4 + product) * lanes
+        loss += table * (4 if product == 4 or reads_in_place else 4 + product) * lanes
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
     update = _update_workspace(spec, recipe, execution, hardware) * (1 if recipe.polyak_cap else lanes)
@@ -266,7 +267,7 @@ def _moments(
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
         backward = tokens * (foreign.temporary_per_token + uneven + 8 * spec.width)
         backward += tokens * recipe.context * 2 * foreign.saved_per_pair
-    if casts and learns_tables:
+    if casts and learns_tables and (execution.compile or spec.foreign or not reads_in_place):
         backward += matrix * product
     if policy.quadratic_attention(hardware, execution.precision):
         backward += 12 * spec.heads * recipe.context * tokens

@@ -195,11 +195,12 @@ class SpeedModel:
             spec, execution.precision, fused and not (execution.compile or spec.foreign)
         )
         moved = moved * (0.4 if execution.compile else 1) + (12 if fused else 28) * scored
-        casts = 2 * (execution.precision != recipe.frozen_dtype)
+        is_own = policy.own_products(spec, execution.precision, self.hardware) and not execution.compile
+        casts = 2 * (execution.precision != recipe.frozen_dtype and not is_own)
         # A pass reads every expert, though a token is multiplied by few.
         read = max(spec.matmul_parameters, spec.layers * spec.block_parameters + spec.vocab_size * spec.width)
         weights = read * 4.0 * (count * (3 + casts) + 2 * (count - 1))
-        if recipe.adapter and not self.hardware.is_cpu:  # Frozen ones are only read.
+        if recipe.adapter and (is_own or not self.hardware.is_cpu):  # Frozen ones are only read.
             size = BYTES[execution.precision] * (1 + casts)
             weights = read * size * count * _uses(spec, recipe, execution)
         if recipe.frozen_dtype not in BYTES and not self.hardware.is_cpu:
@@ -211,7 +212,8 @@ class SpeedModel:
         """What a CPU's passes take to fault in the memory that the step before returned."""
         rate, table = PAGE_FAULT_RATE * (reused_bytes(execution) / MIB) ** 0.25, spec.vocab_size * spec.width
         # Each pass makes both tables' gradients, and in half precision a copy of the head and a product.
-        made = (4, 4) if execution.precision == "fp32" else (4, 4, 2, 2)
+        made = [4, 4] if execution.precision == "fp32" else [4, 4, 2, 2]
+        made = made[:3] if policy.own_products(spec, execution.precision, self.hardware) else made
         tables = sum(size * table for size in made if size * table > LARGEST_KEPT and not recipe.adapter)
         tables *= execution.accumulation(recipe.batch_size)
         if not self.lean and keeps_freed_memory(spec, recipe, execution, self.hardware):

@@ -29,6 +29,8 @@ LONGEST_PRODUCT_ATTENTION = 1024
 NARROW_PASS_COST = 170
 # The same in fp32 on AMD's processors, where each lane would copy all the weights into blocks.
 WIDE_PASS_COST = 60
+# The same with the own products, which the cores share with little loss.
+OWN_PASS_COST = 250
 # The same for a pass of a shared beginning alone. It is more where weights are converted or trained.
 PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 # Several hundred short rows. A run meets each of more rows too seldom to repay their memory.
@@ -36,6 +38,8 @@ TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
 NARROWEST_FUSED = 96
+# What the libraries keep for the few products that are left to them, and what each thread lays factors out in.
+BESIDE_OWN_PRODUCTS, ROOM_FOR_OWN_PRODUCTS = 20 * MIB, MIB
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -182,8 +186,13 @@ def fused_attention(spec: ModelSpec, context: int, execution: Execution, hardwar
 
 
 def own_products(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
-    """Whether the fused kernels include the matrix products. Those are measured only with AMD's AVX-512."""
-    return hardware.slow_blas and fused(spec, precision, hardware)
+    """Whether the fused kernels include the matrix products."""
+    return _has_own_products(hardware) and fused(spec, precision, hardware)
+
+
+def _has_own_products(hardware: Hardware) -> bool:
+    """They are measured only with AMD's AVX-512."""
+    return hardware.slow_blas and hardware.fused
 
 
 def scores_as_stored(spec: ModelSpec, dtype: str, offload: str, hardware: Hardware) -> bool:
@@ -213,6 +222,8 @@ def _in_native_bf16(hardware: Hardware, precision: str) -> bool:
 
 
 def _pass_cost(hardware: Hardware, precision: str) -> float:
+    if precision == "fp32" and _has_own_products(hardware):
+        return OWN_PASS_COST
     if precision == "fp32":
         return WIDE_PASS_COST if hardware.products_by_columns or hardware.slow_blas else 0.0
     return NARROW_PASS_COST if _in_native_bf16(hardware, precision) else 0.0
@@ -265,7 +276,7 @@ def prefix_cost(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware:
 def micro_batch_tokens(hardware: Hardware, frozen: bool = False) -> int:
     """Beyond this a pass costs memory and gains no speed. It is less where weights lie ready and `frozen`."""
     if hardware.is_cpu:
-        return 768 if frozen else 2048
+        return 2048 if not frozen else 1024 if _has_own_products(hardware) else 768
     return 8192 if hardware.kind == "mps" else 65536
 
 
@@ -324,6 +335,8 @@ def process_bytes(
     """All that a process holds for this model besides tensors. BLAS's buffers count only with `lanes`."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
     kernels = kernel_memory(hardware, precision, spec.width, lanes, adapted or spec.foreign is not None)
+    if own_products(spec, precision, hardware) and not (compiled or spec.foreign):
+        kernels = BESIDE_OWN_PRODUCTS + ROOM_FOR_OWN_PRODUCTS * hardware.threads
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 
@@ -436,6 +449,7 @@ def lanes(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardw
     alone = execution.nproc == 1 and not (execution.in_backward or execution.compile or spec.foreign)
     least = LEAST_FUSED_WORK_OF_A_LANE if fused(spec, execution.precision, hardware) else LEAST_WORK_OF_A_LANE
     worth = rows >= count and rows * recipe.context * spec.width**2 >= count * least
+    worth = worth and (execution.precision == "fp32" or not own_products(spec, execution.precision, hardware))
     roomy = execution.offload == "none" and keeps_freed_memory(spec, recipe, execution, hardware)
     return count if hardware.side_by_side and ready and alone and worth and roomy else 1
 

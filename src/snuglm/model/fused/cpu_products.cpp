@@ -6,6 +6,8 @@
 constexpr int PANEL = 3 * LANES, BLOCK = 4 * PANEL, DEEPEST = 384, TALLEST = 22 * PANEL, MOST_TERMS = 8;
 constexpr int PANEL_WORDS = (DEEPEST + LANES) * PANEL;
 
+INLINE Count in_panels(Count column) { return column / PANEL * PANEL_WORDS + column % PANEL; }
+
 INLINE Count evenly(Count count, Count most, Count step) {
   Count parts = (count + most - 1) / most;
   return parts ? rounded_up((count + parts - 1) / parts, step) : step;
@@ -84,7 +86,7 @@ template <class T> void pack_rows(unsigned* to, const Matrix from, Count rows, C
       }
       UNROLLED(i, LANES) lines[i] = read(at + i * stride, 4);
       transpose_square(lines);
-      unsigned* line = to + row / PANEL * PANEL_WORDS + row % PANEL + k / PAIR * PANEL;
+      unsigned* line = to + in_panels(row) + k / PAIR * PANEL;
       if (in_pairs) UNROLLED(i, LANES) {
         *(Words*)(line + 2 * i * PANEL) = (Words)lines[i] << 16;
         *(Words*)(line + (2 * i + 1) * PANEL) = (Words)lines[i] & 0xffff0000;
@@ -118,10 +120,10 @@ struct Stretch {
   Count row, step, words;
 };
 
-// TALL rows from `first` on, against one panel. Of those, `rows` exist.
+// TALL rows from `first` on, against vectors of `b` that lie a `gap` apart. Of those rows, `rows` exist.
 template <class T, int VECTORS>
-void tile(const Stretch* stretch, const Stretch* end, Count first, Count rows, const unsigned* b, const Matrix& from,
-          const Matrix& to, Count row, Count column, Count columns, Ahead& ahead) {
+void tile(const Stretch* stretch, const Stretch* end, Count first, Count rows, const unsigned* b, Count gap,
+          const Matrix& from, const Matrix& to, Count row, Count column, Count columns, Ahead& ahead) {
   const char *next = ahead.at, *run_end = ahead.end;
   Vector sums[TALL][VECTORS], held[TALL][VECTORS];
   bool whole = rows >= TALL && columns >= VECTORS * LANES;
@@ -142,7 +144,7 @@ void tile(const Stretch* stretch, const Stretch* end, Count first, Count rows, c
       if (next < run_end) __builtin_prefetch(next, 0, 2), next += 64;
       else if (ahead.runs > 1) --ahead.runs, run_end += ahead.stride, next = run_end - ahead.run;
       Words line[VECTORS];
-      UNROLLED(j, VECTORS) line[j] = *(const Words*)(b + j * LANES);
+      UNROLLED(j, VECTORS) line[j] = *(const Words*)(b + j * (VECTORS == 2 ? gap : LANES));
       UNROLLED(i, TALL) {
         Words own = Words{} + *(const Word*)(a[i] + at);
         UNROLLED(j, VECTORS) sums[i][j] = multiplied<T>(sums[i][j], own, line[j]);
@@ -210,11 +212,13 @@ void part(const Product& p, Count row, Count rows, Count column, Count columns, 
                              : Stretch{(char*)(room.a + line * PANEL), 4, 4 * PANEL, words};
       }
       for (Count first = 0; first < height; first += TALL)
-        for (Count at = 0; at < columns; at += PANEL) {
-          Count left = columns - at;
-          (left > 2 * LANES ? tile<T, 3> : left > LANES ? tile<T, 2> : tile<T, 1>)(
-              stretches, stretches + count, first, height - first, room.b + at / PANEL * PANEL_WORDS, from, to,
-              band + first, at, left, of_a.runs > 1 || rows - band > 3 * PANEL ? of_a : of_b);
+        for (Count at = 0, vectors; at < columns; at += vectors * LANES) {
+          vectors = (columns - at + LANES - 1) / LANES;
+          vectors = vectors == 4 ? 2 : least(vectors, 3);  // One vector alone would wait for its sums.
+          (vectors == 3 ? tile<T, 3> : vectors == 2 ? tile<T, 2> : tile<T, 1>)(
+              stretches, stretches + count, first, height - first, room.b + in_panels(at),
+              in_panels(at + LANES) - in_panels(at), from, to, band + first, at, columns - at,
+              of_a.runs > 1 || rows - band > 3 * PANEL ? of_a : of_b);
         }
     }
   }
