@@ -68,7 +68,7 @@ def load_stored(
     materialise(network, device)
     one_token = None
     # `OneToken` lays the weights out with gaps that keep the products of many tokens from oneDNN.
-    decodes = use == "decoding" or (use == "both" and not hardware.slow_blas)
+    decodes = use == "decoding" or (use == "both" and not (hardware.slow_blas or as_stored))
     if decodes and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)
     resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware) - spared

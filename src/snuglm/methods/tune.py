@@ -296,8 +296,9 @@ class TuneSft(Sft):
             lengths = [len(example.tokens) for each in self.questions for example in each.examples]
             reply = self.max_tokens(record)
             hardware = within(hardware, loading.memory_limit)
+            stored = model.dtype if record.recipe.adapter else record.recipe.weights_dtype  # Once tuned.
             peak = predict_scoring(
-                model.spec, hardware, dtype, model.dtype, lengths, prompts, reply, offload, common
+                model.spec, hardware, dtype, stored, lengths, prompts, reply, offload, common
             )
             return min(peak, hardware.memory)
         return 0

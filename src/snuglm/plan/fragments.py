@@ -25,10 +25,11 @@ class Holes(NamedTuple):
     filled: int  # By small objects.
 
 
-def _holes(recipe: Recipe, precision: str, hardware: Hardware, fused: bool) -> Holes:
+def _holes(recipe: Recipe, precision: str, hardware: Hardware, spec: ModelSpec) -> Holes:
     """Under an adapter, no large gradients outlive the activations. Fused kernels make fewer temporaries."""
+    fused, own = (each(spec, precision, hardware) for each in (policy.fused, policy.own_products))
     if hardware.tidy_heap and recipe.adapter:
-        return Holes(0.02, 6, 1, 4 if precision == "fp32" else 1, 12 * MIB)
+        return Holes(0.02, 6, 0.3 if own else 1, 4 if precision == "fp32" else 1, 12 * MIB)
     if hardware.tidy_heap:
         return Holes(0.16, 4, 1.3 if fused else 3.3, 3.3, 20 * MIB)
     if recipe.adapter or precision != "fp32":
@@ -51,7 +52,7 @@ def wasted_bytes(
     It has `later` bytes in those that come after another's gradients.
     The result can be negative in a tidy heap, where the process itself is smaller.
     """
-    holes = _holes(recipe, precision, hardware, policy.fused(spec, precision, hardware))
+    holes = _holes(recipe, precision, hardware, spec)
     wasted = holes.share * churned + holes.stranded * min(stream, LARGEST_KEPT) - holes.filled
     wasted += blocks * holes.per_block * min(stream, LARGEST_IN_BLOCKS)
     wasted += blocks * holes.accumulating * min(later, LARGEST_IN_BLOCKS)

@@ -258,7 +258,7 @@ def _moments(
         loss += table * product * lanes
     reads_in_place = policy.own_products(spec, execution.precision, hardware)
     if learns_tables:
-        loss += table * (4 if product == 4 or reads_in_place else 4 + product) * lanes
+        loss += table * (4 if product == 4 or (reads_in_place and stored == 4) else 4 + product) * lanes
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
     update = _update_workspace(spec, recipe, execution, hardware) * (1 if recipe.polyak_cap else lanes)
@@ -269,6 +269,9 @@ def _moments(
         backward += tokens * recipe.context * 2 * foreign.saved_per_pair
     if casts and learns_tables and (execution.compile or spec.foreign or not reads_in_place):
         backward += matrix * product
+    is_whole = matrix <= piece or (recipe.frozen_dtype in BYTES and execution.offload == "none")
+    if reads_in_place and product < 4 and not is_whole:  # The pieces' products are summed in fp32.
+        backward += 4 * spec.mlp * tokens
     if policy.quadratic_attention(hardware, execution.precision):
         backward += 12 * spec.heads * recipe.context * tokens
     if policy.fused_attention(spec, recipe.context, execution, hardware):

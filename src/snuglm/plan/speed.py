@@ -95,7 +95,7 @@ class SpeedModel:
             seconds += self.own_work * tokens * _blocks(spec, recipe, execution)
             # `own_work` may be negative, and was timed under other settings.
             seconds = max(seconds, self._corrected(products, 0, share * self.passes))
-            seconds += count * _expert_seconds(spec, recipe, execution)
+            seconds += count * _expert_seconds(spec, recipe, execution, self.hardware)
             seconds += self.fault_seconds(spec, recipe, execution)
             if recipe.frozen_dtype not in BYTES:
                 decoded = count * spec.count(*BLOCK_ROLES) * _uses(spec, recipe, execution)
@@ -285,11 +285,12 @@ def overlapped(device: float, host: float) -> float:
     return (device**4 + host**4) ** 0.25
 
 
-def _expert_seconds(spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+def _expert_seconds(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> float:
     """What a CPU's pass takes to go through the experts one by one, beyond their arithmetic."""
     tensors = spec.foreign.tensors if spec.foreign else ()
     matrices = sum(shape[0] for _, shape, role in tensors if role == "experts")
-    each = EXPERT_SECONDS + NEW_KERNEL_SECONDS * (execution.precision != "fp32")
+    is_own = recipe.adapter and policy.own_products(spec, execution.precision, hardware)
+    each = EXPERT_SECONDS + NEW_KERNEL_SECONDS * (execution.precision != "fp32" and not is_own)
     return matrices * _uses(spec, recipe, execution) * each
 
 

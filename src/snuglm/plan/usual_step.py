@@ -141,6 +141,7 @@ def at_usual_speed(
         passes = min(passes, plan.steps * recipe.batch_size / count)
         again = min(1, room / (count * length)) * max(0, 1 - 1 / passes)
         seconds -= again * (seconds - usual.step_seconds(replace(spec, layers=recipe.lora_layers), *how))
-    seconds += _new_kernels(dealt, execution, hardware) * recipe.batch_size / len(batches[0])
+    if (spec.foreign and not recipe.adapter) or not policy.own_products(spec, execution.precision, hardware):
+        seconds += _new_kernels(dealt, execution, hardware) * recipe.batch_size / len(batches[0])
     mean_length = sum(len(example.tokens) - 1 for example in examples) / len(examples)
     return replace(plan, step_seconds=seconds * recipe.context / mean_length)

@@ -38,8 +38,8 @@ TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
 NARROWEST_FUSED = 96
-# What the libraries keep for the few products that are left to them, and what each thread lays factors out in.
-BESIDE_OWN_PRODUCTS, ROOM_FOR_OWN_PRODUCTS = 20 * MIB, MIB
+# What the libraries keep for Muon's products or a wrapped model's, and where each thread lays factors out.
+BESIDE_OWN_PRODUCTS, ROOM_FOR_OWN_PRODUCTS = 20 * MIB, 5 * MIB // 4
 
 
 def precision(hardware: Hardware, asked: str = "auto", unsuited: tuple[str, ...] = ()) -> tuple[str, str]:
@@ -335,8 +335,9 @@ def process_bytes(
     """All that a process holds for this model besides tensors. BLAS's buffers count only with `lanes`."""
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
     kernels = kernel_memory(hardware, precision, spec.width, lanes, adapted or spec.foreign is not None)
-    if own_products(spec, precision, hardware) and not (compiled or spec.foreign):
-        kernels = BESIDE_OWN_PRODUCTS + ROOM_FOR_OWN_PRODUCTS * hardware.threads
+    if own_products(spec, precision, hardware) and not compiled and (adapted or not spec.foreign):
+        kernels = ROOM_FOR_OWN_PRODUCTS * hardware.threads
+        kernels += 0 if adapted and not spec.foreign else BESIDE_OWN_PRODUCTS
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 

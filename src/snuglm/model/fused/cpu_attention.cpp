@@ -6,7 +6,7 @@ constexpr int WIDE = LANES == 16 ? 2 : 3, TILE = LANES * WIDE;
 
 // The type that attention's factors are rounded to, where its inputs have type T.
 template <class T> struct Factors { typedef fp32 Type; };
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__) && defined(__SSE4A__)  // AMD's. On Intel's the instruction is not measured.
 template <> struct Factors<bf16> { typedef bf16 Type; };
 #endif
 

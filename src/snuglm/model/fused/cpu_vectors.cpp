@@ -15,24 +15,35 @@ typedef unsigned Words __attribute__((vector_size(4 * LANES), aligned(2), may_al
 typedef unsigned short Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 extern "C" int omp_get_thread_num(), omp_get_num_threads();
 
+#ifdef __AVX512BF16__
+extern "C" const bool multiplies_bf16 = true;
+#else
+extern "C" const bool multiplies_bf16 = false;
+#endif
+
 INLINE Count rounded_up(Count count, Count step) { return (count + step - 1) / step * step; }
 INLINE Count least(Count a, Count b) { return a < b ? a : b; }
 
-// In assembly, since the built-in functions for bf16 differ between versions of g++.
-INLINE Halves narrowed(Vector x) {
-#ifdef __AVX512BF16__
-  Halves found;
-  asm("vcvtneps2bf16 %1, %0" : "=v"(found) : "v"(x));
+// In assembly, since the built-in functions differ between versions of g++.
+INLINE Words extended(const Halves& x) {
+  Words found;
+  asm("vpmovzxwd %1, %0" : "=v"(found) : "vm"(x));
   return found;
-#else
-  Words all = (Words)x;
-  return __builtin_convertvector((x != x ? ~Words{} : all + 0x7fff + (all >> 16 & 1)) >> 16, Halves);
-#endif
 }
 
-INLINE Words paired(Vector first, Vector second) {
-  return __builtin_convertvector(narrowed(first), Words) | __builtin_convertvector(narrowed(second), Words) << 16;
+INLINE Halves narrowed(Vector x) {
+  Halves found;
+#ifdef __AVX512BF16__
+  asm("vcvtneps2bf16 %1, %0" : "=v"(found) : "v"(x));
+#else
+  bf16 each[LANES];
+  FOR_EACH(i, LANES, ) put(each + i, x[i]);
+  __builtin_memcpy(&found, each, sizeof found);
+#endif
+  return found;
 }
+
+INLINE Words paired(Vector first, Vector second) { return extended(narrowed(first)) | extended(narrowed(second)) << 16; }
 
 template <class T> INLINE Vector multiplied(Vector sum, Words a, Words b) {
   if (sizeof(T) == 4) return sum + (Vector)a * (Vector)b;
@@ -46,7 +57,7 @@ template <class T> INLINE Vector multiplied(Vector sum, Words a, Words b) {
 
 // Of numbers that take `size` bytes.
 INLINE Vector read(const char* at, Count size) {
-  return size == 4 ? (Vector)*(Words*)at : (Vector)(__builtin_convertvector(*(Halves*)at, Words) << 16);
+  return size == 4 ? (Vector)*(Words*)at : (Vector)(extended(*(Halves*)at) << 16);
 }
 
 INLINE void write(char* at, Count size, Vector x) {
