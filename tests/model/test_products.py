@@ -1,13 +1,18 @@
 """Products by another route equal PyTorch's own."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+from snuglm.config.execution import Execution
+from snuglm.config.recipe import Recipe
+from snuglm.config.shape import Shape
 from snuglm.model import products
 from snuglm.runtime import policy
 from snuglm.runtime.detect import _cpu
+from snuglm.runtime.hardware import Hardware
 
 
 @pytest.fixture
@@ -73,3 +78,20 @@ def test_each_processor_gets_the_route_that_was_fastest_on_its_kind(
     hardware = _cpu()
     assert hardware.products_by_columns == by_columns
     assert policy.kernels(hardware, "fp32", 97).onednn_rows == onednn_rows
+
+
+def test_only_amds_avx512_gets_the_own_products_and_then_keeps_narrow_passes_whole():
+    cpu = Hardware("cpu", "CPU", 1, 2**34, 2**34, ("fp32", "bf16"), threads=2, slow_blas=True, fused=True)
+    spec, toy = Shape(preset="15m").resolve(8192), Shape(layers=2, width=64).resolve(8192)
+
+    def lanes(hardware, precision):
+        return policy.lanes(spec, Recipe(4, 512), Execution(4, precision=precision), hardware)
+
+    assert policy.own_products(spec, "bf16", cpu) and policy.scores_as_stored(spec, "fp32", "none", cpu)
+    assert not (policy.own_products(toy, "bf16", cpu) or policy.own_products(spec, "fp16", cpu))
+    assert not policy.scores_as_stored(spec, "fp32", "disk", cpu)
+    assert (lanes(cpu, "bf16"), lanes(cpu, "fp32")) == (1, 2)
+    assert policy.pass_cost(spec, "fp32", cpu) > policy.pass_cost(toy, "fp32", cpu)
+    for other in (replace(cpu, slow_blas=False), replace(cpu, fused=False)):
+        assert not policy.own_products(spec, "bf16", other) and lanes(other, "bf16") == 2
+        assert not policy.scores_as_stored(spec, "fp32", "none", other)

@@ -56,6 +56,7 @@ def test_a_run_learns_the_same_without_them_and_side_by_side(prose_data, tmp_pat
     monkeypatch.delenv("SNUG_FUSED_KERNELS")
     assert trained("fused") == plain
     monkeypatch.setattr(policy, "lanes", lambda *_: 2)
+    monkeypatch.setattr(policy, "pass_cost", lambda *_: 0)
     assert trained("abreast") == plain
     assert "attended" in called
 

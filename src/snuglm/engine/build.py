@@ -50,6 +50,7 @@ def build_model(
         kernels,
         product_attention=policy.product_attention(spec, recipe, execution, hardware),
         fused=policy.fused(spec, execution.precision, hardware) and fused.runs_on(device, report),
+        pass_cost=policy.pass_cost(spec, execution.precision, hardware),
         replayed_tokens=policy.replayed_tokens(spec, recipe, execution, hardware),
         replayed_decoding=policy.replayed_decoding(hardware, execution.offload, execution.nproc),
     )

@@ -39,7 +39,7 @@ def _dealer(
         together=together,
         shared_cost=policy.shared_cost(spec, recipe, execution, hardware),
         target_cost=target_cost(spec),
-        pass_cost=policy.kernels(hardware, execution.precision, spec.vocab_size).pass_cost,
+        pass_cost=policy.pass_cost(spec, execution.precision, hardware),
         keys_cost=keys_cost(spec, execution.precision),
     )
     return Dealer(limits, lanes, policy.prefix_cost(spec, recipe, execution, hardware))

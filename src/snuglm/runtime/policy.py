@@ -222,11 +222,14 @@ def _in_native_bf16(hardware: Hardware, precision: str) -> bool:
 
 
 def _pass_cost(hardware: Hardware, precision: str) -> float:
-    if precision == "fp32" and _has_own_products(hardware):
-        return OWN_PASS_COST
     if precision == "fp32":
         return WIDE_PASS_COST if hardware.products_by_columns or hardware.slow_blas else 0.0
     return NARROW_PASS_COST if _in_native_bf16(hardware, precision) else 0.0
+
+
+def pass_cost(spec: ModelSpec, precision: str, hardware: Hardware) -> float:
+    """`Kernels.pass_cost` in training this model."""
+    return OWN_PASS_COST if own_products(spec, precision, hardware) else _pass_cost(hardware, precision)
 
 
 def _fused_keys(hardware: Hardware, precision: str) -> int:
