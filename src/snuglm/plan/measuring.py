@@ -21,6 +21,7 @@ from snuglm.data.batches import SyntheticBatches
 from snuglm.engine.engine import Engine
 from snuglm.model import nf4
 from snuglm.model.fused.ops import runs_on
+from snuglm.model.products import is_own, mm
 from snuglm.plan.memory import Load, predict
 from snuglm.plan.speed import SpeedModel
 from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
@@ -30,6 +31,7 @@ from snuglm.runtime.host import release_freed_memory
 from snuglm.runtime.policy import BESIDE_A_STEP, fused, keeps_freed_memory, lanes
 from snuglm.runtime.rates import nominal_rates
 
+CPU = torch.device("cpu")
 # A GPU's stand-in grows until its step takes this many times as long as launching it does.
 WORK_PER_LAUNCH = 3
 # Of the square products that a CPU is timed on, in a native precision and in an emulated one.
@@ -85,7 +87,7 @@ def measure(
     side = TIMED_SIDE if execution.precision in hardware.native else EMULATED_SIDE
 
     def time_products() -> None:
-        rates.extend(matmul_rates(torch.device("cpu"), DTYPES[execution.precision], side, 0))
+        rates.extend(_product_rates(DTYPES[execution.precision], side))
 
     # Between the steps, since a CPU's speed changes from one second to the next.
     timed = _timed_steps(small, recipe, execution, hardware, seconds, time_products)
@@ -100,6 +102,14 @@ def measure(
             found = dataclasses.replace(found, own_work=_own_work(spec, whole, execution, found, seconds))
         release_freed_memory()
     return found
+
+
+def _product_rates(dtype: torch.dtype, side: int) -> list[float]:
+    """Of the kernel that the model which was built last multiplies by."""
+    if not is_own(torch.empty(0, dtype=dtype, device=CPU)):
+        return matmul_rates(CPU, dtype, side, 0)
+    left, right, out = torch.ones(3, side, side, dtype=dtype, device=CPU)
+    return [2 * side**3 / each for each in timings(lambda: mm(left, right.T, out), CPU, 0)]
 
 
 def _decoding_seconds(spec: ModelSpec, precision: str, hardware: Hardware) -> float:

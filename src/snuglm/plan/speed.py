@@ -220,7 +220,8 @@ class SpeedModel:
             return tables / rate
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         is_fused = policy.fused(spec, execution.precision, self.hardware)
-        fresh = (2 if is_fused else 4) * (8 * spec.width + 2 * spec.mlp)
+        is_own = policy.own_products(spec, execution.precision, self.hardware)
+        fresh = (1 if is_own else 2 if is_fused else 4) * (8 * spec.width + 2 * spec.mlp)
         if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
             fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
         activations = tokens * _blocks(spec, recipe, execution) * fresh
