@@ -16,6 +16,7 @@ from snuglm.config.rules import in_backward_conflict
 from snuglm.config.shape import PRESETS, Shape
 from snuglm.core.units import GIB
 from snuglm.engine.engine import Engine
+from snuglm.plan import batching
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import predict
 from snuglm.plan.planner import Planner
@@ -114,6 +115,19 @@ def test_any_plan_obeys_the_flags_and_the_rules(preset, card, count, batch_size,
         nproc=count,
         shard=execution.shard,
     )
+
+
+def test_a_cpu_takes_a_larger_small_batch_while_steps_are_ample(monkeypatch):
+    def batch(hardware, minutes):
+        machine, shape = Machine(hardware), Shape(layers=2, width=160, mlp=256, context=256)
+        planning = Planner(RecipeFlags(minutes=minutes), ExecutionFlags(), machine, measuring_seconds=0)
+        return planning.pretraining(shape, 4096).recipe.batch_tokens
+
+    cpu, card = dataclasses.replace(EPYC, fused=True), named("RTX 4090")
+    cases = (cpu, 2), (cpu, 0.2), (cpu, 60), (card, 0.1), (card, 2)
+    now = [batch(*each) for each in cases]
+    monkeypatch.setattr(batching, "SMALL_FIXED_SHARE", 1.0)
+    assert now[0] == 4096 and now == [2 * batch(*cases[0]), *(batch(*each) for each in cases[1:])]
 
 
 def test_only_as_many_blocks_are_recomputed_as_must_be():

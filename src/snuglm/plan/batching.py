@@ -12,6 +12,8 @@ LONGEST_AUTOMATIC_STEP = 5.0
 # Of a step, the most that may go to the update and to other costs that do not grow with the batch.
 LARGEST_FIXED_SHARE = 0.3
 FEWEST_STEPS = 200
+# Given so many steps, a batch of up to so many tokens learns as much from each. A CPU aims at this share.
+AMPLE_STEPS, HARMLESS_TOKENS, SMALL_FIXED_SHARE = 1000, 4096, 0.1
 
 
 def costs(fitter: Fitter, recipe: Recipe) -> tuple[float, float]:
@@ -36,6 +38,9 @@ def sequences_per_step(fitter: Fitter, draft: Recipe, seconds: float, data_token
     else:
         total = seconds / per_token
         tokens = max(sizing.batch_tokens(total), min(efficient, total / FEWEST_STEPS))
+        if fitter.machine.hardware.is_cpu:
+            cheap = fixed * (1 / SMALL_FIXED_SHARE - 1) / per_token
+            tokens = max(tokens, min(cheap, HARMLESS_TOKENS, total / AMPLE_STEPS))
     rows = max(1.0, min(tokens, (data_tokens or math.inf) / 8) / draft.context / nproc)
     return nproc * max(fitter.flags.micro_batch or 1, 2 ** round(math.log2(rows)))
 
