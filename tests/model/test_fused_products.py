@@ -92,7 +92,7 @@ def projected(x, weights, grads):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("rank", [3, 16])
 def test_projections_equal_autograds_and_pieces_change_no_bit(monkeypatch, dtype, rank):
-    monkeypatch.setattr(products, "_own", TYPES)
+    monkeypatch.setattr(products, "_own", True)
     monkeypatch.setattr(frozen, "CPU_PIECE", 64 * 70)
     torch.manual_seed(0)
     x, sizes = torch.randn(21, 70).to(dtype), (200, 64, 131)

@@ -92,6 +92,6 @@ def test_only_amds_avx512_gets_the_own_products_and_then_keeps_narrow_passes_who
     assert not policy.scores_as_stored(spec, "fp32", "disk", cpu)
     assert (lanes(cpu, "bf16"), lanes(cpu, "fp32")) == (1, 2)
     assert policy.pass_cost(spec, "fp32", cpu) > policy.pass_cost(toy, "fp32", cpu)
-    for other in (replace(cpu, slow_blas=False), replace(cpu, fused=False)):
+    for other in (replace(cpu, slow_blas=False), replace(cpu, fused=False), replace(cpu, old_compiler=True)):
         assert not policy.own_products(spec, "bf16", other) and lanes(other, "bf16") == 2
         assert not policy.scores_as_stored(spec, "fp32", "none", other)

@@ -296,9 +296,10 @@ class TuneSft(Sft):
             lengths = [len(example.tokens) for each in self.questions for example in each.examples]
             reply = self.max_tokens(record)
             hardware = within(hardware, loading.memory_limit)
-            stored = model.dtype if record.recipe.adapter else record.recipe.weights_dtype  # Once tuned.
-            peak = predict_scoring(
-                model.spec, hardware, dtype, stored, lengths, prompts, reply, offload, common
+            tuned = model.dtype if record.recipe.adapter else record.recipe.weights_dtype
+            peak = max(
+                predict_scoring(model.spec, hardware, dtype, stored, lengths, prompts, reply, offload, common)
+                for stored in {model.dtype, tuned}
             )
             return min(peak, hardware.memory)
         return 0

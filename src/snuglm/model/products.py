@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from snuglm.model.fused import cpu
 from snuglm.model.fused.products import SIZES, summed
 
 # In multiplications. A smaller product is over before oneDNN has found its kernel.
@@ -17,8 +16,7 @@ SHORTEST_TURNED, LARGEST_TURNED = 512, 2**22
 # second factor has fewer elements.
 MOST_ROWS_BY_COLUMNS, SMALLEST_BY_COLUMNS = 400, 2**16
 LARGEST_RESULT_BY_COLUMNS = 2**22  # It is held twice.
-_onednn = _by_columns = _wide_results = False
-_own: tuple[torch.dtype, ...] = ()
+_onednn = _by_columns = _wide_results = _own = False
 
 
 def choose_for_fp32(onednn: bool, by_columns: bool) -> None:
@@ -30,12 +28,12 @@ def choose_for_fp32(onednn: bool, by_columns: bool) -> None:
 def choose_own(own: bool) -> None:
     """Whether a CPU takes snuglm's own kernel, before all others."""
     global _own
-    _own = () if not own else tuple(SIZES) if cpu.multiplies_bf16() else (torch.float32,)
+    _own = own
 
 
 def is_own(a: Tensor) -> bool:
     """Of a product with this first factor."""
-    return a.dtype in _own and a.is_cpu
+    return _own and a.is_cpu and a.dtype in SIZES
 
 
 def choose_for_half(wide_results: bool) -> None:

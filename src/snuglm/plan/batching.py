@@ -40,7 +40,9 @@ def sequences_per_step(fitter: Fitter, draft: Recipe, seconds: float, data_token
         tokens = max(sizing.batch_tokens(total), min(efficient, total / FEWEST_STEPS))
         if fitter.machine.hardware.is_cpu:
             cheap = fixed * (1 / SMALL_FIXED_SHARE - 1) / per_token
-            tokens = max(tokens, min(cheap, HARMLESS_TOKENS, total / AMPLE_STEPS))
+            one_row = nproc * draft.context  # The rounding below must not go beyond what is harmless.
+            harmless = one_row * 2 ** math.floor(math.log2(HARMLESS_TOKENS / one_row))
+            tokens = max(tokens, min(cheap, harmless, total / AMPLE_STEPS))
     rows = max(1.0, min(tokens, (data_tokens or math.inf) / 8) / draft.context / nproc)
     return nproc * max(fitter.flags.micro_batch or 1, 2 ** round(math.log2(rows)))
 

@@ -65,6 +65,7 @@ def _cpu() -> Hardware:
         unified=True,
         can_compile=host.cpp_compiler() is not None,
         fused=compiles_kernels and os.environ.get("SNUG_FUSED_KERNELS") != "0",
+        old_compiler=compiles_kernels and host.gxx_version() < 10,
         threads=torch.get_num_threads(),
         tidy_heap=host.has_tidy_heap(),
     )

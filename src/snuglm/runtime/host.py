@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -85,6 +87,14 @@ def cpp_compiler() -> str | None:
     return shutil.which(
         os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     )
+
+
+@functools.cache
+def gxx_version() -> int:
+    """The major one, or 0 if it does not say."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(subprocess.run(["g++", "-dumpversion"], capture_output=True).stdout.partition(b".")[0])
+    return 0
 
 
 def _likely_threads() -> int:

@@ -38,7 +38,7 @@ TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
 NARROWEST_FUSED = 96
-# What the libraries keep for Muon's products or a wrapped model's, and where each thread lays factors out.
+# What the libraries keep for Muon, decoding or a wrapped model, and where each thread lays factors out.
 BESIDE_OWN_PRODUCTS, ROOM_FOR_OWN_PRODUCTS = 20 * MIB, 5 * MIB // 4
 
 
@@ -192,7 +192,7 @@ def own_products(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
 
 def _has_own_products(hardware: Hardware) -> bool:
     """They are measured only with AMD's AVX-512."""
-    return hardware.slow_blas and hardware.fused
+    return hardware.slow_blas and hardware.fused and not hardware.old_compiler
 
 
 def scores_as_stored(spec: ModelSpec, dtype: str, offload: str, hardware: Hardware) -> bool:
@@ -340,7 +340,7 @@ def process_bytes(
     kernels = kernel_memory(hardware, precision, spec.width, lanes, adapted or spec.foreign is not None)
     if own_products(spec, precision, hardware) and not compiled and (adapted or not spec.foreign):
         kernels = ROOM_FOR_OWN_PRODUCTS * hardware.threads
-        kernels += 0 if adapted and not spec.foreign else BESIDE_OWN_PRODUCTS
+        kernels += 0 if adapted and lanes and not spec.foreign else BESIDE_OWN_PRODUCTS
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 

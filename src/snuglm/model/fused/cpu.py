@@ -74,11 +74,6 @@ def call_with_struct(name: str, dtype: torch.dtype, packed: bytes) -> None:
     _function(name, dtype, (ctypes.c_char_p,))(packed)
 
 
-def multiplies_bf16() -> bool:
-    """By the processor's own instruction, which g++ knows from version 10."""
-    return ctypes.c_bool.in_dll(_library(), "multiplies_bf16").value
-
-
 def as_gain(gain: Tensor) -> Tensor:
     return gain.float()
 
