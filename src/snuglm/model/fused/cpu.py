@@ -1,4 +1,4 @@
-"""Compiling `cpu_kernels.cpp` for this processor, once, and calling it."""
+"""Compiling a CPU's kernels for this processor, once, and calling them."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ from snuglm.core.errors import SnugError
 from snuglm.core.files import sha256_of_json, written_aside
 from snuglm.model.fused.calling import TYPES, Argument, c_types, source, values
 
-SOURCES = "cpu_kernels.cpp", "cpu_vectors.cpp", "cpu_attention.cpp", "cpu_products.cpp"
+SOURCES = "cpu_vectors.cpp", "cpu_kernels.cpp", "cpu_attention.cpp", "cpu_products.cpp"
 COMMAND = (
     "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC -shared"
     " -ffp-contract=fast -fno-trapping-math -fno-math-errno -xc++ - -o"

@@ -91,9 +91,8 @@ template <class T> struct Task {
   INLINE Count offset(Count at) { return ((span.first + at / group) * heads + head * group + at % group) * size; }
 
   INLINE void read(float* to, const T* from) {
-    Count count = from ? size : 0;
-    FOR_EACH(i, count, ) to[i] = wide(from[i]);
-    FOR_EACH(i, width - count, ) to[count + i] = 0;
+    if (from) FOR_SLICES(i, size, vector_at(to + i.at) = i.of(from));
+    else for (Count at = 0; at < width; at += LANES) vector_at(to + at) = Vector{};
   }
 
   void read_keys(float* to, const T* from, Count by_place, Count by_head) {
@@ -115,26 +114,30 @@ template <class T> struct Task {
     for (Count at = column; at < column + TILE && at < columns; ++at) {
       T* own = to + offset(at);
       const float* row = found + (at - column) * width;
-      FOR_EACH(i, size, ) put(own + i, row[i] * factor);
+      FOR_SLICES(i, size, i.set(own, vector_at(row + i.at) * factor));
     }
   }
 
   // The tile's softmax, with a row for each key from `start` on.
   void weigh(const T* queries) {
-    int last[TILE], reach = window ? window : 1 << 30;
-    float top[TILE], sum[TILE], by = scale;
-    for (int i = 0; i < TILE; ++i) last[i] = position(column + i), top[i] = -3e38f, sum[i] = 0;
+    alignas(64) int last[TILE];
+    int reach = window ? window : 1 << 30;
+    for (int i = 0; i < TILE; ++i) last[i] = position(column + i);
     start = last[0] < reach ? 0 : (last[0] - reach + 1) / TALL * TALL, stop = rounded_up(last[TILE - 1] + 1, TALL);
     read_tile(q, queries);
     product<F>(weights, stop - start, TILE, {k + start * width / PAIR, width / PAIR, 1}, turned, width);
-    float *row = weights, *end = weights + (stop - start) * TILE;
-    for (int key = start; row < end; row += TILE, ++key) FOR_EACH(i, TILE, ) {
-      row[i] = unsigned(last[i] - key) < unsigned(reach) ? row[i] * by : -__builtin_inff();
-      top[i] = row[i] > top[i] ? row[i] : top[i];
+    float *row = weights, *end = weights + (stop - start) * TILE, by = scale;
+    Vector top[WIDE], sum[WIDE];
+    UNROLLED(j, WIDE) top[j] = Vector{} - 3e38f, sum[j] = Vector{};
+    for (int key = start; row < end; row += TILE, ++key) UNROLLED(j, WIDE) {
+      Vector& score = vector_at(row + j * LANES);
+      score = ((Words*)last)[j] - key < unsigned(reach) ? score * by : Vector{} - __builtin_inff();
+      top[j] = larger(score, top[j]);
     }
-    for (row = weights; row < end; row += TILE) FOR_EACH(i, TILE, ) sum[i] += row[i] = exponential(row[i] - top[i]);
-    FOR_EACH(i, TILE, ) sum[i] = 1 / sum[i];
-    for (row = weights; row < end; row += TILE) FOR_EACH(i, TILE, ) row[i] *= sum[i];
+    for (row = weights; row < end; row += TILE)
+      UNROLLED(j, WIDE) sum[j] += vector_at(row + j * LANES) = exponential<T>(vector_at(row + j * LANES) - top[j]);
+    UNROLLED(j, WIDE) sum[j] = 1 / sum[j];
+    for (row = weights; row < end; row += TILE) UNROLLED(j, WIDE) vector_at(row + j * LANES) *= sum[j];
   }
 };
 

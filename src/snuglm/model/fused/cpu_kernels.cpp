@@ -1,60 +1,33 @@
 // The kernels of `cuda_kernels.cu` for a CPU, with a row's width and the teams before their arguments.
 // Gains are fp32.
-// The compiler vectorises the loops. It needs no header, which would take it longer than all of this.
 
-typedef long long Count;
-typedef float fp32;
-
-#define INLINE inline __attribute__((always_inline))
-#define PRAGMA(text) _Pragma(#text)
-#define FOR_EACH(i, count, clauses) PRAGMA(omp simd clauses) for (Count i = 0; i < (count); ++i)
-#define UNROLLED(i, count) PRAGMA(GCC unroll 16) for (int i = 0; i < (count); ++i)
-// On PyTorch's own threads, which take the same rows in its operators.
-#define FOR_ROWS(row, rows, numbers) \
-  PRAGMA(omp parallel for schedule(static) if ((numbers) >= 32768)) for (Count row = 0; row < (rows); ++row)
-
-struct bf16 {
-  unsigned short bits;
-};
-
-template <class To, class From> INLINE To as(From bits) {
-  union { From from; To to; } both{bits};
-  return both.to;
-}
-
-INLINE float wide(float x) { return x; }
-INLINE float wide(bf16 x) { return as<float>(unsigned(x.bits) << 16); }
-INLINE void put(float* to, float x) { *to = x; }
-INLINE void put(bf16* to, float x) {
-  unsigned all = as<unsigned>(x);
-  to->bits = (x != x ? ~0u : all + 0x7fff + (all >> 16 & 1)) >> 16;
-}
-
-// Within two roundings. It ends at 0 and at exp(80), since subnormal numbers would slow later products.
-INLINE float exponential(float x) {
-  float capped = x > 80 ? 80 : x, shifted = capped * 1.44269504f + 12582912.0f, power = shifted - 12582912.0f;
-  float r = capped - power * 0.693359375f + power * 2.12194440e-4f;
-  float series = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
-  series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * series)));
-  float scale = as<float>((as<unsigned>(shifted) + 127) << 23);
-  return x < -80 ? 0 : series * scale;
+INLINE float inverse_rms_from(Vector squares, Count width, float eps) {
+  return 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
 }
 
 template <class X> INLINE float inverse_rms_of(const X* x, Count width, float eps) {
-  float total = 0;
-  FOR_EACH(i, width, reduction(+ : total)) total += wide(x[i]) * wide(x[i]);
-  return 1 / __builtin_sqrtf(total / width + eps);
+  Vector squares{};
+  FOR_SLICES(i, width, squares += i.of(x) * i.of(x));
+  return inverse_rms_from(squares, width, eps);
 }
 
-// Turns the gradient of a norm's output into that of its input, and adds to the gain's.
-template <class X>
-INLINE void through_norm(float* grad, const X* x, const float* gain, Count width, float eps, float* grad_gain) {
-  float inverse_rms = inverse_rms_of(x, width, eps), along = 0;
-  if (grad_gain) FOR_EACH(i, width, ) grad_gain[i] += grad[i] * wide(x[i]) * inverse_rms;
-  FOR_EACH(i, width, reduction(+ : along)) along += grad[i] * gain[i] * wide(x[i]);
-  along = along * inverse_rms * inverse_rms / width;
-  FOR_EACH(i, width, ) grad[i] = (grad[i] * gain[i] - along * wide(x[i])) * inverse_rms;
-}
+// A norm's backward. It is shown all of a row before it turns any of it.
+struct ThroughNorm {
+  Vector squares{}, alongs{};
+  float inverse_rms = 1, along = 0;
+
+  INLINE void see(Vector grad, Vector x, Vector gain) { squares += x * x, alongs += grad * gain * x; }
+
+  INLINE void finish(Count width, float eps) {
+    inverse_rms = inverse_rms_from(squares, width, eps), along = sum_of(alongs) * inverse_rms * inverse_rms / width;
+  }
+
+  // Returns the gradient of the input, and adds to the gain's.
+  template <class X> INLINE Vector turned(Slice i, Vector grad, const X* x, const float* gain, float* grad_gain) {
+    if (grad_gain) i.set(grad_gain, i.of(grad_gain) + grad * i.of(x) * inverse_rms);
+    return (grad * i.of(gain) - along * i.of(x)) * inverse_rms;
+  }
+};
 
 // A team takes rows that follow each other, and has a row of `sums` if there are any.
 template <class Work>
@@ -71,7 +44,7 @@ template <class T> void normed(Count width, Count teams, T* out, const float* xs
   FOR_ROWS(row, rows, rows * width) {
     const float* x = xs + row * width;
     float inverse_rms = inverse_rms_of(x, width, eps);
-    FOR_EACH(i, width, ) put(out + row * width + i, x[i] * inverse_rms * gain[i]);
+    FOR_SLICES(i, width, i.set(out + row * width, i.of(x) * inverse_rms * i.of(gain)));
   }
 }
 
@@ -80,32 +53,35 @@ void normed_backward(Count width, Count teams, float* out, float* grad_gains, co
                      const float* xs, const float* gain, float eps, Count rows) {
   in_teams(width, teams, rows, grad_gains, [=](Count row, float* grad_gain) {
     Count first = row * width;
-    FOR_EACH(i, width, ) out[first + i] = wide(grads[first + i]);
-    through_norm(out + first, xs + first, gain, width, eps, grad_gain);
-    if (others) FOR_EACH(i, width, ) out[first + i] += others[first + i];
+    ThroughNorm norm;
+    FOR_SLICES(i, width, norm.see(i.of(grads + first), i.of(xs + first), i.of(gain)));
+    norm.finish(width, eps);
+    FOR_SLICES(i, width, {
+      Vector own = norm.turned(i, i.of(grads + first), xs + first, gain, grad_gain);
+      i.set(out + first, others ? own + i.of(others + first) : own);
+    });
   });
 }
 
-// By the angles, or with a `direction` of -1 back.
-template <class T, class X>
-INLINE void rotate(T* out, const X* x, const float* cos, const float* sin, float direction, Count half) {
-  FOR_EACH(i, half, ) {
-    float first = wide(x[i]), second = wide(x[half + i]), turn = direction * sin[half + i];
-    put(out + i, first * cos[i] - second * turn), put(out + half + i, second * cos[i] + first * turn);
-  }
-}
+// Of a head's two halves.
+struct Pair {
+  Vector first, second;
+  INLINE Pair rotated(Vector cos, Vector sin) { return {first * cos - second * sin, second * cos + first * sin}; }
+};
 
 template <class T>
 void rotated(Count width, Count teams, T* out, const T* xs, const float* gain, float eps, const float* cosines,
              const float* sines, Count heads, Count positions, Count rows) {
   FOR_ROWS(token, rows / heads, rows * width) {
-    const float *cos = cosines + token % positions * width, *sin = sines + token % positions * width;
-    float normed[width];
+    Count half = width / 2, angles = token % positions * width;
     for (Count first = token * heads * width; first < (token + 1) * heads * width; first += width) {
       float inverse_rms = gain ? inverse_rms_of(xs + first, width, eps) : 1;
-      if (gain) FOR_EACH(i, width, ) normed[i] = wide(xs[first + i]) * inverse_rms * gain[i];
-      else FOR_EACH(i, width, ) normed[i] = wide(xs[first + i]);
-      rotate(out + first, normed, cos, sin, 1, width / 2);
+      FOR_SLICES(i, half, {
+        Pair x{i.of(xs + first), i.of(xs + first + half)};
+        if (gain) x = {x.first * inverse_rms * i.of(gain), x.second * inverse_rms * i.of(gain + half)};
+        x = x.rotated(i.of(cosines + angles), i.of(sines + angles + half));
+        i.set(out + first, x.first), i.set(out + first + half, x.second);
+      });
     }
   }
 }
@@ -115,36 +91,49 @@ void rotated_backward(Count width, Count teams, T* out, float* grad_gains, const
                       float eps, const float* cosines, const float* sines, Count heads, Count positions,
                       Count rows) {
   in_teams(width, teams, rows / heads, grad_gains, [=](Count token, float* grad_gain) {
-    Count angles = token % positions * width;
-    float grad[width];
+    Count half = width / 2, angles = token % positions * width;
     for (Count first = token * heads * width; first < (token + 1) * heads * width; first += width) {
-      rotate(grad, grads + first, cosines + angles, sines + angles, -1, width / 2);
-      if (gain) through_norm(grad, xs + first, gain, width, eps, grad_gain);
-      FOR_EACH(i, width, ) put(out + first + i, grad[i]);
+      auto turned_back = [&](Slice i) __attribute__((always_inline)) {
+        Pair grad{i.of(grads + first), i.of(grads + first + half)};
+        return grad.rotated(i.of(cosines + angles), -i.of(sines + angles + half));
+      };
+      ThroughNorm norm;
+      if (gain) {
+        FOR_SLICES(i, half, {
+          Pair grad = turned_back(i);
+          norm.see(grad.first, i.of(xs + first), i.of(gain));
+          norm.see(grad.second, i.of(xs + first + half), i.of(gain + half));
+        });
+        norm.finish(width, eps);
+      }
+      FOR_SLICES(i, half, {
+        Pair grad = turned_back(i);
+        Slice j{half + i.at, i.count};
+        i.set(out + first, gain ? norm.turned(i, grad.first, xs + first, gain, grad_gain) : grad.first);
+        j.set(out + first, gain ? norm.turned(j, grad.second, xs + first, gain, grad_gain) : grad.second);
+      });
     }
   }, heads);
 }
 
-template <class Work> INLINE void for_numbers(Count width, Count count, Work work) {
-  FOR_ROWS(row, count / width, count) FOR_EACH(i, width, ) work(row * width + i);
-}
+#define FOR_NUMBERS(i, ...) \
+  FOR_ROWS(row, count / width, count) FOR_SLICES(i, width, i.at += row * width; __VA_ARGS__)
 
 template <class T> void added(Count width, Count teams, float* out, const float* xs, const T* branches, Count count) {
-  for_numbers(width, count, [=](Count i) { out[i] = xs[i] + wide(branches[i]); });
+  FOR_NUMBERS(i, i.set(out, i.of(xs) + i.of(branches)));
 }
 
-INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+template <class T> INLINE Vector sigmoid(Vector x) { return 1 / (1 + exponential<T>(-x)); }
 
 template <class T> void gated(Count width, Count teams, T* out, const T* gates, const T* ups, Count count) {
-  for_numbers(width, count,
-              [=](Count i) { put(out + i, wide(gates[i]) * sigmoid(wide(gates[i])) * wide(ups[i])); });
+  FOR_NUMBERS(i, i.set(out, i.of(gates) * sigmoid<T>(i.of(gates)) * i.of(ups)));
 }
 
 template <class T>
 void gated_backward(Count width, Count teams, T* grads, T* grad_ups, const T* gates, const T* ups, Count count) {
-  for_numbers(width, count, [=](Count i) {
-    float gate = wide(gates[i]), open = sigmoid(gate), grad = wide(grads[i]);
-    put(grad_ups + i, grad * gate * open), put(grads + i, grad * wide(ups[i]) * open * (1 + gate * (1 - open)));
+  FOR_NUMBERS(i, {
+    Vector gate = i.of(gates), open = sigmoid<T>(gate), grad = i.of(grads), up = i.of(ups);
+    i.set(grad_ups, grad * gate * open), i.set(grads, grad * up * open * (1 + gate * (1 - open)));
   });
 }
 
@@ -191,22 +180,30 @@ template <class T> struct Scores {
 
   INLINE Scores(T* logits, float* terms, const float* bias, Count width, Count target, float at_least)
       : logits(logits), terms(terms), width(width), target(target) {
-    float top = at_least > -3e38f ? at_least : -3e38f, sum = 0;
-    if (bias) FOR_EACH(i, width, ) terms[i] = wide(logits[i]) + bias[i];
-    else FOR_EACH(i, width, ) terms[i] = wide(logits[i]);
-    FOR_EACH(i, width, reduction(max : top)) top = terms[i] > top ? terms[i] : top;
+    Vector top = Vector{} + (at_least > -3e38f ? at_least : -3e38f), sum{};
+    auto within = [](Slice i, Vector x) __attribute__((always_inline)) {
+      return i.count == LANES ? x : each_lane() < int(i.count) ? x : Vector{} - __builtin_inff();
+    };
+    FOR_SLICES(i, width, {
+      Vector score = bias ? i.of(logits) + i.of(bias) : i.of(logits);
+      i.set(terms, score), top = larger(within(i, score), top);
+    });
+    float most = largest = largest_of(top);
     if (here()) picked = terms[target], terms[target] = -__builtin_inff();
-    FOR_EACH(i, width, reduction(+ : sum)) sum += terms[i] = exponential(terms[i] - top);
-    largest = top, others = sum;
+    FOR_SLICES(i, width, {
+      Vector term = exponential<T>(within(i, i.of(terms)) - most);
+      i.set(terms, term), sum += term;
+    });
+    others = sum_of(sum);
   }
 
   INLINE bool here() { return 0 <= target && target < width; }
-  INLINE float total() { return others + (here() ? exponential(picked - largest) : 0); }
+  INLINE float total() { return others + (here() ? exponential<fp32>(Vector{} + picked - largest)[0] : 0); }
 
   INLINE void overwrite(float scale_of_others, float at_target) {
     T* to = logits;
     const float* from = terms;
-    FOR_EACH(i, width, ) put(to + i, from[i] * scale_of_others);
+    FOR_SLICES(i, width, i.set(to, i.of(from) * scale_of_others));
     if (here()) put(to + target, at_target);
   }
 };
@@ -235,10 +232,5 @@ void to_shares(Count width, Count teams, float* found, float* room, T* logits, c
   });
 }
 
-#define EXPORT(name)                                  \
-  extern "C" {                                        \
-  void* name##_fp32 = (void*)name<fp32>;              \
-  void* name##_bf16 = (void*)name<bf16>;              \
-  }
 EXPORT(normed) EXPORT(normed_backward) EXPORT(rotated) EXPORT(rotated_backward) EXPORT(added)
 EXPORT(gated) EXPORT(gated_backward) EXPORT(dequantized) EXPORT(to_errors) EXPORT(to_shares)

@@ -32,19 +32,6 @@ struct Product {
   Term terms[MOST_TERMS];
 };
 
-// At an edge: the first `count` numbers there, and then zeros.
-__attribute__((noinline)) static Vector read(const char* at, Count size, Count count) {
-  Words few{};
-  if (count > 0 && count < LANES) __builtin_memcpy(&few, at, count * size);
-  return read(count < LANES ? (const char*)&few : at, size);
-}
-
-__attribute__((noinline)) static void write(char* at, Count size, Vector x, Count count) {
-  Words few;
-  write(count < LANES ? (char*)&few : at, size, x);
-  if (count < LANES) __builtin_memcpy(at, &few, count * size);
-}
-
 template <class T> void pack_columns(unsigned* to, const Matrix from, Count rows, Count depth, float scale) {
   constexpr Count PAIR = 4 / sizeof(T);
   Count size = from.size, stride = from.column * size, whole = rows / LANES;

@@ -1,4 +1,38 @@
-// What the attention and the products share: this processor's vectors, and multiplying them in either type.
+// What a CPU's kernels share: this processor's vectors of numbers in either type.
+// They need no header, which would take the compiler longer than all of them.
+
+typedef long long Count;
+typedef float fp32;
+
+#define INLINE inline __attribute__((always_inline))
+#define PRAGMA(text) _Pragma(#text)
+#define FOR_EACH(i, count, clauses) PRAGMA(omp simd clauses) for (Count i = 0; i < (count); ++i)
+#define UNROLLED(i, count) PRAGMA(GCC unroll 16) for (int i = 0; i < (count); ++i)
+// On PyTorch's own threads, which take the same rows in its operators.
+#define FOR_ROWS(row, rows, numbers) \
+  PRAGMA(omp parallel for schedule(static) if ((numbers) >= 32768)) for (Count row = 0; row < (rows); ++row)
+#define EXPORT(name)                                  \
+  extern "C" {                                        \
+  void* name##_fp32 = (void*)name<fp32>;              \
+  void* name##_bf16 = (void*)name<bf16>;              \
+  }
+
+struct bf16 {
+  unsigned short bits;
+};
+
+template <class To, class From> INLINE To as(From bits) {
+  union { From from; To to; } both{bits};
+  return both.to;
+}
+
+INLINE float wide(float x) { return x; }
+INLINE float wide(bf16 x) { return as<float>(unsigned(x.bits) << 16); }
+INLINE void put(float* to, float x) { *to = x; }
+INLINE void put(bf16* to, float x) {
+  unsigned all = as<unsigned>(x);
+  to->bits = (x != x ? ~0u : all + 0x7fff + (all >> 16 & 1)) >> 16;
+}
 
 // A block of TALL rows of sums takes most of the vector registers.
 #ifdef __AVX512F__
@@ -57,6 +91,81 @@ INLINE Vector read(const char* at, Count size) {
 INLINE void write(char* at, Count size, Vector x) {
   if (size == 4) *(Words*)at = (Words)x;
   else *(Halves*)at = narrowed(x);
+}
+
+// At an edge: the first `count` numbers there, and then zeros.
+INLINE Vector read(const char* at, Count size, Count count) {
+  if (count >= LANES) return read(at, size);
+  Words few{};
+#ifdef __AVX512VL__
+  unsigned short mask = count > 0 ? (1 << count) - 1 : 0;
+  if (size == 4) asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(few) : "m"(*(Words*)at), "Yk"(mask));
+  else asm("vpmovzxwd %1, %0%{%2%}%{z%}" : "=v"(few) : "m"(*(Halves*)at), "Yk"(mask));
+  return (Vector)(size == 4 ? few : few << 16);
+#else
+  if (count > 0) __builtin_memcpy(&few, at, count * size);
+  return read((const char*)&few, size);
+#endif
+}
+
+INLINE void write(char* at, Count size, Vector x, Count count) {
+  if (count >= LANES) return write(at, size, x);
+#ifdef __AVX512VL__
+  unsigned short mask = (1 << count) - 1;
+  if (size == 4) asm("vmovups %1, %0%{%2%}" : "+m"(*(Words*)at) : "v"(x), "Yk"(mask));
+  else asm("vmovdqu16 %1, %0%{%2%}" : "+m"(*(Halves*)at) : "v"(narrowed(x)), "Yk"(mask));
+#else
+  Words few;
+  write((char*)&few, size, x), __builtin_memcpy(at, &few, count * size);
+#endif
+}
+
+// Up to a vector's worth of places in a row.
+struct Slice {
+  Count at, count;
+  template <class T> INLINE Vector of(const T* row) { return read((const char*)(row + at), sizeof(T), count); }
+  template <class T> INLINE void set(T* row, Vector x) { write((char*)(row + at), sizeof(T), x, count); }
+};
+
+template <class Work> INLINE void in_slices(Count count, Work work) {
+  Count at = 0;
+  for (; at + LANES <= count; at += LANES) work(Slice{at, LANES});
+  if (at < count) work(Slice{at, count - at});
+}
+#define FOR_SLICES(i, count, ...) in_slices(count, [&](Slice i) __attribute__((always_inline)) { __VA_ARGS__; })
+
+INLINE Places each_lane() {
+  Places lanes{};
+  UNROLLED(i, LANES) lanes[i] = i;
+  return lanes;
+}
+
+INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
+
+INLINE float sum_of(Vector x) {
+  UNROLLED(round, __builtin_ctz(LANES)) x += __builtin_shuffle(x, each_lane() ^ 1 << round);
+  return x[0];
+}
+
+INLINE float largest_of(Vector x) {
+  UNROLLED(round, __builtin_ctz(LANES)) x = larger(x, __builtin_shuffle(x, each_lane() ^ 1 << round));
+  return x[0];
+}
+
+// Within two roundings in fp32, and a thousandth of one in bf16.
+// It ends at 0 and at exp(80), since subnormal numbers would slow later products.
+template <class T> INLINE Vector exponential(Vector x) {
+  Vector capped = x > 80 ? Vector{} + 80 : x, shifted = capped * 1.44269504f + 12583039.0f;
+  Vector power = shifted - 12583039.0f, r, series;
+  if (sizeof(T) == 4) {
+    r = capped - power * 0.693359375f + power * 2.12194440e-4f;
+    series = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
+    series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * series)));
+  } else {
+    r = capped - power * 0.693147181f;
+    series = 1 + r * (0.99996684f + r * (0.50003013f + r * (0.16787473f + r * 0.04151385f)));
+  }
+  return x < -80 ? Vector{} : series * (Vector)((Words)shifted << 23);
 }
 
 INLINE void transpose_square(Vector* now) {
