@@ -11,8 +11,9 @@ from torch.autograd import Function
 
 from snuglm.config.shape import round_up
 from snuglm.model.fused import cpu
+from snuglm.model.fused.calling import Argument
 
-# A thread takes up to so many queries of one head of keys. Each time, it copies the keys.
+# A thread takes up to so many queries of one head of keys, or half of its share. Each time, it copies the keys.
 SPAN_QUERIES, SHORTEST_SPAN = 256, 16
 WIDEST_TILE, WIDEST_VECTOR = 32, 16
 
@@ -23,14 +24,16 @@ class Layout(NamedTuple):
     window: int
     most_keys: int
     tokens: tuple[int, int]  # The queries and the keys that it is for.
+    shares_keys: bool  # False if each key is in exactly one span.
 
 
 def layout_of(examples: Sequence[tuple[np.ndarray, int]], window: int) -> Layout:
     """Of each example, the places of its keys, and how many of the last are the row's next queries."""
     spans, paths, first, offset = [], [], 0, 0
     shared_out = sum(own for _, own in examples) // torch.get_num_threads()
+    longest = max(SHORTEST_SPAN, min(SPAN_QUERIES, shared_out), shared_out // 2)
     for path, own in examples:
-        count = -(-own // max(SHORTEST_SPAN, min(SPAN_QUERIES, shared_out)))
+        count = -(-own // longest)
         for start, stop in ((own * at // count, own * (at + 1) // count) for at in range(count)):
             unseen = max(0, len(path) - own + start - window + 1) if window else 0
             spans.append((first + start, stop - start, offset + unseen, len(path) - own + stop - unseen))
@@ -39,7 +42,8 @@ def layout_of(examples: Sequence[tuple[np.ndarray, int]], window: int) -> Layout
     spans.sort(key=lambda span: -span[1] * (2 * span[3] - span[1]))
     table, places = np.array(spans, np.int64), np.concatenate(paths).astype(np.int64)
     sizes = int(table[:, 3].max()), (first, int(places.max()) + 1)
-    return Layout(torch.from_numpy(table), torch.from_numpy(places), window, *sizes)
+    shares_keys = not first == table[:, 3].sum() == sizes[1][1] == len(np.unique(places))
+    return Layout(torch.from_numpy(table), torch.from_numpy(places), window, *sizes, shares_keys)
 
 
 def apart(sizes: tuple[tuple[int, int], ...], window: int) -> Layout:
@@ -74,7 +78,7 @@ def _by_head(x: Tensor, like: Tensor) -> Tensor:
     return x.unflatten(0, (len(like), -1)).transpose(1, 2)
 
 
-def _run(name: str, results: list[Tensor], inputs: tuple[Tensor, ...], layout: Layout, copies: int) -> None:
+def _run(name: str, results: list[Argument], inputs: tuple[Tensor, ...], layout: Layout, copies: int) -> None:
     q, k, v = map(_by_token, inputs)
     if k.stride() != v.stride() or k.stride(2) != 1:
         k, v = k.contiguous(), v.contiguous()
@@ -107,6 +111,8 @@ class _Attended(Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         inputs, given = ctx.saved_tensors, _by_token(grad).contiguous()
         shape = ctx.layout.tokens[1], inputs[1].shape[1], grad.shape[3]
-        grads = [torch.empty_like(given), *(given.new_zeros(shape, dtype=torch.float32) for _ in range(2))]
-        _run("attended_backward", [*grads, given], inputs, ctx.layout, 2)
+        shares = ctx.layout.shares_keys
+        new = functools.partial(given.new_zeros, dtype=torch.float32) if shares else given.new_empty
+        grads = [torch.empty_like(given), new(shape), new(shape)]
+        _run("attended_backward", [*grads, int(shares), given], inputs, ctx.layout, 2)
         return *(_by_head(each.to(grad.dtype), grad) for each in grads), None

@@ -85,10 +85,22 @@ template <class T> struct Task {
   float *k = taken(keys * width), *v = taken(keys * width), *weights = taken(keys * TILE);
   float *q = taken(TILE * width), *turned = taken(TILE * width), *found = taken(TILE * width);
   Count column = 0, start = 0, stop = 0;  // Of the tile, and of the keys that it reaches.
+  float *of_k, *of_v;
+  Count offsets[TILE];
+  int last[TILE];
+  float shares[TILE];  // What each query's `weights` must be multiplied by to sum to 1.
 
   INLINE float* taken(Count count) { return (room += count) - count; }
-  INLINE Count position(Count at) { return span.keys - span.queries + (at < columns ? at : columns - 1) / group; }
-  INLINE Count offset(Count at) { return ((span.first + at / group) * heads + head * group + at % group) * size; }
+
+  // Of the tile's columns: the last key that each sees, and where it lies among the queries.
+  INLINE void locate() {
+    Count query = column / group, member = column % group;
+    for (Count i = 0; i < TILE; ++i) {
+      last[i] = span.keys - span.queries + least(query, span.queries - 1);
+      offsets[i] = ((span.first + query) * heads + head * group + member) * size;
+      if (++member == group) member = 0, ++query;
+    }
+  }
 
   INLINE void read(float* to, const T* from) {
     if (from) FOR_SLICES(i, size, vector_at(to + i.at) = i.of(from));
@@ -102,27 +114,25 @@ template <class T> struct Task {
 
   // Into `to`, and as the words of its transpose into `turned`.
   void read_tile(float* to, const T* from) {
-    for (Count at = column; at < column + TILE; ++at)
-      read(to + (at - column) * width, at < columns ? from + offset(at) : nullptr);
+    for (Count i = 0; i < TILE; ++i) read(to + i * width, column + i < columns ? from + offsets[i] : nullptr);
     transpose(turned, to, TILE, width), across<F>(turned, turned, width, TILE);
   }
 
   // The rows of `factors`, summed by `by` for each column. Both are words across their rows.
-  void write_tile(T* to, const float* factors, const float* by, float factor) {
+  void write_tile(T* to, const float* factors, const float* by, const float* scales = nullptr) {
     product<F>(turned, width, TILE, {factors + start * width / PAIR, 1, width}, by, stop - start);
     transpose(found, turned, width, TILE);
-    for (Count at = column; at < column + TILE && at < columns; ++at) {
-      T* own = to + offset(at);
-      const float* row = found + (at - column) * width;
+    for (Count at = 0; at < least(TILE, columns - column); ++at) {
+      T* own = to + offsets[at];
+      const float *row = found + at * width, factor = scales ? scales[at] : scale;
       FOR_SLICES(i, size, i.set(own, vector_at(row + i.at) * factor));
     }
   }
 
-  // The tile's softmax, with a row for each key from `start` on.
+  // The tile's softmax but for its `shares`, with a row for each key from `start` on.
   void weigh(const T* queries) {
-    alignas(64) int last[TILE];
     int reach = window ? window : 1 << 30;
-    for (int i = 0; i < TILE; ++i) last[i] = position(column + i);
+    locate();
     start = last[0] < reach ? 0 : (last[0] - reach + 1) / TALL * TALL, stop = rounded_up(last[TILE - 1] + 1, TALL);
     read_tile(q, queries);
     product<F>(weights, stop - start, TILE, {k + start * width / PAIR, width / PAIR, 1}, turned, width);
@@ -136,8 +146,54 @@ template <class T> struct Task {
     }
     for (row = weights; row < end; row += TILE)
       UNROLLED(j, WIDE) sum[j] += vector_at(row + j * LANES) = exponential<T>(vector_at(row + j * LANES) - top[j]);
-    UNROLLED(j, WIDE) sum[j] = 1 / sum[j];
-    for (row = weights; row < end; row += TILE) UNROLLED(j, WIDE) vector_at(row + j * LANES) *= sum[j];
+    UNROLLED(j, WIDE) vector_at(shares + j * LANES) = 1 / sum[j];
+  }
+
+  // Into `of_k` and `of_v`, which it takes from the room. The first lacks the scale.
+  void backward(T* grad_q, const T* grad, const T* queries) {
+    Count numbers = keys * width;
+    of_k = taken(numbers), of_v = taken(numbers);
+    float *slopes = taken(keys * TILE), *given = taken(TILE * width), *sums = of_k;
+    FOR_EACH(i, 2 * numbers, ) sums[i] = 0;
+    along<F>(v, numbers);
+    const float* keys_across = across<F>(v + numbers / 2, k, keys, width);
+    along<F>(k, numbers);
+    for (; column < columns; column += TILE) {
+      weigh(queries), read_tile(given, grad);
+      Count rows = stop - start, first = start * width;
+      product<F>(slopes, rows, TILE, {v + first / PAIR, width / PAIR, 1}, turned, width);
+      through_softmax(slopes, weights, rows * TILE);
+      auto add = [&](float* sums, float* by, float* tile) {
+        Strided words{along<F>(by, rows * TILE), TILE / PAIR, 1};
+        product<F>(sums + first, rows, width, words, across<F>(tile, tile, TILE, width), TILE, true);
+      };
+      add(of_v, weights, given);
+      write_tile(grad_q, keys_across, across<F>(weights, slopes, rows, TILE));
+      add(of_k, slopes, q);
+    }
+  }
+
+  // The weights get their shares on the way.
+  INLINE void through_softmax(float* slopes, float* weights, Count count) {
+    Vector mean[WIDE] = {}, by[WIDE];
+    UNROLLED(j, WIDE) by[j] = vector_at(shares + j * LANES);
+    for (Count row = 0; row < count; row += TILE)
+      UNROLLED(j, WIDE) mean[j] += vector_at(weights + row + j * LANES) * vector_at(slopes + row + j * LANES);
+    for (Count row = 0; row < count; row += TILE) UNROLLED(j, WIDE) {
+      Vector& slope = vector_at(slopes + row + j * LANES);
+      slope = (vector_at(weights + row + j * LANES) *= by[j]) * (slope - mean[j] * by[j]);
+    }
+  }
+
+  template <class G> INLINE void give(G* grad_k, G* grad_v, bool adds) {
+    for (Count key = 0; key < span.keys; ++key) {
+      Count to = (places[key] * (heads / group) + head) * size;
+      const float *own_k = of_k + key * width, *own_v = of_v + key * width, by = scale;
+      FOR_SLICES(i, size, {
+        i.set(grad_k + to, vector_at(own_k + i.at) * by + (adds ? i.of(grad_k + to) : Vector{}));
+        i.set(grad_v + to, vector_at(own_v + i.at) + (adds ? i.of(grad_v + to) : Vector{}));
+      });
+    }
   }
 };
 
@@ -160,51 +216,29 @@ void attended(Count size, Count teams, T* out, const T* q, const T* k, const T* 
     along<F>(task.k, task.keys * task.width), across<F>(task.v, task.v, task.keys, task.width);
     for (; task.column < task.columns; task.column += TILE) {
       task.weigh(q);
-      task.write_tile(out, task.v, across<F>(task.weights, task.weights, task.stop - task.start, TILE), 1);
+      task.write_tile(out, task.v, across<F>(task.weights, task.weights, task.stop - task.start, TILE), task.shares);
     }
   }
 }
 
-// The gradients of keys and values are added to, in the spans' order whatever the threads.
+// Where spans share keys, the gradients of those are fp32, and are added to in the spans' order.
 template <class T>
-void attended_backward(Count size, Count teams, T* grad_q, float* grad_k, float* grad_v, const T* grad, const T* q,
-                       const T* k, const T* v, Count by_place, Count by_head, const Span* spans, Count count,
-                       const Count* places, Count heads, Count kv_heads, Count window, float* room,
-                       Count team_room) {
-  typedef typename Task<T>::F F;
-  constexpr Count PAIR = Task<T>::PAIR;
-  FOR_TASKS(ordered) {
+void attended_backward(Count size, Count teams, T* grad_q, void* grad_k, void* grad_v, Count shares_keys,
+                       const T* grad, const T* q, const T* k, const T* v, Count by_place, Count by_head,
+                       const Span* spans, Count count, const Count* places, Count heads, Count kv_heads,
+                       Count window, float* room, Count team_room) {
+  auto done = [=](Count at) {
     auto task = TASK;
-    Count width = task.width, numbers = task.keys * width;
-    float *of_k = task.taken(numbers), *of_v = task.taken(numbers);
-    float *slopes = task.taken(task.keys * TILE), *given = task.taken(TILE * width), *weights = task.weights;
-    FOR_EACH(i, 2 * numbers, ) of_k[i] = 0;
     task.read_keys(task.k, k, by_place, by_head), task.read_keys(task.v, v, by_place, by_head);
-    along<F>(task.v, numbers);
-    const float* keys_across = across<F>(task.v + numbers / 2, task.k, task.keys, width);
-    along<F>(task.k, numbers);
-    for (; task.column < task.columns; task.column += TILE) {
-      task.weigh(q), task.read_tile(given, grad);
-      Count rows = task.stop - task.start, first = task.start * width;
-      product<F>(slopes, rows, TILE, {task.v + first / PAIR, width / PAIR, 1}, task.turned, width);
-      float mean[TILE] = {};
-      for (Count row = 0; row < rows * TILE; row += TILE) FOR_EACH(i, TILE, ) mean[i] += weights[row + i] * slopes[row + i];
-      for (Count row = 0; row < rows * TILE; row += TILE)
-        FOR_EACH(i, TILE, ) slopes[row + i] = weights[row + i] * (slopes[row + i] - mean[i]);
-      auto add = [&](float* sums, float* by, float* tile) {
-        Strided words{along<F>(by, rows * TILE), TILE / PAIR, 1};
-        product<F>(sums + first, rows, width, words, across<F>(tile, tile, TILE, width), TILE, true);
-      };
-      add(of_v, weights, given);
-      task.write_tile(grad_q, keys_across, across<F>(weights, slopes, rows, TILE), task.scale);
-      add(of_k, slopes, task.q);
-    }
-    float scale = task.scale;
-    PRAGMA(omp ordered)
-    for (Count key = 0; key < task.span.keys; ++key) {
-      Count to = (task.places[key] * kv_heads + task.head) * size;
-      FOR_EACH(i, size, ) grad_k[to + i] += of_k[key * width + i] * scale, grad_v[to + i] += of_v[key * width + i];
-    }
+    return task.backward(grad_q, grad, q), task;
+  };
+  if (!shares_keys) {
+    FOR_TASKS() done(at).give((T*)grad_k, (T*)grad_v, false);
+    return;
+  }
+  FOR_TASKS(ordered) {
+    auto task = done(at);
+    PRAGMA(omp ordered) task.give((float*)grad_k, (float*)grad_v, true);
   }
 }
 

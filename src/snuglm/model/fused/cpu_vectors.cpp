@@ -71,7 +71,17 @@ INLINE Halves narrowed(Vector x) {
   return found;
 }
 
-INLINE Words paired(Vector first, Vector second) { return extended(narrowed(first)) | extended(narrowed(second)) << 16; }
+// Both in bf16, with a word for each lane.
+INLINE Words paired(Vector first, Vector second) {
+#ifdef __AVX512BF16__
+  Words both, order;
+  UNROLLED(i, LANES) order[i] = i | (i + LANES) << 16;
+  asm("vcvtne2ps2bf16 %1, %2, %0\n\tvpermw %0, %3, %0" : "=&v"(both) : "v"(first), "v"(second), "v"(order));
+  return both;
+#else
+  return extended(narrowed(first)) | extended(narrowed(second)) << 16;
+#endif
+}
 
 template <class T> INLINE Vector multiplied(Vector sum, Words a, Words b) {
   if (sizeof(T) == 4) return sum + (Vector)a * (Vector)b;
