@@ -111,23 +111,30 @@ def project_backward(
     grads: Sequence[Tensor], x: Tensor, low: Tensor | None, weights: Sequence[Weights], needed: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The gradient of the input, and one for each field of each of `weights`, in a row like `needed`."""
-    grad_x: Any = None
     found: list[Tensor | None] = [None] * len(needed)
-    if is_fused := _is_fused(x, weights):
-        grad_x = _backward_fused(grads, x, low, weights, found)
+    grad_x = (_backward_fused if _is_fused(x, weights) else _backward)(grads, x, low, weights, found)
     for at, grad, (weight, bias, *_) in zip(range(0, len(needed), FIELDS), grads, weights, strict=True):
-        if not is_fused and isinstance(weight, FrozenWeight):
-            grad_x = weight.times(grad, grad_x)
-        elif not is_fused and isinstance(weight, Tensor):
-            grad_x = (
-                mm(grad, weight.to(x.dtype)) if grad_x is None else addmm(grad_x, grad, weight.to(x.dtype))
-            )
         if needed[at] and isinstance(weight, Tensor):
             found[at] = summed_outer(grad, x, weight.dtype)
         if needed[at + 1] and bias is not None:
             found[at + 1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
-    if low is None or is_fused:
-        return grad_x, found
+    return grad_x, found
+
+
+def _backward(
+    grads: Sequence[Tensor], x: Tensor, low: Tensor | None, weights: Sequence[Weights], found: list[Any]
+) -> Tensor:
+    """Returns the input's gradient, and puts the adapters' into `found`."""
+    grad_x: Any = None
+    for grad, (weight, *_) in zip(grads, weights, strict=True):
+        if isinstance(weight, FrozenWeight):
+            grad_x = weight.times(grad, grad_x)
+        elif grad_x is None:
+            grad_x = mm(grad, weight.to(x.dtype))
+        else:
+            grad_x = addmm(grad_x, grad, weight.to(x.dtype))
+    if low is None:
+        return grad_x
     adapters = _adapters(weights)
     (downs, ups), (_, first, _, scale) = _matrices(adapters, x.dtype), adapters[0]
     own = [grads[at] for at, *_ in adapters]
@@ -141,7 +148,7 @@ def project_backward(
         # macOS 14 loses writes to a view that starts inside its tensor.
         found[at * FIELDS + 2] = grad_down if grad_down.is_cpu or grad_down.is_cuda else grad_down.clone()
         found[at * FIELDS + 3] = grad_up
-    return grad_x, found
+    return grad_x
 
 
 def _is_fused(x: Tensor, weights: Sequence[Weights]) -> bool:
@@ -160,7 +167,6 @@ def _project_fused(x: Tensor, weights: Sequence[Weights]) -> tuple[list[Tensor],
 def _backward_fused(
     grads: Sequence[Tensor], x: Tensor, low: Tensor | None, weights: Sequence[Weights], found: list[Any]
 ) -> Tensor:
-    """Returns the input's gradient, and puts the adapters' into `found`."""
     more = list[Term]()
     if low is not None:
         adapters, grad_low = _adapters(weights), low.new_empty(low.shape)

@@ -166,12 +166,17 @@ class Together:
             mixed.append(found[0].transpose(0, 1))
         return (mixed[0] if len(mixed) == 1 else torch.cat(mixed)).transpose(0, 1)[None]
 
+    def _stored(self, layer: int, tokens: slice, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, with those of the pass's `tokens` put in."""
+        keys, values = self.caches.parts[layer :: self.caches.network.spec.layers]
+        places = self.rows[tokens], self.positions[tokens]
+        keys.transpose(1, 2).index_put_(places, k)
+        values.transpose(1, 2).index_put_(places, v)
+        return keys, values
+
     def _attend_longer(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         """In one call of a CPU's fused kernel, which takes the whole cache for one row with gaps."""
-        keys, values = self.caches.parts[layer :: self.caches.network.spec.layers]
-        places = self.rows[self.singles :], self.positions[self.singles :]
-        keys.transpose(1, 2).index_put_(places, k.transpose(0, 1))
-        values.transpose(1, 2).index_put_(places, v.transpose(0, 1))
+        keys, values = self._stored(layer, slice(self.singles, None), k.transpose(0, 1), v.transpose(0, 1))
         _, heads, length, size = keys.shape
         if window not in self.layouts:
             paths = [(self._path(piece, heads * length), len(piece.tokens)) for piece in self.longer_pieces]
@@ -187,10 +192,7 @@ class Together:
 
     def attend_singles(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         """All are (tokens, heads, head size)."""
-        keys, values = self.caches.parts[layer :: self.caches.network.spec.layers]
-        places = self.rows[: self.singles], self.positions[: self.singles]
-        keys.transpose(1, 2).index_put_(places, k)
-        values.transpose(1, 2).index_put_(places, v)
+        keys, values = self._stored(layer, slice(self.singles), k, v)
         if window not in self.masks:
             self.masks[window] = [self._mask(band, window) for band in self.bands]
         # The heads of a group stand in as positions.

@@ -52,10 +52,11 @@ def _cpu() -> Hardware:
     name = str(features.get("cpu_name") or platform.processor() or platform.machine())
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     compiles_kernels = sys.platform == "linux" and bool(features.get("avx2") and shutil.which("g++"))
+    slow_blas = has_both and "AMD" in name and bool(features.get("avx512_f"))
     return Hardware(
         kind="cpu",
         name=name,
-        slow_blas=has_both and "AMD" in name and bool(features.get("avx512_f")),
+        slow_blas=slow_blas,
         own_blas=has_both and "Intel" in name,
         products_by_columns=has_both and "AMD" in name and not features.get("avx512_f"),
         count=1,
@@ -65,7 +66,7 @@ def _cpu() -> Hardware:
         unified=True,
         can_compile=host.cpp_compiler() is not None,
         fused=compiles_kernels and os.environ.get("SNUG_FUSED_KERNELS") != "0",
-        old_compiler=compiles_kernels and host.gxx_version() < 10,
+        old_compiler=slow_blas and compiles_kernels and host.gxx_version() < 10,
         threads=torch.get_num_threads(),
         tidy_heap=host.has_tidy_heap(),
     )

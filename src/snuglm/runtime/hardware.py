@@ -28,7 +28,7 @@ class Hardware:
     rated_bandwidth: float = 0.0
     graphs: bool = False  # Whether kernels may be recorded and replayed, as CUDA graphs.
     fused: bool = False  # Whether snuglm's own kernels can be compiled for it.
-    old_compiler: bool = False  # Whether that is by a g++ before 10, which has no bf16 instructions.
+    old_compiler: bool = False  # With `slow_blas`: whether g++ is before 10, and so lacks bf16 instructions.
     expandable: bool = False  # Whether a GPU's allocator grows its segments, and so leaves few fragments.
     locks_pages: bool = False  # Whether a GPU's driver pins much host memory, which it then copies by itself.
     own_blas: bool = False  # Whether BLAS is by the processor's maker: MKL on Intel's.
