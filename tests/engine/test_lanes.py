@@ -144,15 +144,17 @@ def test_lanes_are_even_and_are_passed_over_where_they_would_repeat_work():
     ],
 )
 def test_short_passes_are_not_divided_where_products_cost_little(has, precision, length, count):
-    kernels = policy.kernels(Hardware("cpu", "CPU", 1, 2**34, 2**34, threads=2, **has), precision, 97)
+    hardware = Hardware("cpu", "CPU", 1, 2**34, 2**34, threads=2, **has)
+    cost = policy.pass_cost(Shape(preset="5m").resolve(97), precision, hardware)
     batch = [Example(np.full(length + 1, at)) for at in range(2)]
-    assert len(split_among_lanes(batch, PassLimits(2, 400, pass_cost=kernels.pass_cost), 2)) == count
+    assert len(split_among_lanes(batch, PassLimits(2, 400, pass_cost=cost), 2)) == count
 
 
 @pytest.mark.parametrize(("by_columns", "own", "count"), [(True, 22, 0), (True, 100, 2), (False, 22, 2)])
 def test_short_passes_are_not_divided_where_each_lane_would_copy_the_weights(by_columns, own, count):
     hardware = Hardware("cpu", "CPU", 1, 2**34, 2**34, threads=2, products_by_columns=by_columns)
-    limits = PassLimits(8, 400, shared_cost=1 / 16, pass_cost=policy.kernels(hardware, "fp32", 97).pass_cost)
+    cost = policy.pass_cost(Shape(preset="5m").resolve(97), "fp32", hardware)
+    limits = PassLimits(8, 400, shared_cost=1 / 16, pass_cost=cost)
     batch = [Example(np.array([*range(24), *[at] * own]), np.ones(24 + own, bool)) for at in range(8)]
     assert len(split_among_lanes(batch, limits, 2)) == count
 

@@ -111,7 +111,7 @@ def test_nothing_is_kept_where_the_lower_blocks_change_or_memory_is_short(settin
 def test_the_beginning_of_all_rows_is_computed_once_in_a_run(computed, monkeypatch, lanes, pass_cost, room):
     """It takes 20 tokens' room, and 40 for its keys and values. The last batch has a row without it."""
     monkeypatch.setattr(policy, "trunk_tokens", lambda *_: room)
-    monkeypatch.setattr(policy, "_pass_cost", lambda *_: pass_cost)
+    monkeypatch.setattr(policy, "pass_cost", lambda *_: pass_cost)
     beginnings, below = [], Transformer.below
 
     def counting(model, block, tokens, *rest, **caches):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,6 +28,7 @@ from snuglm.plan.fitting import Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
 from snuglm.runtime.cards import named
+from snuglm.runtime.detect import detect
 from snuglm.store.run import RunFolder
 
 BOTH = ["--priors", "--negatives", 8]
@@ -102,6 +104,32 @@ def test_they_are_chosen_for_small_new_models_and_real_runs():
     assert chosen(small, minutes=2, optimizer="adamw") == (False, 512)
     assert chosen(Shape(depth=12), minutes=60) == (False, 0)
     assert chosen(Shape(), BaseTraits(small.resolve(4096), True, 1.0), minutes=2) == (False, 0)
+
+
+def test_errors_are_drawn_in_real_runs_with_a_cpus_kernels_and_a_head_that_is_much_of_the_work():
+    def drawn(shape, hardware, start=None, **recipe):
+        recipe = RecipeFlags(batch_size=8, **{"steps": 1000} | recipe)
+        planner = Planner(recipe, ExecutionFlags(), Machine(hardware), measuring_seconds=0)
+        return planner.pretraining(shape, 4096, base=start).recipe.draws_errors
+
+    small, cpu = Shape(layers=2, width=128), replace(detect("cpu"), fused=True)
+    assert drawn(small, cpu) and drawn(small, cpu, negatives=64)
+    assert not (drawn(small, cpu, negatives=0) or drawn(small, cpu, steps=50))
+    assert not (drawn(small, replace(cpu, fused=False)) or drawn(small, replace(named("T4"), fused=True)))
+    assert not (
+        drawn(Shape(depth=12), cpu) or drawn(Shape(), cpu, BaseTraits(small.resolve(4096), True, 1.0))
+    )
+
+
+@pytest.mark.skipif(not detect("cpu").fused, reason="needs Linux, AVX2 and g++")
+def test_a_run_that_draws_its_errors_says_so_and_resumes_exactly(prose_data, tmp_path):
+    for name, pauses in (("whole", [6]), ("parts", [1, 4, 6])):
+        for pause in pauses:
+            flags = "--width", 96, "--layers", 1, "--mlp", 32, "--until-step", pause
+            assert snug(*command(prose_data, tmp_path / name, *flags, steps=1000)).code == 0
+    stored = json.loads((tmp_path / "parts/run.json").read_text())
+    assert stored["recipe"]["draws_errors"] and stored["version"] == 12
+    assert_identical(tmp_path / "parts", tmp_path / "whole")
 
 
 @pytest.mark.parametrize("warmup", [0.3, 0.85, 1.0])

@@ -125,6 +125,8 @@ class Recipe(AdapterRecipe):
     known_nats: float = since_version(9, 0.0)
     # Whether, in the first pass, the hardest held-out row must be right before all are scored again.
     asks_hardest: bool = since_version(9, False)
+    # Whether the head's backward may go through a few tokens that are drawn from each prediction.
+    draws_errors: bool = since_version(12, False)
 
     @property
     def batch_tokens(self) -> int:

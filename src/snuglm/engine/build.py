@@ -70,6 +70,8 @@ def build_model(
         )
     elif execution.compile:
         model.compiled = compiles(model, recipe, execution.rows(recipe.batch_size), device, report)
+    can_draw = kernels.fused and policy.can_draw_errors(spec, execution.precision, hardware)
+    model.draws_errors = recipe.draws_errors and can_draw
     model.recomputed_blocks = execution.recompute_layers
     if execution.shard:
         parallel.shard(model, device, group)

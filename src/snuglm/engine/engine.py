@@ -108,7 +108,7 @@ class Engine:
         self.prefix_cost = policy.prefix_cost(spec, recipe, self.execution, hardware)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizers = build_optimizers(
-            self.parameters, spec, recipe, execution, hardware, self.lanes, group
+            self.parameters, spec, recipe, execution, hardware, self.lanes, group, self.model.kernels.fused
         )
         self.scaler = LossScaler(execution.precision == "fp16", self.device)
         # What a method adds to the checkpoints: on the CPU, and the same in every process.
@@ -153,7 +153,8 @@ class Engine:
 
     def load(self, examples: Sequence[Example], step: int, negatives: int = 0) -> Batch:
         """Send a step's batch to the device. It does not wait, so it can overlap the step before."""
-        noise_seed = derive(self.recipe.seed, "noise", step) if self.recipe.dropout else None
+        is_noisy = self.recipe.dropout or self.model.draws_errors
+        noise_seed = derive(self.recipe.seed, "noise", step) if is_noisy else None
         listed = None
         if negatives:
             seed = derive(self.recipe.seed, "negatives", step)

@@ -337,7 +337,7 @@ def _on_device(
         targets = targets[where]
     listed = None
     if shortlist:
-        targets = np.searchsorted(shortlist.ids, targets)
+        targets = shortlist.places[targets]
         listed = sent(shortlist.ids), send(torch.from_numpy(shortlist.log_weights), device)
     if limits.shared_cost is not None and any(shared := _shared(examples, limits)):
         branches = branches_of(lengths, shared)

@@ -35,4 +35,6 @@ class Objective:
 
     def loss(self, model: "CausalLM", part: "MicroBatch") -> "Tensor":
         """The summed loss of one pass. It must not wait for the device."""
-        return model.cross_entropy(part.hidden(model), part.targets, part.shortlist, part.counted)
+        noise = part.noise if model.draws_errors else None
+        noise = noise if noise is None or part.where is None else noise[part.where]
+        return model.cross_entropy(part.hidden(model), part.targets, part.shortlist, part.counted, noise)

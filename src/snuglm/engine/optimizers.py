@@ -8,6 +8,7 @@ from snuglm.config.adapter import block_of
 from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import BLOCK_ROLES, ModelSpec
+from snuglm.engine.fused_muon import FusedMuon
 from snuglm.optim.adamw import AdamW
 from snuglm.optim.base import Optimizer, Trainable
 from snuglm.optim.lion import Lion
@@ -29,7 +30,9 @@ def build_optimizers(
     hardware: Hardware,
     lanes: int,
     group: Group = Group(),  # noqa: B008
+    fused: bool = False,
 ) -> list[Optimizer]:
+    """`fused` is as in the model's `Kernels`."""
     hidden, rest, roles = {}, {}, spec.roles()
     for name, parameter in parameters.items():
         role = "matrix" if name.endswith((".lora_a", ".lora_b")) else roles.get(name, "vector")
@@ -58,7 +61,8 @@ def build_optimizers(
         return [Polyak(rest, recipe.polyak_cap, betas, stack, (group if execution.shard else Group()).sum)]
     optimizers: list[Optimizer] = []
     if hidden:
-        muon = Muon(
+        is_fused = fused and policy.fused_muon(spec, recipe, execution, hardware)
+        muon = (FusedMuon if is_fused else Muon)(
             hidden,
             recipe.seed,
             dtype=DTYPES[execution.muon_precision],

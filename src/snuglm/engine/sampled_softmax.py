@@ -16,6 +16,7 @@ LENGTH_STEP = 64
 class Shortlist:
     ids: np.ndarray  # Ascending.
     log_weights: np.ndarray  # How many tokens of the vocabulary each one stands for.
+    places: np.ndarray  # In `ids`, by a token's id.
 
 
 def draw(examples: Sequence[Example], vocab_size: int, negatives: int, seed: int) -> Shortlist | None:
@@ -32,5 +33,6 @@ def draw(examples: Sequence[Example], vocab_size: int, negatives: int, seed: int
     if count >= len(others):
         return None
     weights[np.random.default_rng(seed).choice(others, count, replace=False)] = len(others) / count
-    ids = np.flatnonzero(weights)
-    return Shortlist(ids, np.log(weights[ids]))
+    ids, places = np.flatnonzero(weights > 0), np.zeros(vocab_size, np.int64)
+    places[ids] = np.arange(len(ids))
+    return Shortlist(ids, np.log(weights[ids]), places)

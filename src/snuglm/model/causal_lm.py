@@ -16,6 +16,7 @@ from snuglm.model import lean
 from snuglm.model.caches import Caches
 from snuglm.model.dropout import Dropout
 from snuglm.model.frozen import FrozenWeight
+from snuglm.model.fused.drawn_loss import drawn_loss
 from snuglm.model.loss import Head, summed_loss, token_losses
 from snuglm.model.projection import Weights
 
@@ -48,6 +49,7 @@ class CausalLM(nn.Module, ABC):
         self.dropout: Dropout | None = None
         self.recomputed_blocks = 0  # The first ones: by the time backward reaches them, the others are freed.
         self.compiled = False
+        self.draws_errors = False  # Whether a pass with noise takes `drawn_loss`.
 
     @property
     @abstractmethod
@@ -162,9 +164,15 @@ class CausalLM(nn.Module, ABC):
         targets: Tensor,
         shortlist: tuple[Tensor, Tensor] | None = None,
         counted: Tensor | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
         """Summed, and without the full logits ever existing. `MicroBatch` describes the arguments."""
         hidden, head = self._head(hidden)
+        if self.draws_errors and noise is not None:
+            assert isinstance(head.weight, Tensor) and counted is None and not self.spec.foreign
+            return drawn_loss(
+                hidden, head.weight, shortlist, targets, noise, self.dtype, self.kernels.loss_rows
+            )
         if shortlist:
             ids, log_weights = shortlist
             assert isinstance(head.weight, Tensor) and not self.spec.foreign

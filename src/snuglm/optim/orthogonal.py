@@ -55,8 +55,8 @@ def _factor_from_gram(gram: Tensor, coefficients: Coefficients) -> Tensor:
     return factor
 
 
-def flops(rows: int, columns: int, dtype_is_fp32: bool, iterations: int = len(CLASSIC)) -> int:
+def flops(rows: int, columns: int, through_gram: bool, iterations: int = len(CLASSIC)) -> int:
     short, long = sorted((rows, columns))
-    if dtype_is_fp32 and long >= 2 * short:
+    if through_gram and long >= 2 * short:
         return 2 * short**2 * (2 * long + (4 * iterations - 3) * short)
     return 2 * short**2 * (2 * long + short) * iterations

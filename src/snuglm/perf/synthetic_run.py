@@ -28,12 +28,12 @@ RATE = 0.01
 
 class SyntheticRun:
     def __init__(self, plan: Plan, hardware: Hardware, group: Group, report: Reporter) -> None:
-        self.engine = Engine(plan.spec, plan.recipe, plan.execution, hardware, group, report=report)
+        recipe = dataclasses.replace(plan.recipe, draws_errors=False)  # Its work would be counted in full.
+        self.engine = Engine(plan.spec, recipe, plan.execution, hardware, group, report=report)
         # The engine has the last word, since compiling can fail.
         self.plan = dataclasses.replace(plan, execution=self.engine.execution)
         self.hardware, self.group, self.report = hardware, group, report
         self.meter = StepMeter(self.engine.device)
-        recipe = plan.recipe
         self._batches = SyntheticBatches(plan.spec.vocab_size, recipe.batch_size, recipe.context, recipe.seed)
         self._taken = 0
 

@@ -18,7 +18,7 @@ AMPLE_STEPS, HARMLESS_TOKENS, SMALL_FIXED_SHARE = 1000, 4096, 0.1
 
 def costs(fitter: Fitter, recipe: Recipe) -> tuple[float, float]:
     """Seconds for a step's passes and for its update, memory aside."""
-    rows = max(1, policy.micro_batch_tokens(fitter.machine.hardware) // recipe.context)
+    rows = max(1, policy.pass_tokens(fitter.spec, fitter.machine.hardware) // recipe.context)
     arguments = (fitter.spec, recipe, replace(fitter.plain(rows), compile=fitter.worth_compiling))
     return fitter.speed.passes_seconds(*arguments), fitter.speed.update_seconds(*arguments)
 

@@ -245,7 +245,7 @@ class Fitter:
             yield recipe.batch_size, min(given or share, share)
         else:
             ready = bool(recipe.adapter) and recipe.frozen_dtype in BYTES and self.flags.offload == "none"
-            most = policy.micro_batch_tokens(self.machine.hardware, ready) // recipe.context
+            most = policy.pass_tokens(self.spec, self.machine.hardware, ready) // recipe.context
             # A pass that one row fills would compute the shared beginning again for each.
             cost = policy.shared_cost(self.spec, recipe, self.plain(1), self.machine.hardware)
             most = max(most, 2 if self.mostly_shared and cost is not None else 1)

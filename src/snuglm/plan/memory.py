@@ -8,6 +8,7 @@ from snuglm.config.adapter import WHITENING_EXAMPLES, WHITENING_TOKENS, Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
+from snuglm.engine import fused_muon
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
 from snuglm.infer.placement import activation_bytes, cached_bytes
@@ -356,6 +357,9 @@ def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, har
         wide = 4 * 6 * min(bucket, trained)
     if recipe.optimizer != "muon" or recipe.adapter:
         return wide
+    if policy.fused_muon(spec, recipe, execution, hardware):
+        shapes, product = spec.block_matrices().values(), BYTES[execution.muon_precision]
+        return fused_muon.room_bytes(shapes, product, hardware.threads)
     together, needs = policy.muon_stack_elements(hardware, trained, execution.in_backward), []
     for shape in set(spec.block_matrices().values()):
         size, square = math.prod(shape), min(shape) ** 2

@@ -256,6 +256,9 @@ class Planner:
             draft = replace(draft, batch_size=rows)
         if "negatives" not in given and not continued:
             draft = replace(draft, negatives=pretraining.negatives(spec, draft))
+        if given.get("negatives") != 0 and not continued and pretraining.draws_errors(spec, draft):
+            can = policy.can_draw_errors(spec, fitter.plain(1).precision, self.machine.hardware)
+            draft = replace(draft, draws_errors=can)
         if draft.steps:
             fitter = self._fitter(spec, speed, draft.steps * sum(batching.costs(fitter, draft)))
         return fitter, draft

@@ -1,4 +1,4 @@
-"""When pretraining starts from priors, and when it samples its softmax."""
+"""When pretraining starts from priors, and when it samples its softmax and that one's gradient."""
 
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec
@@ -44,6 +44,12 @@ def negatives(spec: ModelSpec, recipe: Recipe) -> int:
     left_out = spec.vocab_size - _listed(recipe.batch_tokens, count)
     pays = left_out >= spec.vocab_size / 2 and left_out * spec.width >= LEAST_SAVING * spec.matmul_parameters
     return count if pays and not _is_trial(recipe) else 0
+
+
+def draws_errors(spec: ModelSpec, recipe: Recipe) -> bool:
+    """Where it spares a tenth of the products."""
+    spared = 2 / 3 * scored_tokens(spec, recipe) * spec.width
+    return spared >= spec.matmul_parameters / 10 and not _is_trial(recipe)
 
 
 def scored_tokens(spec: ModelSpec, recipe: Recipe) -> float:

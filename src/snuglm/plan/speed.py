@@ -42,6 +42,8 @@ CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 DECODING_TRAFFIC, FUSED_DECODING_TRAFFIC = 12, 2.6
 # A CPU decodes within its cache, and one core takes so long for a weight.
 DECODING_SECONDS, FUSED_DECODING_SECONDS = 1.1e-9, 3e-10
+# Bytes for each number of a token's state, where the head's backward goes through drawn tokens.
+DRAWS_TRAFFIC = 64
 # Of the time that the same passes take in turn, when every operator is divided among the cores.
 TIME_IN_LANES = 0.8
 # A CPU's fused attention gains little from half precision, so it costs so much more beside the products.
@@ -163,10 +165,14 @@ class SpeedModel:
         blocks = ((1 + again) / 3 + (share - 1 / 3) * reached) * (
             spec.matmul_parameters - spec.vocab_size * spec.width
         )
-        head = share * scored_tokens(spec, recipe) * self.targets * spec.width
+        head = scored_tokens(spec, recipe) * self.targets * spec.width
+        head *= 1 / 3 if self._draws_errors(spec, recipe, execution) else share
         flops = rates.products(execution.precision, spec.width, tokens // count)
         attention = self.attention_seconds(spec, recipe, execution) * _blocks(spec, recipe, execution)
         return tokens * (6 * (blocks + head) / flops + attention)
+
+    def _draws_errors(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> bool:
+        return recipe.draws_errors and policy.can_draw_errors(spec, execution.precision, self.hardware)
 
     def attention_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """For a token in one block, as counted."""
@@ -195,6 +201,7 @@ class SpeedModel:
             spec, execution.precision, fused and not (execution.compile or spec.foreign)
         )
         moved = moved * (0.4 if execution.compile else 1) + (12 if fused else 28) * scored
+        moved += DRAWS_TRAFFIC * spec.width * self._draws_errors(spec, recipe, execution)
         is_own = policy.own_products(spec, execution.precision, self.hardware) and not execution.compile
         casts = 2 * (execution.precision != recipe.frozen_dtype and not is_own)
         # A pass reads every expert, though a token is multiplied by few.
@@ -232,10 +239,12 @@ class SpeedModel:
         products = 0.0
         trained = stored_bytes(spec, recipe)[0] / (4 if recipe.adapter else BYTES[recipe.weights_dtype])
         passes = {"adamw": 9, "muon": 20, "lion": 18}[recipe.optimizer] + 8 * (recipe.weights_dtype == "bf16")
+        is_fused = recipe.optimizer == "muon" and policy.fused_muon(spec, recipe, execution, self.hardware)
+        passes = 9 if is_fused else passes
         seconds = 4 * trained * passes / rates.bandwidth / (execution.nproc if execution.shard else 1)
         if recipe.optimizer == "muon" and not recipe.adapter:
             for rows, columns in spec.block_matrices().values():
-                work = orthogonal.flops(rows, columns, execution.muon_precision == "fp32")
+                work = orthogonal.flops(rows, columns, execution.muon_precision == "fp32" and not is_fused)
                 short = min(rows, columns)
                 rate = rates.products(execution.muon_precision, short, 8 * short)
                 products += spec.layers * work / rate / execution.nproc

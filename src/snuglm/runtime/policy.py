@@ -37,7 +37,7 @@ PREFIX_COST, UNREADY_PREFIX_COST = 40, 90
 TRUNK_TOKENS = 2**14
 # Of a --memory-limit, an ample allowance for the interpreter, the libraries and the tokenizer.
 BESIDE_A_STEP = GIB
-NARROWEST_FUSED = 96
+NARROWEST_FUSED, WIDEST_BRIEF = 96, 192
 # What the libraries keep for Muon, decoding or a wrapped model, and where each thread lays factors out.
 BESIDE_OWN_PRODUCTS, ROOM_FOR_OWN_PRODUCTS = 20 * MIB, 5 * MIB // 4
 
@@ -185,9 +185,20 @@ def fused_attention(spec: ModelSpec, context: int, execution: Execution, hardwar
     return is_own and context <= _fused_keys(hardware, execution.precision)
 
 
+def can_draw_errors(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
+    """Elsewhere a recipe with `draws_errors` takes the exact gradient."""
+    return hardware.is_cpu and fused(spec, precision, hardware)
+
+
 def own_products(spec: ModelSpec, precision: str, hardware: Hardware) -> bool:
     """Whether the fused kernels include the matrix products."""
     return _has_own_products(hardware) and fused(spec, precision, hardware)
+
+
+def fused_muon(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> bool:
+    """Whether Muon's whole update is one of them. An adapter's matrices are too narrow to gain."""
+    plain = recipe.weights_dtype == "fp32" and execution.nproc == 1 and not recipe.adapter
+    return plain and execution.muon_precision != "fp16" and own_products(spec, execution.precision, hardware)
 
 
 def _has_own_products(hardware: Hardware) -> bool:
@@ -212,8 +223,10 @@ def fused_adamw(hardware: Hardware) -> bool:
 
 def loss_rows(hardware: Hardware, vocab_size: int) -> int:
     """Rows of logits per chunk: enough for the products to run at full speed, in little memory."""
-    if hardware.is_cpu:
-        return max(256, min(1024, 2**23 // vocab_size))
+    if hardware.is_cpu:  # The own products are as fast with so few that the allocator keeps their room.
+        return max(
+            256, min(1024, (LARGEST_KEPT * 7 // 32 if _has_own_products(hardware) else 2**23) // vocab_size)
+        )
     return max(256, 2**25 // vocab_size // 128 * 128)
 
 
@@ -221,15 +234,13 @@ def _in_native_bf16(hardware: Hardware, precision: str) -> bool:
     return hardware.is_cpu and precision == "bf16" and "bf16" in hardware.native
 
 
-def _pass_cost(hardware: Hardware, precision: str) -> float:
+def pass_cost(spec: ModelSpec, precision: str, hardware: Hardware) -> float:
+    """`Kernels.pass_cost` in training this model."""
+    if own_products(spec, precision, hardware):
+        return OWN_PASS_COST
     if precision == "fp32":
         return WIDE_PASS_COST if hardware.products_by_columns or hardware.slow_blas else 0.0
     return NARROW_PASS_COST if _in_native_bf16(hardware, precision) else 0.0
-
-
-def pass_cost(spec: ModelSpec, precision: str, hardware: Hardware) -> float:
-    """`Kernels.pass_cost` in training this model."""
-    return OWN_PASS_COST if own_products(spec, precision, hardware) else _pass_cost(hardware, precision)
 
 
 def _fused_keys(hardware: Hardware, precision: str) -> int:
@@ -245,7 +256,6 @@ def kernels(hardware: Hardware, precision: str, vocab_size: int) -> Kernels:
         loss_rows=loss_rows(hardware, vocab_size),
         packed_attention=packed_attention(hardware, precision),
         few_shapes=hardware.kind == "mps",
-        pass_cost=_pass_cost(hardware, precision),
         # It compiles and keeps a kernel for each shape, so only the few shapes of decoding go to it.
         onednn_rows=0 if hardware.own_blas else 8 if hardware.products_by_columns else 64,
         copies_keys=not hardware.is_cpu,
@@ -281,6 +291,12 @@ def micro_batch_tokens(hardware: Hardware, frozen: bool = False) -> int:
     if hardware.is_cpu:
         return 2048 if not frozen else 1024 if _has_own_products(hardware) else 768
     return 8192 if hardware.kind == "mps" else 65536
+
+
+def pass_tokens(spec: ModelSpec, hardware: Hardware, frozen: bool = False) -> int:
+    """`micro_batch_tokens` in training this model. With the own products, a narrow one's pass is brief."""
+    is_brief = _has_own_products(hardware) and NARROWEST_FUSED <= spec.width <= WIDEST_BRIEF and not frozen
+    return micro_batch_tokens(hardware, frozen) * (2 if is_brief else 1)
 
 
 def rollouts_at_once(hardware: Hardware, recipe: Recipe, execution: Execution) -> int:

@@ -28,7 +28,7 @@ from snuglm.store.checkpoint_folder import CheckpointFolder
 from snuglm.store.record import Position, RunRecord
 from snuglm.store.sealed_files import SPARES, SealedFiles
 
-VERSION, SAMPLES_VERSION, OUTCOME_VERSION = 11, 1, 1
+VERSION, SAMPLES_VERSION, OUTCOME_VERSION = 12, 1, 1
 RECORD = "run.json"
 # What a run cannot do without.
 NEEDED = {

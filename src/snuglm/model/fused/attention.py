@@ -13,7 +13,7 @@ from snuglm.config.shape import round_up
 from snuglm.model.fused import cpu
 from snuglm.model.fused.calling import Argument
 
-# A thread takes up to so many queries of one head of keys, or half of its share. Each time, it copies the keys.
+# A thread takes up to so many queries of one head of keys, or half its share. Each time, it copies the keys.
 SPAN_QUERIES, SHORTEST_SPAN = 256, 16
 WIDEST_TILE, WIDEST_VECTOR = 32, 16
 

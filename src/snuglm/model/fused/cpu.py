@@ -18,7 +18,7 @@ from snuglm.core.errors import SnugError
 from snuglm.core.files import sha256_of_json, written_aside
 from snuglm.model.fused.calling import TYPES, Argument, c_types, source, values
 
-SOURCES = "cpu_vectors.cpp", "cpu_kernels.cpp", "cpu_attention.cpp", "cpu_products.cpp"
+SOURCES = [f"cpu_{each}.cpp" for each in ("vectors", "kernels", "softmax", "attention", "products", "muon")]
 COMMAND = (
     "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC -shared"
     " -ffp-contract=fast -fno-trapping-math -fno-math-errno -xc++ - -o"

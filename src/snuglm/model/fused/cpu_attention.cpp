@@ -10,8 +10,6 @@ template <class T> struct Factors { typedef fp32 Type; };
 template <> struct Factors<bf16> { typedef bf16 Type; };
 #endif
 
-INLINE Vector& vector_at(const float* at) { return *(Vector*)at; }
-
 // In words.
 struct Strided {
   const float* at;

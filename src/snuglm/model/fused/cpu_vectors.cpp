@@ -49,6 +49,7 @@ typedef unsigned Words __attribute__((vector_size(4 * LANES), aligned(2), may_al
 typedef unsigned short Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 extern "C" int omp_get_thread_num(), omp_get_num_threads();
 
+INLINE Vector& vector_at(const float* at) { return *(Vector*)at; }
 INLINE Count rounded_up(Count count, Count step) { return (count + step - 1) / step * step; }
 INLINE Count least(Count a, Count b) { return a < b ? a : b; }
 

@@ -71,7 +71,7 @@ def _spare_memory(figures: Figures) -> Iterator[str]:
             f"Recomputing costs up to {repeated / figures.step_ms:.0%} of the step, which would fit in "
             f"{limit} without it. Use --no-grad-checkpoint."
         )
-    useful = policy.micro_batch_tokens(figures.hardware) // plan.recipe.context
+    useful = policy.pass_tokens(plan.spec, figures.hardware) // plan.recipe.context
     larger = range(min(useful, math.ceil(batch_size / execution.nproc)), 2 * execution.micro_batch - 1, -1)
     if rows := next((rows for rows in larger if figures.fits(micro_batch=rows)), None):
         yield (
