@@ -51,7 +51,8 @@ class RecipeFlags:
     )
     negatives: int | None = setting(
         None,
-        "Until the last tenth of pretraining, score a step's targets and N sampled tokens; 0 scores all.",
+        "Until the last tenth of pretraining, score a step's targets and N sampled tokens; "
+        "0 scores all, and takes the exact gradient.",
         metavar="N",
         minimum=0,
         maximum=2**24,

@@ -58,7 +58,8 @@ class Validator:
     def cost_in_steps(self, final: bool) -> float:
         tokens = self.final_tokens if final else self.periodic_tokens
         available = sum(len(example.tokens) for example in self._last)
-        return (min(tokens, available) if available < ENOUGH_TOKENS else tokens) / self.step_tokens / 3
+        steps = (min(tokens, available) if available < ENOUGH_TOKENS else tokens) / self.step_tokens
+        return steps / (2 if self.engine.model.draws_errors else 3)
 
     def forget(self) -> None:
         """The weights have changed."""
