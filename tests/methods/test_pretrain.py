@@ -130,6 +130,16 @@ def test_a_run_that_draws_its_errors_says_so_and_resumes_exactly(prose_data, tmp
     stored = json.loads((tmp_path / "parts/run.json").read_text())
     assert stored["recipe"]["draws_errors"] and stored["version"] == 12
     assert_identical(tmp_path / "parts", tmp_path / "whole")
+    assert "--negatives 0" in stored["reasons"]["draws_errors"]
+
+
+@pytest.mark.skipif(not detect("cpu").fused, reason="needs Linux, AVX2 and g++")
+def test_a_run_that_draws_from_the_whole_vocabulary_refuses_to_go_on_as_an_exact_one(prose_data, tmp_path):
+    flags = "--width", 96, "--layers", 1, "--mlp", 32, "--batch-size", 32, "--until-step", 1
+    assert snug(*command(prose_data, tmp_path, *flags, steps=1000)).code == 0
+    assert RunFolder(tmp_path).record().recipe.negatives == 0
+    exact = snug(*command(prose_data, tmp_path, *flags, "--negatives", 0, steps=1000))
+    assert exact.code == 2 and "it draws its errors" in exact.err
 
 
 @pytest.mark.parametrize("warmup", [0.3, 0.85, 1.0])

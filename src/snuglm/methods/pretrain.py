@@ -89,6 +89,8 @@ class Pretraining(Method):
     def own_differences(self, record: RunRecord) -> list[str]:
         begun = replace(record.spec, context=record.recipe.context)
         found = _shape_changes(begun, self.job.shape.resolve(begun.vocab_size, begun))
+        if record.recipe.draws_errors and self.job.recipe.negatives == 0 == record.recipe.negatives:
+            found.append("--negatives 0 asks for the exact gradient, but it draws its errors")
         if record.data_fingerprint != self.dataset.fingerprint:
             found.append(f"the data in {self.job.data} is not the data it was trained on")
         return found

@@ -28,7 +28,7 @@ RATE = 0.01
 
 class SyntheticRun:
     def __init__(self, plan: Plan, hardware: Hardware, group: Group, report: Reporter) -> None:
-        recipe = dataclasses.replace(plan.recipe, draws_errors=False)  # Its work would be counted in full.
+        recipe = dataclasses.replace(plan.recipe, draws_errors=False)  # MFU counts all the head's products.
         self.engine = Engine(plan.spec, recipe, plan.execution, hardware, group, report=report)
         # The engine has the last word, since compiling can fail.
         self.plan = dataclasses.replace(plan, execution=self.engine.execution)
@@ -95,7 +95,8 @@ def synthetic_run(workload: Workload, report: Reporter, graphs: bool = True) -> 
         for name, why in plan.reasons.items():
             if name == "batch_size":
                 why = f"{plan.recipe.batch_size}: what a {budget} run would use"
-            report(Notice(f"{name.replace('_', '-')}: {why}"))
+            if name not in ("negatives", "draws_errors"):  # These steps have neither.
+                report(Notice(f"{name.replace('_', '-')}: {why}"))
         run = SyntheticRun(plan, hardware, group, report)
         run.warm_up()
         yield run

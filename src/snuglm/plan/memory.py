@@ -262,7 +262,7 @@ def _moments(
         loss += table * (4 if product == 4 or (reads_in_place and stored == 4) else 4 + product) * lanes
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
 
-    update = _update_workspace(spec, recipe, execution, hardware) * (1 if recipe.polyak_cap else lanes)
+    update = _update_workspace(spec, recipe, execution, hardware, lanes) * (1 if recipe.polyak_cap else lanes)
     backward = tokens * _backward_per_token(spec, execution, hardware) * with_blocks
     if foreign := spec.foreign:  # Autograd frees as it goes, so a block peaks near the end of its forward.
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
@@ -343,7 +343,10 @@ def _kept_attention(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     return policy.attention_weights(spec, recipe) if kept else 0
 
 
-def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware) -> int:
+def _update_workspace(
+    spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: Hardware, lanes: int
+) -> int:
+    """Of one lane."""
     trained = spec.layers * trained_per_block(spec, recipe) if recipe.adapter else spec.parameters
     if recipe.polyak_cap:  # Three of a stack, and no shape has over half of the weights.
         return 4 * 3 * min(policy.muon_stack_elements(hardware, trained, False), trained // 2)
@@ -359,7 +362,7 @@ def _update_workspace(spec: ModelSpec, recipe: Recipe, execution: Execution, har
         return wide
     if policy.fused_muon(spec, recipe, execution, hardware):
         shapes, product = spec.block_matrices().values(), BYTES[execution.muon_precision]
-        return fused_muon.room_bytes(shapes, product, hardware.threads)
+        return fused_muon.room_bytes(shapes, product, hardware.threads if lanes == 1 else 1)
     together, needs = policy.muon_stack_elements(hardware, trained, execution.in_backward), []
     for shape in set(spec.block_matrices().values()):
         size, square = math.prod(shape), min(shape) ** 2

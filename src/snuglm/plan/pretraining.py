@@ -1,4 +1,4 @@
-"""When pretraining starts from priors, and when it samples its softmax and that one's gradient."""
+"""When pretraining starts from priors, samples its softmax, and draws its errors."""
 
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import ModelSpec

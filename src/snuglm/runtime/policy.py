@@ -223,7 +223,7 @@ def fused_adamw(hardware: Hardware) -> bool:
 
 def loss_rows(hardware: Hardware, vocab_size: int) -> int:
     """Rows of logits per chunk: enough for the products to run at full speed, in little memory."""
-    if hardware.is_cpu:  # The own products are as fast with so few that the allocator keeps their room.
+    if hardware.is_cpu:  # The own products stay fast in a room that the allocator keeps, if 256 rows fit it.
         return max(
             256, min(1024, (LARGEST_KEPT * 7 // 32 if _has_own_products(hardware) else 2**23) // vocab_size)
         )
