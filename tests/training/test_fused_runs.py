@@ -6,11 +6,13 @@ import torch
 from runs import FP32, assert_identical, command, finish, has_steps, metrics, signal_at, snug_main, start
 from support import snug
 
+from snuglm.config.execution import Kernels
 from snuglm.config.model_jobs import Loading
 from snuglm.core.events import silent
 from snuglm.infer.loading import load_stored
-from snuglm.model import products
+from snuglm.model import lean, products
 from snuglm.model.fused import cpu
+from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
 from snuglm.weights.locate import open_model
@@ -80,6 +82,33 @@ def test_so_they_do_with_the_own_products(tmp_path, called, own_products, family
     tiny.check_decoding(folder, reference)
     tiny.check_tuning(folder, reference, "--lora-rank", 2)
     assert "products" in called
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize(("precision", "share"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_a_wrapped_family_trains_every_weight_by_the_own_products(
+    tmp_path, monkeypatch, family, precision, share
+):
+    reference, ids = tiny.tiny_model(folder := tmp_path / "model", family), list(range(5, 35))
+    stored = open_model(str(folder))
+    model = empty_model(stored.spec, Kernels(precision, fused=True), torch.float32)
+    materialise(model, torch.device("cpu"))
+    for name, parameter in model.named_parameters():
+        parameter.detach().copy_(stored.weight(name))
+    linear, used = lean.linear, []
+    monkeypatch.setattr(lean, "linear", lambda *given: used.append(1) or linear(*given))
+    monkeypatch.setattr(products, "_own", True)
+    found = tiny.gradients(model, ids)[1]
+    tiny.summed_loss(reference.requires_grad_(), [ids]).backward()
+    wanted = {name: parameter.grad for name, parameter in reference.named_parameters()}
+    assert len(used) >= 4 * stored.spec.layers and found.keys() == wanted.keys()
+    ours, theirs = (torch.cat([each[name].flatten() for name in found]) for each in (found, wanted))
+    assert (ours - theirs).norm() < share * theirs.norm()
+
+
+def test_such_a_run_resumes_and_exports(tmp_path, own_products):
+    reference = tiny.tiny_model(folder := tmp_path / "model", "gpt2")
+    tiny.check_tuning(folder, reference, "--grad-checkpoint", "--weights-dtype", "bf16")
 
 
 def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_products):

@@ -115,7 +115,10 @@ def project_backward(
     grad_x = (_backward_fused if _is_fused(x, weights) else _backward)(grads, x, low, weights, found)
     for at, grad, (weight, bias, *_) in zip(range(0, len(needed), FIELDS), grads, weights, strict=True):
         if needed[at] and isinstance(weight, Tensor):
-            found[at] = summed_outer(grad, x, weight.dtype)
+            by_rows = weight.is_contiguous()  # Otherwise autograd would copy the gradient into its layout.
+            found[at] = (
+                summed_outer(grad, x, weight.dtype) if by_rows else summed_outer(x, grad, weight.dtype).T
+            )
         if needed[at + 1] and bias is not None:
             found[at + 1] = grad.sum(0, dtype=torch.float32).to(bias.dtype)
     return grad_x, found

@@ -25,6 +25,7 @@ from snuglm.model.attention import KVCache
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.prefixes import Branch, branches_of
+from snuglm.model.products import is_own
 from snuglm.model.projection import Weights, show
 from snuglm.model.recompute import recomputed
 from snuglm.model.row_caches import RowCaches
@@ -160,6 +161,10 @@ class Wrapped(CausalLM):
             if roles[name] != "buffer":
                 parameter.data = parameter.data.to(torch.float32 if frozen else dtype)
                 parameter.requires_grad_(not frozen)
+        if self.kernels.fused and not frozen:
+            for module in self._in_blocks:
+                if type(module) in PLAIN_LINEARS:
+                    module.forward = functools.partial(_trained_linear, module)
 
     def hold(self, name: str, weight: FrozenWeight) -> None:
         shape = self.spec.shapes()[name]
@@ -358,6 +363,17 @@ def _adapted_linear(module: Any, x: Tensor) -> Tensor:
     weight = module.weight
     weights = Weights(weight.frozen, module.bias, module.lora_a, module.lora_b, module.lora_scale)
     out = lean.linear(x.reshape(-1, x.shape[-1]).to(weight.product_dtype), weights)
+    return out.view(*x.shape[:-1], out.shape[-1])
+
+
+def _trained_linear(module: Any, x: Tensor) -> Tensor:
+    """By a CPU's own products, where it has them."""
+    if torch.compiler.is_compiling() or not is_own(x):
+        return type(module).forward(module, x)
+    # A family may turn autocast off for a router.
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+    out = lean.linear(x.reshape(-1, x.shape[-1]).to(dtype), Weights(weight, module.bias))
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
