@@ -138,6 +138,18 @@ def test_large_tables_that_are_trained_are_faulted_in_by_every_pass():
     assert seconds(65536, 1) == pytest.approx(4 * seconds(65536, 4)) != 0
 
 
+def test_with_the_own_products_a_large_head_costs_by_the_chunks_of_the_loss():
+    speed = SpeedModel(Hardware("cpu", "CPU", 1, 2**36, 2**36, threads=2, fused=True, slow_blas=True))
+
+    def seconds(vocabulary, rows, **recipe):
+        spec = Shape(layers=2, width=512).resolve(vocabulary)
+        return speed.fault_seconds(spec, Recipe(rows, 256, **recipe), Execution(rows))
+
+    assert seconds(4096, 4) == seconds(65536, 4, lora_rank=8) == 0
+    assert 4 * seconds(65536, 1) > seconds(65536, 4) > 2 * seconds(65536, 1)
+    assert seconds(65536, 4, draws_errors=True) < seconds(65536, 4) / 2
+
+
 def test_a_streamed_embedding_is_not_read_whole_and_the_head_only_once():
     recipe, streamed = Recipe(1, 256, lora_rank=8, base_dtype="bf16"), Execution(1, offload="disk")
     small, large = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snuglm.config.execution import BYTES, Execution
+from snuglm.config.execution import BYTES, Execution, Kernels
 from snuglm.config.recipe import Recipe
 from snuglm.config.shape import round_up
 from snuglm.config.spec import ModelSpec
@@ -24,11 +24,11 @@ from snuglm.model.fused.ops import runs_on
 from snuglm.model.products import is_own, mm
 from snuglm.plan.memory import Load, predict
 from snuglm.plan.speed import SpeedModel
+from snuglm.runtime import policy
 from snuglm.runtime.ceiling import matmul_rates, timings, upload_rate
 from snuglm.runtime.device import DTYPES, release_cache, synchronise
 from snuglm.runtime.hardware import Hardware
 from snuglm.runtime.host import release_freed_memory
-from snuglm.runtime.policy import BESIDE_A_STEP, fused, keeps_freed_memory, lanes
 from snuglm.runtime.rates import nominal_rates
 
 CPU = torch.device("cpu")
@@ -57,12 +57,12 @@ def measure(
     longest_rows = min(execution.rows(recipe.batch_size), 1 + (recipe.batch_size - 1) * usual_share)
     load = Load(int(longest_rows * recipe.context), 1, 1) if usual_share < 1 else None
     peak = predict(spec, recipe, execution, hardware, load=load, usual_share=usual_share).peak
-    memory, abreast = min(memory // 2, peak), lanes(spec, recipe, execution, hardware) > 1
+    memory, abreast = min(memory // 2, peak), policy.lanes(spec, recipe, execution, hardware) > 1
     widest, most_tokens = (512, 1024) if hardware.is_cpu else (1024, 4096)
     whole, context = dataclasses.replace(recipe, lora_layers=None), min(recipe.context, most_tokens // 2)
     rows = max(1, min(execution.rows(recipe.batch_size), most_tokens // context))
     small = _stand_in(spec, widest, context)
-    is_lean = not keeps_freed_memory(spec, recipe, execution, hardware)
+    is_lean = not policy.keeps_freed_memory(spec, recipe, execution, hardware)
     recipe = dataclasses.replace(recipe, batch_size=rows, context=context, negatives=0, group_size=None)
     if recipe.adapter:  # Plain weights, and every matrix adapted.
         held = "fp32" if recipe.frozen_dtype == "fp32" else "bf16"
@@ -82,7 +82,7 @@ def measure(
     own, hardware = hardware, dataclasses.replace(hardware, side_by_side=abreast)
     # Page faults are counted apart, so it keeps freed memory, unless that would raise the run's peak.
     if is_lean and predict(small, recipe, execution, hardware).peak > peak:
-        execution = dataclasses.replace(execution, memory_limit=BESIDE_A_STEP)
+        execution = dataclasses.replace(execution, memory_limit=policy.BESIDE_A_STEP)
     rates: list[float] = []
     side = TIMED_SIDE if execution.precision in hardware.native else EMULATED_SIDE
 
@@ -115,7 +115,7 @@ def _product_rates(dtype: torch.dtype, side: int) -> list[float]:
 def _decoding_seconds(spec: ModelSpec, precision: str, hardware: Hardware) -> float:
     """For a 4-bit weight on a CPU. The stand-in has none."""
     out = torch.randn(nf4.CACHED_BLOCKS, nf4.BLOCK, generator=torch.Generator()).to(DTYPES[precision])
-    is_fused = fused(spec, precision, hardware) and runs_on(out.device, silent)
+    is_fused = policy.fused(spec, precision, hardware) and runs_on(out.device, silent)
     decode = functools.partial(nf4.dequantize_fused if is_fused else nf4.dequantize, nf4.quantize(out), out)
     return statistics.median(timings(decode, out.device, 0.03)) / out.numel()
 
@@ -129,13 +129,20 @@ def _own_work(
     def timed(tokens: int) -> float:
         # Short rows share a pass, and with it the time of calling the operators.
         rows = max(1, min(execution.rows(recipe.batch_size), most // tokens)) if spec.packs else 1
-        return block_seconds(spec, execution.precision, rows, tokens, seconds / 2) / tokens / rows
+        return block_seconds(spec, kernels, adapted, rows, tokens, seconds / 2) / tokens / rows
 
     def counted(rows: int) -> float:
         one_pass = dataclasses.replace(execution, micro_batch=rows, recompute_layers=0)
         return rest.passes_seconds(spec, dataclasses.replace(recipe, batch_size=rows), one_pass)
 
     assert spec.foreign is not None
+    precision, hardware = execution.precision, model.hardware
+    is_fused = policy.fused(spec, precision, hardware) and runs_on(CPU, silent)
+    kernels = Kernels(precision)
+    if is_fused:
+        kernels = dataclasses.replace(policy.kernels(hardware, precision, spec.vocab_size), fused=True)
+    # The own products sum an adapter in, at little cost.
+    adapted = not (is_fused and policy.own_products(spec, precision, hardware))
     # So that `execution` alone says whether freed memory is kept, whatever the rows.
     roomy = dataclasses.replace(model.hardware, total_memory=2**60)
     rest = dataclasses.replace(model, hardware=roomy, products=0.0, targets=0.0)

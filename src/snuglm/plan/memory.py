@@ -124,9 +124,10 @@ def predict(
         batch = min(recipe.batch_tokens, load.tokens * load.passes)
         kept = min(room, (recipe.steps or math.inf) * batch)
         workspace += 4 * spec.width * (kept + 2 * batch)  # And a batch's, made and gathered.
-    runtime = policy.process_bytes(
-        spec, hardware, execution.precision, execution.compile, execution.nproc, lanes, bool(recipe.adapter)
-    )
+    adapted, process = bool(recipe.adapter), (execution.precision, execution.compile, execution.nproc, lanes)
+    is_muon = recipe.optimizer == "muon" and not adapted
+    plain_muon = is_muon and not policy.fused_muon(spec, recipe, execution, hardware)
+    runtime = policy.process_bytes(spec, hardware, *process, adapted, plain_muon)
     return Memory(
         weights=weights,
         gradients=int(gradients),
@@ -234,8 +235,10 @@ def _moments(
         gathered += root + spec.block_parameters * (2 * product + 4)
 
     whole = _saved_per_token(spec, recipe, execution, hardware) * tokens * with_blocks
+    reads_in_place = policy.own_products(spec, execution.precision, hardware)
     if casts and (execution.compile or (spec.foreign and learns_tables)):
-        whole += spec.block_parameters * product
+        only_experts = reads_in_place and not execution.compile
+        whole += (spec.count("experts") // spec.layers if only_experts else spec.block_parameters) * product
     boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
     saved = [boundary if layer < execution.recompute_layers else whole for layer in range(spec.layers)]
     skipped = blocks_skipped(spec, recipe)
@@ -257,7 +260,6 @@ def _moments(
         )
     elif casts:
         loss += table * product * lanes
-    reads_in_place = policy.own_products(spec, execution.precision, hardware)
     if learns_tables:
         loss += table * (4 if product == 4 or (reads_in_place and stored == 4) else 4 + product) * lanes
     moments: list[tuple[float, float, float]] = [(earlier, sum(saved), loss + gathered)]
@@ -268,7 +270,7 @@ def _moments(
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
         backward = tokens * (foreign.temporary_per_token + uneven + 8 * spec.width)
         backward += tokens * recipe.context * 2 * foreign.saved_per_pair
-    if casts and learns_tables and (execution.compile or spec.foreign or not reads_in_place):
+    if casts and learns_tables and (execution.compile or spec.count("experts") or not reads_in_place):
         backward += matrix * product
     is_whole = matrix <= piece or (recipe.frozen_dtype in BYTES and execution.offload == "none")
     if reads_in_place and product < 4 and not is_whole:  # The pieces' products are summed in fp32.

@@ -36,7 +36,10 @@ BUS_BANDWIDTH = 8e9
 # Bytes per second, where freed memory goes back to the system and is faulted in again. That is if only
 # the room of tensors under 1 MiB is reused; with those under 16 MiB, half as much is faulted in.
 PAGE_FAULT_RATE = 1e9
+# With the own products, fresh tables in huge pages cost less than the head's traffic, at this rate.
+HEAD_RATE = 25e9
 # Bytes per second from a file: out of the page cache, and off an ordinary SSD.
+# AMD's processors with AVX-512 read the cache twice as fast.
 CACHED_READ_RATE, DISK_RATE = 4e9, 1e9
 # Bytes that are moved to decode one 4-bit weight.
 DECODING_TRAFFIC, FUSED_DECODING_TRAFFIC = 12, 2.6
@@ -52,6 +55,7 @@ NARROW_ATTENTION = 1.8
 OWN_ATTENTION = 0.5
 # For each product of an expert: choosing its rows, and in half precision building a kernel for their number.
 EXPERT_SECONDS, NEW_KERNEL_SECONDS = 3e-4, 5e-4
+OWN_EXPERT_SECONDS = 1e-4  # For both, with the own products.
 
 
 @dataclass(frozen=True)
@@ -153,7 +157,7 @@ class SpeedModel:
     def _streaming_rate(self, execution: Execution) -> float:
         """Unless its pages are locked, a piece is first copied into pinned memory, from the host too."""
         is_direct = execution.offload == "host" and self.hardware.locks_pages
-        return self.upload_rate if is_direct else CACHED_READ_RATE
+        return self.upload_rate if is_direct else CACHED_READ_RATE * (2 if self.hardware.slow_blas else 1)
 
     def _product_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """The passes' arithmetic, attention's included."""
@@ -216,23 +220,31 @@ class SpeedModel:
         return seconds + (tokens * moved + weights) / rates.bandwidth
 
     def fault_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
-        """What a CPU's passes take to fault in the memory that the step before returned."""
+        """What a CPU's passes take to fault in what the step before returned, or for a large head."""
         rate, table = PAGE_FAULT_RATE * (reused_bytes(execution) / MIB) ** 0.25, spec.vocab_size * spec.width
         # Each pass makes both tables' gradients, and in half precision a copy of the head and a product.
         made = [4, 4] if execution.precision == "fp32" else [4, 4, 2, 2]
-        made = made[:3] if policy.own_products(spec, execution.precision, self.hardware) else made
+        is_own = policy.own_products(spec, execution.precision, self.hardware)
+        made = made[:3] if is_own else made
         tables = sum(size * table for size in made if size * table > LARGEST_KEPT and not recipe.adapter)
         tables *= execution.accumulation(recipe.batch_size)
         if not self.lean and keeps_freed_memory(spec, recipe, execution, self.hardware):
-            return tables / rate
+            return self._head_seconds(spec, recipe, execution) if tables and is_own else tables / rate
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         is_fused = policy.fused(spec, execution.precision, self.hardware)
-        is_own = policy.own_products(spec, execution.precision, self.hardware)
         fresh = (1 if is_own else 2 if is_fused else 4) * (8 * spec.width + 2 * spec.mlp)
         if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
             fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
         activations = tokens * _blocks(spec, recipe, execution) * fresh
         return (max(tables, stored_bytes(spec, recipe)[0]) + activations) / rate
+
+    def _head_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
+        """Each chunk of the loss goes through a head beyond the cache, and through its gradient."""
+        tokens = execution.rows(recipe.batch_size) * recipe.context * self.targets
+        chunks = math.ceil(tokens / policy.loss_rows(self.hardware, spec.vocab_size))
+        each = (2 if self._draws_errors(spec, recipe, execution) else 12) * scored_tokens(spec, recipe)
+        moved = (chunks * each + 4 * spec.vocab_size) * spec.width
+        return execution.accumulation(recipe.batch_size) * moved / HEAD_RATE
 
     def update_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         rates = nominal_rates(self.hardware)
@@ -300,7 +312,11 @@ def _expert_seconds(spec: ModelSpec, recipe: Recipe, execution: Execution, hardw
     tensors = spec.foreign.tensors if spec.foreign else ()
     matrices = sum(shape[0] for _, shape, role in tensors if role == "experts")
     is_own = recipe.adapter and policy.own_products(spec, execution.precision, hardware)
-    each = EXPERT_SECONDS + NEW_KERNEL_SECONDS * (execution.precision != "fp32" and not is_own)
+    each = (
+        OWN_EXPERT_SECONDS
+        if is_own
+        else EXPERT_SECONDS + NEW_KERNEL_SECONDS * (execution.precision != "fp32")
+    )
     return matrices * _uses(spec, recipe, execution) * each
 
 

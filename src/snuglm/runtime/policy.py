@@ -350,13 +350,17 @@ def process_bytes(
     processes: int = 1,
     lanes: int = 0,
     adapted: bool = True,
+    plain_muon: bool = False,
 ) -> int:
-    """All that a process holds for this model besides tensors. BLAS's buffers count only with `lanes`."""
+    """All that a process holds for this model besides tensors. BLAS's buffers count only with `lanes`.
+
+    `plain_muon` is whether Muon multiplies a whole model's matrices by the libraries.
+    """
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
     kernels = kernel_memory(hardware, precision, spec.width, lanes, adapted or spec.foreign is not None)
-    if own_products(spec, precision, hardware) and not compiled and (adapted or not spec.foreign):
+    if own_products(spec, precision, hardware) and not compiled and (adapted or not spec.count("experts")):
         kernels = ROOM_FOR_OWN_PRODUCTS * hardware.threads
-        kernels += 0 if adapted and lanes and not spec.foreign else BESIDE_OWN_PRODUCTS
+        kernels += 0 if lanes and not (plain_muon or spec.foreign) else BESIDE_OWN_PRODUCTS
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
 
 

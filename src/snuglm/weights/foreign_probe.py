@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snuglm.config.adapter import Adapter
+from snuglm.config.execution import Kernels
 from snuglm.config.spec import BLOCK_ROLES, Foreign, ModelSpec
 from snuglm.model.frozen import FrozenWeight
 from snuglm.weights.foreign_trial import CPU, weightless
@@ -90,7 +91,9 @@ def probed(spec: ModelSpec) -> ModelSpec:
 def _counted(spec: ModelSpec, precision: str) -> Foreign:
     assert spec.foreign is not None
     work: Counter[str] = Counter()
-    model = weightless(spec, lambda shape, name: _Absent(shape, work), Adapter(rank=1, alpha=1), precision)
+    model = weightless(
+        spec, lambda shape, name: _Absent(shape, work), Adapter(rank=1, alpha=1), Kernels(precision)
+    )
     chunked = 'chunk_size"' in spec.foreign.config
     tokens = min(spec.context, TOKENS_IF_CHUNKED if chunked else TOKENS)
     counter, before = _LiveBytes(tokens), Counter[str]()
@@ -140,11 +143,12 @@ class _Enough(Exception):
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def block_seconds(spec: ModelSpec, precision: str, rows: int, tokens: int, seconds: float) -> float:
+def block_seconds(
+    spec: ModelSpec, kernels: Kernels, adapted: bool, rows: int, tokens: int, seconds: float
+) -> float:
     """Forward and backward through an average block on this CPU, without the weights' products."""
-    model = weightless(
-        spec, lambda shape, name: _Absent(shape, Counter()), Adapter(rank=1, alpha=1), precision
-    )
+    adapter = Adapter(rank=1, alpha=1) if adapted else None
+    model = weightless(spec, lambda shape, name: _Absent(shape, Counter()), adapter, kernels)
     times: list[float] = []
 
     def leave(block: object, inputs: object, output: Any) -> Any:

@@ -78,11 +78,12 @@ def weightless(
     spec: ModelSpec,
     weight: Callable[[tuple[int, int], str], FrozenWeight],
     adapter: Adapter | None = None,
-    precision: str = "fp32",
+    kernels: Kernels | None = None,
 ) -> Any:
     """The model with `weight` in place of each matrix, and plausible values in the little that is left."""
     assert spec.foreign is not None
-    model, roles = empty_model(spec, Kernels(precision), torch.float32, adapter, frozen=True), spec.roles()
+    model = empty_model(spec, kernels or Kernels("fp32"), torch.float32, adapter, frozen=True)
+    roles = spec.roles()
     for name, shape in spec.shapes().items():
         if roles[name] in (*TABLE_ROLES, *BLOCK_ROLES) or (roles[name] == "router" and len(shape) == 2):
             held = shape[::-1] if roles[name] == "transposed" else shape
