@@ -229,3 +229,16 @@ def test_fused_kernels_speed_a_rollouts_weights_only_if_they_are_quantized(base_
         for each in (False, True)
     )
     assert fused < plain if gains else fused == plain
+
+
+def test_the_own_products_spare_a_wrapped_family_narrowed_weights_but_not_widened_ones():
+    spec = wrapped(Shape(layers=8, width=512).resolve(4096), saved_per_token=2**16)
+    plain = Hardware("cpu", "CPU", 1, 2**36, 2**36, threads=2, native=("fp32", "bf16"), fused=True)
+
+    def spared(precision, weights_dtype):
+        step = spec, Recipe(1, 512, weights_dtype=weights_dtype), Execution(1, "cpu", precision)
+        own = dataclasses.replace(plain, slow_blas=True)
+        return predict(*step, plain).activations - predict(*step, own).activations
+
+    assert spared("bf16", "fp32") == 2 * spec.layers * spec.block_parameters
+    assert spared("fp32", "bf16") == 0

@@ -84,7 +84,7 @@ def test_so_they_do_with_the_own_products(tmp_path, called, own_products, family
     assert "products" in called
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_oss", "falcon"])
 @pytest.mark.parametrize(("precision", "share"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_a_wrapped_family_trains_every_weight_by_the_own_products(
     tmp_path, monkeypatch, family, precision, share

@@ -22,6 +22,8 @@ FAMILIES = {
 # A weight's role is one of these, "router", "vector" or "buffer". GPT-2 stores its matrices transposed.
 # A "direct" matrix is used past its module, where an adapter would be missed.
 TABLE_ROLES, BLOCK_ROLES = ("embedding", "head", "table"), ("matrix", "transposed", "experts", "direct")
+# A family's own code multiplies by these.
+RAW_ROLES = ("experts", "direct")
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,8 @@ class Wrapped(CausalLM):
                 parameter.requires_grad_(not frozen)
         if self.kernels.fused and not frozen:
             for module in self._in_blocks:
-                if type(module) in PLAIN_LINEARS:
+                # Falcon's only adds its bias apart.
+                if type(module) in PLAIN_LINEARS or type(module).__name__ == "FalconLinear":
                     module.forward = functools.partial(_trained_linear, module)
 
     def hold(self, name: str, weight: FrozenWeight) -> None:

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from snuglm.config.adapter import WHITENING_EXAMPLES, WHITENING_TOKENS, Adapter
 from snuglm.config.execution import BYTES, Execution
 from snuglm.config.recipe import Recipe
-from snuglm.config.spec import ModelSpec
+from snuglm.config.spec import RAW_ROLES, ModelSpec
 from snuglm.engine import fused_muon
 from snuglm.engine.subtotals import MOST_PASSES_IN_ONE_SUM
 from snuglm.infer.memory import PREFILL_TOKENS
@@ -236,9 +236,10 @@ def _moments(
 
     whole = _saved_per_token(spec, recipe, execution, hardware) * tokens * with_blocks
     reads_in_place = policy.own_products(spec, execution.precision, hardware)
+    # A wrapped family's narrow weights are widened whatever multiplies them.
+    copies_all = execution.compile or not reads_in_place or (spec.foreign and stored < product)
     if casts and (execution.compile or (spec.foreign and learns_tables)):
-        only_experts = reads_in_place and not execution.compile
-        whole += (spec.count("experts") // spec.layers if only_experts else spec.block_parameters) * product
+        whole += (spec.block_parameters if copies_all else spec.count(*RAW_ROLES) // spec.layers) * product
     boundary = 4 * spec.width * tokens * (3 if recipe.dropout else 1)
     saved = [boundary if layer < execution.recompute_layers else whole for layer in range(spec.layers)]
     skipped = blocks_skipped(spec, recipe)
@@ -270,7 +271,7 @@ def _moments(
         uneven = foreign.most_saved_per_token - foreign.saved_per_token
         backward = tokens * (foreign.temporary_per_token + uneven + 8 * spec.width)
         backward += tokens * recipe.context * 2 * foreign.saved_per_pair
-    if casts and learns_tables and (execution.compile or spec.count("experts") or not reads_in_place):
+    if casts and learns_tables and (copies_all or spec.count(*RAW_ROLES)):
         backward += matrix * product
     is_whole = matrix <= piece or (recipe.frozen_dtype in BYTES and execution.offload == "none")
     if reads_in_place and product < 4 and not is_whole:  # The pieces' products are summed in fp32.

@@ -99,7 +99,9 @@ class Planner:
         if self.recipe.negatives is None and plan.recipe.negatives:
             reasons["negatives"] = f"{plan.recipe.negatives:,}, since scoring every token is much of the work"
         if plan.recipe.draws_errors:
-            reasons["draws_errors"] = "on: a faster gradient, right on average; --negatives 0 is exact"
+            reasons["draws_errors"] = (
+                "on where the fused kernels run: faster, and right on average; --negatives 0 is exact"
+            )
         if shortened:
             reasons["context_warmup"] = f"{sizing.CONTEXT_WARMUP}: short sequences first suit a small batch"
         if self.recipe.dropout is None and plan.recipe.dropout:

@@ -228,15 +228,17 @@ class SpeedModel:
         made = made[:3] if is_own else made
         tables = sum(size * table for size in made if size * table > LARGEST_KEPT and not recipe.adapter)
         tables *= execution.accumulation(recipe.batch_size)
+        kept = self._head_seconds(spec, recipe, execution) if tables and is_own else tables / rate
         if not self.lean and keeps_freed_memory(spec, recipe, execution, self.hardware):
-            return self._head_seconds(spec, recipe, execution) if tables and is_own else tables / rate
+            return kept
         tokens = math.ceil(recipe.batch_size / execution.nproc) * recipe.context
         is_fused = policy.fused(spec, execution.precision, self.hardware)
         fresh = (1 if is_own else 2 if is_fused else 4) * (8 * spec.width + 2 * spec.mlp)
         if spec.foreign:  # Autograd makes a gradient for each tensor that forward made.
             fresh = 2 * (spec.foreign.saved_per_token + spec.foreign.temporary_per_token)
         activations = tokens * _blocks(spec, recipe, execution) * fresh
-        return (max(tables, stored_bytes(spec, recipe)[0]) + activations) / rate
+        seconds = (max(tables, stored_bytes(spec, recipe)[0]) + activations) / rate
+        return max(seconds, kept)
 
     def _head_seconds(self, spec: ModelSpec, recipe: Recipe, execution: Execution) -> float:
         """Each chunk of the loss goes through a head beyond the cache, and through its gradient."""

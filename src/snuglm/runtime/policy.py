@@ -12,7 +12,7 @@ from snuglm.config.execution import (
     Kernels,
 )
 from snuglm.config.recipe import Recipe
-from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES, ModelSpec
+from snuglm.config.spec import BLOCK_ROLES, RAW_ROLES, TABLE_ROLES, ModelSpec
 from snuglm.core.errors import UserError
 from snuglm.core.units import GIB, MIB
 from snuglm.runtime.hardware import Hardware
@@ -358,7 +358,7 @@ def process_bytes(
     """
     fixed = fixed_memory(hardware, compiled, processes, spec.foreign is not None)
     kernels = kernel_memory(hardware, precision, spec.width, lanes, adapted or spec.foreign is not None)
-    if own_products(spec, precision, hardware) and not compiled and (adapted or not spec.count("experts")):
+    if own_products(spec, precision, hardware) and not compiled and (adapted or not spec.count(*RAW_ROLES)):
         kernels = ROOM_FOR_OWN_PRODUCTS * hardware.threads
         kernels += 0 if lanes and not (plain_muon or spec.foreign) else BESIDE_OWN_PRODUCTS
     return fixed + tokenizer_memory(hardware, spec.vocab_size) + kernels
