@@ -16,8 +16,9 @@ from snuglm.store.record import RunRecord
 from snuglm.weights.holding import hold_frozen
 from snuglm.weights.stored import StoredModel
 
-# Of the tokens that the run trains on. Scoring a token costs a third to a half of training on it.
-PERIODIC_SHARE, FINAL_SHARE = 0.002, 0.04
+# Of the tokens that the run trains on. Scoring a token costs a third of training on it, and with drawn
+# errors a half.
+PERIODIC_SHARE, COMPARED_SHARE, FINAL_SHARE = 0.002, 0.01, 0.04
 # However short the run, the last score rests on this much arithmetic, or this many tokens.
 FINAL_FLOPS, ENOUGH_TOKENS, MOST_TOKENS = 2e11, 2**16, 2**24
 PASSES_BETWEEN_CHECKS = 4
@@ -48,9 +49,8 @@ class Validator:
         self.final_tokens = int(min(MOST_TOKENS, max(floor, FINAL_SHARE * trained)))
         self.periodic_tokens = int(min(MOST_TOKENS / 10, max(floor / 16, PERIODIC_SHARE * trained)))
         if record.keep_best:  # Scores that are compared must be of the same text.
-            self.periodic_tokens = self.final_tokens = int(
-                min(self.final_tokens, max(floor / 2, 0.01 * trained))
-            )
+            compared = COMPARED_SHARE / (2 if record.recipe.draws_errors else 1) * trained
+            self.periodic_tokens = self.final_tokens = int(min(self.final_tokens, max(floor / 2, compared)))
         self.fault: DamagedData | None = None
         self._scores: dict[int, ValidationLoss] = {}  # Of the weights as they are, by the tokens asked for.
         self._last = source.validation(min(self.final_tokens, ENOUGH_TOKENS))
