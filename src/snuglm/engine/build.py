@@ -40,7 +40,7 @@ def build_model(
 ) -> CausalLM:
     """Only the leader's `weights` are read. Without any they are random, and an adapter is always new.
 
-    Frozen weights that are quantized, streamed or a wrapped model's come from `base`, in every process.
+    Frozen weights come from `base` in a lone process, and in all if quantized, streamed or a wrapped model's.
     """
     choose_for_fp32(hardware.slow_blas, hardware.products_by_columns)
     if not hardware.is_cpu:
@@ -84,10 +84,12 @@ def build_model(
         return first_weight(name, tuple(shape), spec, recipe.seed, recipe.unit_embedding(spec))
 
     for name, parameter in model.named_parameters():
-        if weights and not is_adapter(name):
+        if not weights or is_adapter(name):
+            local(parameter).copy_(parallel.own_rows(random(name, parameter.shape), group, execution.shard))
+        elif base and recipe.adapter and group.size == 1 and not execution.shard:
+            base.tensor(name).read_into(parameter)
+        else:
             parallel.fill(
                 local(parameter), parameter.shape, functools.partial(weights, name), group, execution.shard
             )
-        else:
-            local(parameter).copy_(parallel.own_rows(random(name, parameter.shape), group, execution.shard))
     return model

@@ -92,12 +92,12 @@ def _keep_narrow(network: CausalLM, stored: StoredModel) -> int:
 
 
 def _fill(parameter: torch.Tensor, tensor: StoredTensor, by_column: bool) -> None:
-    if parameter.ndim != 2:
-        parameter.copy_(tensor.whole())
+    if parameter.ndim != 2 or not by_column:
+        tensor.read_into(parameter)
         return
     at = 0
     for piece in tensor.pieces():
         # Turned a band at a time, a matrix stays in the processor's cache.
-        for band in piece.split(64) if by_column else [piece]:
+        for band in piece.split(64):
             parameter[at : at + len(band)] = band
             at += len(band)

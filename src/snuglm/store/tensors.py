@@ -50,15 +50,23 @@ class StoredTensor:
 
     def pieces(self, multiple: int = 1) -> Iterator["Tensor"]:
         """All rows in turn, in pieces of a `multiple` of rows."""
+        return (self.read(start, stop, None) for start, stop in self._spans(multiple))
+
+    def _spans(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
         step = max(1, PIECE // (self.columns * multiple)) * multiple
-        return (self.read(at, min(at + step, self.rows), None) for at in range(0, self.rows, step))
+        return ((at, min(at + step, self.rows)) for at in range(0, self.rows, step))
 
     def read_into(self, whole: "Tensor") -> "Tensor":
-        """Of `rows` by `columns`, in any type and on any device."""
-        at = 0
-        for piece in self.pieces():
-            whole[at : at + len(piece)] = piece
-            at += len(piece)
+        """Of its shape or of `rows` by `columns`, in any type and on any device."""
+        import torch
+
+        # Read in place, a piece needs no fresh pages of its own.
+        in_place = whole.is_cpu and whole.is_contiguous() and whole.dtype == getattr(torch, self.dtype)
+        for start, stop in self._spans():
+            part = whole.view(self.rows, self.columns)[start:stop]
+            piece = self.read(start, stop, part.view(-1).view(torch.uint8) if in_place else None)
+            if not in_place or piece.data_ptr() != part.data_ptr():
+                part.copy_(piece)
         return whole
 
     def changed(self, change: Callable[["Tensor", int, int], "Tensor"], dtype: str) -> "StoredTensor":
