@@ -114,6 +114,8 @@ def signal_at(target, call, number=None):
         return real(*arguments, **options)
 
     setattr(owner, name, counted)
+    if number and signal.getsignal(number) is signal.SIG_IGN:  # As when the tests run under nohup or `&`.
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _as_rank(rank, size, meeting, work, arguments):
