@@ -1,6 +1,7 @@
 // A card's threads on the host. Those of a block take turns, each running until its next shuffle or barrier.
 
 #include <math.h>
+#include <string.h>
 #include <ucontext.h>
 
 #define __global__
@@ -8,9 +9,10 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
-#define __uint_as_float(x) __builtin_bit_cast(float, x)
 #define rsqrtf(x) (1 / sqrtf(x))
+
+static unsigned __float_as_uint(float x) { unsigned bits; memcpy(&bits, &x, 4); return bits; }
+static float __uint_as_float(unsigned bits) { float x; memcpy(&x, &bits, 4); return x; }
 
 static struct { unsigned x, y; } threadIdx, blockDim, blockIdx, gridDim;
 static struct { ucontext_t context; bool runs; float offered; char stack[1 << 16]; } threads[1024];
