@@ -10,11 +10,11 @@ from support import snug
 
 from snuglm.config.adapter import AdapterFlags
 from snuglm.config.execution import ExecutionFlags
-from snuglm.config.recipe import RecipeFlags
+from snuglm.config.recipe import Recipe, RecipeFlags
 from snuglm.core.errors import UserError
 from snuglm.core.events import silent
 from snuglm.core.units import GIB
-from snuglm.plan.fitting import Machine
+from snuglm.plan.fitting import Fitter, Machine
 from snuglm.plan.planner import Planner
 from snuglm.plan.sizing import BaseTraits
 from snuglm.plan.speed import SpeedModel
@@ -173,3 +173,17 @@ def test_a_run_that_is_likely_to_end_early_is_timed_as_a_short_one(monkeypatch):
         planner = Planner(RecipeFlags(batch_size=8, steps=400), ExecutionFlags(), Machine(cpu), **likely)
         planner.tuning(traits, 1000, 64, None, AdapterFlags(), full=False)
     assert asked == [2.0, 0.3]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_cpu_with_its_own_products_holds_frozen_weights_as_they_are_stored(precision):
+    spec = read_spec(LLAMA_8B | {"num_hidden_layers": 2}, "config.json", silent)
+    cpu = Hardware(
+        "cpu", "EPYC", 1, 100 * GIB, 100 * GIB, native=("fp32", "bf16"), slow_blas=True, fused=True
+    )
+    fitter = Fitter(
+        spec, ExecutionFlags(precision=precision), Machine(cpu), SpeedModel(cpu), stored_dtype="bf16"
+    )
+    recipe = Recipe(8, 128, steps=10, optimizer="adamw", lora_rank=16)
+    assert policy.own_products(spec, precision, cpu)
+    assert fitter.fit(recipe, frozenset({"weights_dtype"})).recipe.frozen_dtype == "bf16"

@@ -188,7 +188,7 @@ class _RunningSoftmax:
             self.token_scores = hidden @ head.token_rows.T
 
     def add(self, span: slice, piece: Tensor) -> None:
-        room = scratch("logits", len(self.inputs) * len(piece), piece.dtype, piece.device)
+        room = scratch("logits", len(self.inputs) * len(piece), self.inputs.dtype, piece.device)
         scores = mm(self.inputs, piece.T, room.view(-1, len(piece)))
         is_plain = self.head.cap is None and not any(
             span.start <= id < span.stop for id in self.head.token_ids
@@ -219,7 +219,7 @@ class _RunningSoftmax:
         self.target_row.addcmul_(piece.index_select(0, places[:, 0]), here)
         # Over their own sum, fp16 can hold the shares however small they are, and their product too.
         others = scores.sum(1, keepdim=True).clamp_(min=1e-30)
-        mixed = mm(scores.div_(others).to(piece.dtype), piece)
+        mixed = mm(scores.div_(others).to(self.inputs.dtype), piece)
         self.mean_row.mul_(shrink).addcmul_(mixed, others)
 
     def _add_fused(self, span: slice, piece: Tensor, scores: Tensor) -> None:
@@ -270,7 +270,9 @@ class _ByVocabulary(Function):
         step = max(rows, allowed // weight.rows_per_piece)
         chunks = zip(hidden.split(step), targets.split(step), strict=True)
         softmaxes = [_RunningSoftmax(*chunk, head, dtype, learn) for chunk in chunks]
-        for span, piece in weight.pieces(dtype, "loss") if len(hidden) else ():
+        # The own products widen a piece as they read it.
+        read_as = weight.dtype if is_own(hidden) and weight.dtype == torch.bfloat16 else dtype
+        for span, piece in weight.pieces(read_as, "loss") if len(hidden) else ():
             for each in softmaxes:
                 each.add(span, piece)
         if learn:
