@@ -105,3 +105,28 @@ def test_too_many_keys_go_to_pytorchs_kernel_unless_a_window_hides_them():
     kernels, inputs = Kernels(fused=True, fused_keys=300), drawn(random.Random(0), 1, 400, 400)
     found = [with_gradients(lambda *all, w=window: attend(*all, w, kernels), inputs)[0] for window in (0, 20)]
     assert ["_Attended" in each.grad_fn.name() for each in found] == [False, True]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_decoding_stores_each_rows_token_and_reads_only_what_that_row_holds(compiled_for, seed):
+    draw = random.Random(seed)
+    length, window = draw.choice([1, 17, 64, 300]), draw.choice([0, 0, 1, 20])
+    q, k, v = drawn(draw, 7, 1, length)
+    rows = sorted(draw.sample(range(7), draw.randint(1, 7)))
+    positions = [draw.choice([0, length - 1, draw.randrange(length)]) for _ in rows]
+    cache = [torch.full(k.shape, torch.nan, dtype=k.dtype) for _ in "kv"]
+    for (row, at), (held, whole) in itertools.product(
+        zip(rows, positions, strict=True), zip(cache, (k, v), strict=True)
+    ):
+        held[row, :, :at] = whole[row, :, :at]
+    new = q[rows, :, 0], k[rows, :, positions], v[rows, :, positions]
+    mixed = attention.decode(new, *cache, torch.tensor(rows), torch.tensor(positions), window)
+    for own, row, at in zip(mixed, rows, positions, strict=True):
+        wanted = plainly(*(each[row, None, :, : at + 1].double() for each in (q, k, v)), window)[0, :, 0]
+        torch.testing.assert_close(own.double(), wanted, atol=2e-5, rtol=2**-8 if own.itemsize == 2 else 0)
+    for held, whole in zip(cache, (k, v), strict=True):
+        assert (
+            (held == whole).sum()
+            == held.isfinite().sum()
+            == sum(at + 1 for at in positions) * k[0, :, 0].numel()
+        )

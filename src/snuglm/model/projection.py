@@ -42,6 +42,10 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(before)
 
 
+def is_watched() -> bool:
+    return _watcher.get() is not None
+
+
 def show(x: Tensor, weights: Sequence[Weights]) -> None:
     if watcher := _watcher.get():
         watcher(x, weights)

@@ -76,6 +76,9 @@ class Together:
         ends = {row: at + 1 for at, (_, row, _) in enumerate(places)}
         outputs = [at for each in pieces for at in range(ends[each.row] - each.outputs, ends[each.row])]
         self.outputs = self._on_device(outputs + [0] * (len(singles) - len(outputs)) * few_shapes)
+        # A beginning that is lent is read once for all its rows, by PyTorch's kernel.
+        kernels = caches.network.kernels
+        self.is_fused = kernels.fused and self.device.type == "cpu" and not (self.lent or few_shapes)
         self.bands, first = [], 0
         for group in self._groups(singles):
             self.bands.append(self._band(group, first))
@@ -192,6 +195,9 @@ class Together:
 
     def attend_singles(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
         """All are (tokens, heads, head size)."""
+        if self.is_fused:
+            keys, values = self.caches.parts[layer :: self.caches.network.spec.layers]
+            return fused.decode((q, k, v), keys, values, self.rows, self.positions, window)
         keys, values = self._stored(layer, slice(self.singles), k, v)
         if window not in self.masks:
             self.masks[window] = [self._mask(band, window) for band in self.bands]

@@ -19,6 +19,7 @@ from snuglm.model.attention import KVCache, Packing, attend, attend_packed
 from snuglm.model.causal_lm import CausalLM
 from snuglm.model.frozen import FrozenWeight
 from snuglm.model.fused import block as fused
+from snuglm.model.fused import halves
 from snuglm.model.prefix_cache import PrefixCache
 from snuglm.model.prefixes import Branch, Gathering, Prefixes, branches_of
 from snuglm.model.product_attention import attend_by_products, has_small_scores
@@ -101,36 +102,60 @@ class Block(nn.Module):
 
     def compute(self, x: Tensor, inputs: BlockInputs, masks: list[Tensor]) -> Tensor:
         ops: Any = plain if torch.compiler.is_compiling() else fused if inputs.kernels.fused else lean
-        x, branch = self._attention(ops, x, inputs)
-        x = x if inputs.where is None else x.index_select(0, inputs.where)
+        attn, mlp, gain = self.self_attn, self.mlp, self.post_attention_layernorm.weight
+        qkv = [attn.q_proj.weights(), attn.k_proj.weights(), attn.v_proj.weights()]
+        rest = [
+            attn.o_proj.weights(),
+            mlp.gate_proj.weights(),
+            mlp.up_proj.weights(),
+            mlp.down_proj.weights(),
+        ]
+        in_halves = ops is fused and halves.suits(x, qkv + rest)
+        q, k, v, x = self._opening(ops, x, inputs, qkv, in_halves)
+        mixed = self._attended(q, k, v, inputs).transpose(1, 2).reshape(x.shape[0], -1)
+        del q, k, v
+        if inputs.where is not None:
+            x, mixed = x.index_select(0, inputs.where), mixed.index_select(0, inputs.where)
+        if in_halves and x.numel() and not masks:
+            return halves.closing(x, mixed, gain, self.eps, rest)
+        branch = ops.linear(mixed, rest[0])
+        del mixed
         x = torch.addcmul(x, branch, masks[0]) if masks else ops.added(x, branch)
-        x, branch = self._feed_forward(ops, x, inputs)
+        gate, up, x = ops.normed_linears(x, gain, self.eps, inputs.dtype, rest[1:3])
+        branch = ops.gated_linear(gate, up, rest[3])
+        del gate, up
         return torch.addcmul(x, branch, masks[1]) if masks else ops.added(x, branch)
 
-    def _attention(self, ops: Any, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
-        attn, kernels = self.self_attn, inputs.kernels
-        weights = [attn.q_proj.weights(), attn.k_proj.weights(), attn.v_proj.weights()]
-        *parts, x = ops.normed_linears(x, self.input_layernorm.weight, self.eps, inputs.dtype, weights)
-        positions = len(inputs.cos)
-        q, k, v = (part.view(len(x) // positions, positions, -1, self.head_dim) for part in parts)
-        q = ops.norm_and_rotate(q, attn.q_norm and attn.q_norm.weight, self.eps, inputs.cos, inputs.sin)
-        k = ops.norm_and_rotate(k, attn.k_norm and attn.k_norm.weight, self.eps, inputs.cos, inputs.sin)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    def _opening(
+        self, ops: Any, x: Tensor, inputs: BlockInputs, weights: list[Weights], in_halves: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The queries, keys and values, and the stream to go on with."""
+        attn, gain, cos, sin = self.self_attn, self.input_layernorm.weight, inputs.cos, inputs.sin
+        q_gain, k_gain = (
+            (attn.q_norm.weight, attn.k_norm.weight) if attn.q_norm and attn.k_norm else (None, None)
+        )
+        if in_halves:
+            rotation = halves.Rotation(cos, sin)
+            return halves.opening(x, (gain, q_gain, k_gain), self.eps, inputs.dtype, rotation, weights)
+        *parts, x = ops.normed_linears(x, gain, self.eps, inputs.dtype, weights)
+        q, k, v = (part.view(len(x) // len(cos), len(cos), -1, self.head_dim) for part in parts)
+        q = ops.norm_and_rotate(q, q_gain, self.eps, cos, sin)
+        k = ops.norm_and_rotate(k, k_gain, self.eps, cos, sin)
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), x
+
+    def _attended(self, q: Tensor, k: Tensor, v: Tensor, inputs: BlockInputs) -> Tensor:
+        kernels = inputs.kernels
         if inputs.prefix is not None:
             k, v = inputs.prefix.before(self.index, k, v)
         if inputs.cache is not None:
-            mixed = inputs.cache.attend(self.index, q, k, v, self.window, kernels)
-        elif isinstance(inputs.packing, Prefixes | Gathering):
-            mixed = inputs.packing.attend(q, k, v, self.window, kernels)
-        elif inputs.packing is not None:
-            mixed = attend_packed(q, k, v, inputs.packing, self.window, kernels)
-        elif kernels.product_attention and self._suits_products(q):
-            mixed = attend_by_products(q, k, v)
-        else:
-            mixed = attend(q, k, v, self.window, kernels)
-        mixed = mixed.transpose(1, 2).reshape(len(x), -1)
-        mixed = mixed if inputs.where is None else mixed.index_select(0, inputs.where)
-        return x, ops.linear(mixed, attn.o_proj.weights())
+            return inputs.cache.attend(self.index, q, k, v, self.window, kernels)
+        if isinstance(inputs.packing, Prefixes | Gathering):
+            return inputs.packing.attend(q, k, v, self.window, kernels)
+        if inputs.packing is not None:
+            return attend_packed(q, k, v, inputs.packing, self.window, kernels)
+        if kernels.product_attention and self._suits_products(q):
+            return attend_by_products(q, k, v)
+        return attend(q, k, v, self.window, kernels)
 
     def _suits_products(self, queries: Tensor) -> bool:
         attn = self.self_attn
@@ -138,12 +163,6 @@ class Block(nn.Module):
             return False
         whole_bands = queries.shape[2] % ATTENTION_BAND == 0
         return whole_bands and has_small_scores(attn.q_norm.weight, attn.k_norm.weight)
-
-    def _feed_forward(self, ops: Any, x: Tensor, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
-        weights = [self.mlp.gate_proj.weights(), self.mlp.up_proj.weights()]
-        gain = self.post_attention_layernorm.weight
-        gate, up, x = ops.normed_linears(x, gain, self.eps, inputs.dtype, weights)
-        return x, ops.gated_linear(gate, up, self.mlp.down_proj.weights())
 
 
 @functools.cache

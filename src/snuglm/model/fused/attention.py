@@ -64,6 +64,24 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> Ten
     return _Attended.apply(queries, keys, values, layout)
 
 
+def decode(
+    new: Sequence[Tensor], keys: Tensor, values: Tensor, rows: Tensor, positions: Tensor, window: int
+) -> Tensor:
+    """From one token in each of these `rows` of a cache, which gets their keys and values.
+
+    `new` has the queries, keys and values, each (tokens, heads, head size).
+    """
+    q, k, v = (each.contiguous() for each in new)
+    (count, heads, size), (_, kv_heads, length, _), teams = q.shape, keys.shape, torch.get_num_threads()
+    assert keys.is_contiguous() and values.is_contiguous() and keys.shape == values.shape
+    assert q.dtype == k.dtype == v.dtype == keys.dtype == values.dtype and keys.shape[3] == size
+    assert k.shape == v.shape == (count, kv_heads, size) and heads % kv_heads == 0
+    out, room = torch.empty_like(q), q.new_empty(teams, round_up(length, WIDEST_VECTOR), dtype=torch.float32)
+    sizes = count, heads, kv_heads, length, window
+    cpu.call("decoded", q.dtype, size, teams, out, q, k, v, keys, values, rows, positions, *sizes, room)
+    return out
+
+
 def room_of_a_thread(keys: int, head_size: int) -> int:
     """In numbers, for forward. Backward takes twice as many."""
     keys, width = round_up(keys, WIDEST_VECTOR), round_up(head_size, WIDEST_VECTOR)

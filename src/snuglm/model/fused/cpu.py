@@ -18,7 +18,8 @@ from snuglm.core.errors import SnugError
 from snuglm.core.files import sha256_of_json, written_aside
 from snuglm.model.fused.calling import TYPES, Argument, c_types, source, values
 
-SOURCES = [f"cpu_{each}.cpp" for each in ("vectors", "kernels", "softmax", "attention", "products", "muon")]
+PARTS = "vectors", "kernels", "softmax", "attention", "decoding", "products", "muon", "polyak", "halves"
+SOURCES = [f"cpu_{each}.cpp" for each in PARTS]
 COMMAND = (
     "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC -shared"
     " -ffp-contract=fast -fno-trapping-math -fno-math-errno -xc++ - -o"

@@ -7,15 +7,6 @@ struct Moved {
   double lr, decay;
 };
 
-// Each is given as it lies, by rows.
-template <class T> INLINE Matrix laid(const T* at, Count columns) { return {(char*)at, sizeof(T), columns, 1}; }
-INLINE Matrix turned(Matrix m) { return {m.at, m.size, m.column, m.row}; }
-
-template <class T> void multiply(Matrix out, Matrix a, Matrix b, Count rows, Count columns, Count depth) {
-  Product product{out, {}, rows, columns, 1, 1, {{a, turned(b), depth, 1}}};
-  products<T>(&product);
-}
-
 // out = p * a + q * b
 template <class O, class A, class B>
 void mix(O* out, float p, const A* a, float q, const B* b, Count width, Count count) {

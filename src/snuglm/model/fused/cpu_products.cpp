@@ -5,6 +5,7 @@
 // A panel's sums for TALL rows fill the registers. A block of panels stays in the second-level cache.
 constexpr int PANEL = 3 * LANES, BLOCK = 4 * PANEL, DEEPEST = 384, TALLEST = 22 * PANEL, MOST_TERMS = 8;
 constexpr int PANEL_WORDS = (DEEPEST + LANES) * PANEL;
+constexpr int SMALLEST_SHARED = 1 << 19;  // In multiplications. Less is over before another thread has started.
 
 INLINE Count in_panels(Count column) { return column / PANEL * PANEL_WORDS + column % PANEL; }
 
@@ -28,7 +29,7 @@ struct Term {
 
 struct Product {
   Matrix out, addend;  // Both lie by rows. There may be no addend.
-  Count rows, columns, is_shared, count;
+  Count rows, columns, count;
   Term terms[MOST_TERMS];
 };
 
@@ -224,7 +225,9 @@ static Count teams_for_rows(Count rows, Count columns, Count teams) {
 
 template <class T> void products(const Product* given) {
   const Product& p = *given;
-  PRAGMA(omp parallel if (p.is_shared)) {
+  Count work = 0;
+  for (Count t = 0; t < p.count; ++t) work += p.rows * p.columns * p.terms[t].depth;
+  PRAGMA(omp parallel if (work >= SMALLEST_SHARED)) {
     Count team = omp_get_thread_num(), teams = omp_get_num_threads();
     Count down = teams_for_rows(p.rows, p.columns, teams), across = teams / down;
     auto edge = [](Count count, Count step, Count at, Count parts) {
@@ -238,6 +241,16 @@ template <class T> void products(const Product* given) {
         part<T>(p, row, least(rows, bottom - row), column, least(columns, right - column),
                 least(columns, right - column - columns), room_of_thread);
   }
+}
+
+// For the other kernels. This one lies by rows.
+template <class T> INLINE Matrix laid(const T* at, Count columns) { return {(char*)at, sizeof(T), columns, 1}; }
+INLINE Matrix turned(Matrix m) { return {m.at, m.size, m.column, m.row}; }
+
+// out = a @ (scale * b)
+template <class T> void multiply(Matrix out, Matrix a, Matrix b, Count rows, Count columns, Count depth, double scale = 1) {
+  Product product{out, {}, rows, columns, 1, {{a, turned(b), depth, scale}}};
+  products<T>(&product);
 }
 
 EXPORT(products)

@@ -12,9 +12,7 @@ from snuglm.model.fused import cpu
 Term = tuple[Tensor, Tensor, float]
 MOST_TERMS = 8
 SIZES = {torch.float32: 4, torch.bfloat16: 2}
-# In multiplications. Less is over before another thread has started.
-SMALLEST_SHARED = 2**19
-_LAYOUTS = [struct.Struct("12q" + "9qd" * count) for count in range(MOST_TERMS + 1)]
+_LAYOUTS = [struct.Struct("11q" + "9qd" * count) for count in range(MOST_TERMS + 1)]
 
 
 def summed(out: Tensor, terms: Sequence[Term], dtype: torch.dtype, addend: Tensor | None = None) -> Tensor:
@@ -22,7 +20,7 @@ def summed(out: Tensor, terms: Sequence[Term], dtype: torch.dtype, addend: Tenso
 
     `addend` may be `out`, or one row for all.
     """
-    (rows, columns), fields, kept, work = out.shape, list[float](), [], 0
+    (rows, columns), fields, kept = out.shape, list[float](), []
     for a, b, scale in terms:
         if 1 not in a.stride():
             kept.append(a := a.contiguous())
@@ -32,12 +30,9 @@ def summed(out: Tensor, terms: Sequence[Term], dtype: torch.dtype, addend: Tenso
         assert a.shape == (rows, depth) and b.shape[1] == columns
         first, second = (a.data_ptr(), SIZES[a.dtype]), (b.data_ptr(), SIZES[b.dtype])
         fields += (*first, *a.stride(), *second, across, down, depth, scale)
-        work += rows * columns * depth
     added = (0, 0, 0, 0) if addend is None else _by_rows(addend.expand(rows, columns))
-    counts = rows, columns, work >= SMALLEST_SHARED, len(terms)
-    cpu.call_with_struct(
-        "products", dtype, _LAYOUTS[len(terms)].pack(*_by_rows(out), *added, *counts, *fields)
-    )
+    packed = _LAYOUTS[len(terms)].pack(*_by_rows(out), *added, rows, columns, len(terms), *fields)
+    cpu.call_with_struct("products", dtype, packed)
     return out
 
 
