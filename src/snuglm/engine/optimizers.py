@@ -9,6 +9,7 @@ from snuglm.config.execution import Execution
 from snuglm.config.recipe import Recipe
 from snuglm.config.spec import BLOCK_ROLES, ModelSpec
 from snuglm.engine.fused_muon import FusedMuon
+from snuglm.engine.fused_polyak import FusedPolyak
 from snuglm.optim.adamw import AdamW
 from snuglm.optim.base import Optimizer, Trainable
 from snuglm.optim.lion import Lion
@@ -58,7 +59,8 @@ def build_optimizers(
     usual = (0.7 if small else 0.8) if hidden else 0.9
     betas = (usual if recipe.beta1 is None else recipe.beta1, 0.99 if small else 0.95)
     if recipe.polyak_cap:
-        return [Polyak(rest, recipe.polyak_cap, betas, stack, (group if execution.shard else Group()).sum)]
+        kind = FusedPolyak if fused and policy.fused_polyak(spec, execution, hardware) else Polyak
+        return [kind(rest, recipe.polyak_cap, betas, stack, (group if execution.shard else Group()).sum)]
     optimizers: list[Optimizer] = []
     if hidden:
         is_fused = fused and policy.fused_muon(spec, recipe, execution, hardware)

@@ -29,7 +29,7 @@ class Stack(NamedTuple):
     squares: Tensor
 
 
-def _is_second(name: str) -> bool:
+def is_second(name: str) -> bool:
     return name.endswith(".lora_b")
 
 
@@ -50,24 +50,31 @@ class Polyak(Optimizer):
         super().__init__(trainables, 0, 0)
         self.cap, self.betas, self.over_shards = cap, betas, over_shards
         self.stacks: list[Stack] = []
-        for names in self._in_stacks(stack_elements, kind=_is_second):
+        for names in self._in_stacks(stack_elements, kind=is_second):
             first = trainables[names[0]]
-            # Orthogonalised, its entries would be smaller than Adam's, which are about 1.
-            gain = first.parameter.shape[0] ** 0.5 if _is_second(names[0]) else 1
-            rates = first.weight.new_tensor([gain * trainables[name].lr for name in names])[:, None, None]
+            rates = first.weight.new_tensor([*map(self.rate_of, names)])[:, None, None]
             means, squares = (first.weight.new_zeros(len(names), *first.weight.shape) for _ in betas)
             self.stacks.append(Stack(names, rates, means, squares))
             for name, mean, square in zip(names, means, squares, strict=True):
                 self.state[name] = {"mean": mean, "square": square}
         self.counts = self._new_counts()
 
+    def rate_of(self, name: str) -> float:
+        """Orthogonalised, a second matrix's entries would be smaller than Adam's, which are about 1."""
+        each = self.trainables[name]
+        return (each.parameter.shape[0] ** 0.5 if is_second(name) else 1) * each.lr
+
+    def most_fall(self, update: Update) -> Tensor:
+        """What the step may take off the loss, by the gradients as they are clipped."""
+        assert update.loss is not None
+        return self.cap * ((update.loss - FLOOR).clamp_(min=0.0) * update.clipped)
+
     def step(self, update: Update, names: Collection[str] | None = None) -> None:
-        assert update.loss is not None and len(names or self.trainables) == len(self.trainables)
+        assert len(names or self.trainables) == len(self.trainables)
         self.counts.add_(update.keep)
         seen = [1 - beta ** self.counts[0].clamp(min=1) for beta in self.betas]
         fall = self.over_shards(torch.stack([self._aim(stack, seen, update) for stack in self.stacks]).sum())
-        excess = (update.loss - FLOOR).clamp_(min=0.0) * update.clipped
-        length = (self.cap * excess / fall).nan_to_num_(0.0).clamp_(0.0, 1.0) * update.keep
+        length = (self.most_fall(update) / fall).nan_to_num_(0.0).clamp_(0.0, 1.0) * update.keep
         moves = [each.grad for each in self.trainables.values()]
         torch._foreach_mul_(moves, length * update.rate)
         torch._foreach_sub_([each.weight for each in self.trainables.values()], moves)
@@ -84,7 +91,7 @@ class Polyak(Optimizer):
         stack.squares.lerp_(moves.square_().nan_to_num_(), update.keep * (1 - self.betas[1]))
         means = stack.means / seen[0]
         torch.div(means, torch.div(stack.squares, seen[1], out=moves).sqrt_().add_(EPS), out=moves)
-        if _is_second(stack.names[0]):
+        if is_second(stack.names[0]):
             moves = orthogonalise_columns(moves, self.over_shards, COEFFICIENTS)
         torch._foreach_copy_(own, moves.mul_(stack.rates).unbind())
         # By the mean: against a gradient that points elsewhere, the step would have no cap.

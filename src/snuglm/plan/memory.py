@@ -351,6 +351,8 @@ def _update_workspace(
 ) -> int:
     """Of one lane."""
     trained = spec.layers * trained_per_block(spec, recipe) if recipe.adapter else spec.parameters
+    if recipe.polyak_cap and policy.fused_polyak(spec, execution, hardware):
+        return 0
     if recipe.polyak_cap:  # Three of a stack, and no shape has over half of the weights.
         return 4 * 3 * min(policy.muon_stack_elements(hardware, trained, False), trained // 2)
     narrow = recipe.weights_dtype == "bf16" and not recipe.adapter

@@ -201,6 +201,11 @@ def fused_muon(spec: ModelSpec, recipe: Recipe, execution: Execution, hardware: 
     return plain and execution.muon_precision != "fp16" and own_products(spec, execution.precision, hardware)
 
 
+def fused_polyak(spec: ModelSpec, execution: Execution, hardware: Hardware) -> bool:
+    """Whether a Polyak step's whole update is one of them."""
+    return hardware.is_cpu and execution.nproc == 1 and fused(spec, execution.precision, hardware)
+
+
 def _has_own_products(hardware: Hardware) -> bool:
     """They are measured only with AMD's AVX-512."""
     return hardware.slow_blas and hardware.fused and not hardware.old_compiler
