@@ -88,10 +88,13 @@ def deliver(
     destination: Destination,
     settings: dict[str, Any],
     size: int,
-    write: Callable[[Path], None],
+    write: Callable[[Path], dict[str, str] | None],
     report: Reporter,
 ) -> int:
-    """Have `write` fill an empty folder, unless the same export is there already. Returns its size."""
+    """Have `write` fill an empty folder, unless the same export is there already. Returns its size.
+
+    `write` may return the SHA-256 of some files, which are then not read again.
+    """
     _check_place(stored, destination)
     tokenizer, folder = stored.tokenizer, destination.folder
     source = [
@@ -120,9 +123,9 @@ def deliver(
     staged = partial_path(folder / "export") if in_place else folder
     try:
         with written_aside(staged, folder=True) as aside:
-            write(aside)
+            known = write(aside) or {}
             files = {
-                path.name: {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
+                path.name: {"bytes": path.stat().st_size, "sha256": known.get(path.name) or sha256_of(path)}
                 for path in sorted(aside.iterdir())
             }
             marker = {"native": stored.native, "lineage": lineage, "request": request, "files": files}

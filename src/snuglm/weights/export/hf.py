@@ -22,7 +22,8 @@ PEFT_PREFIX = "base_model.model."
 
 def write_folder(
     stored: StoredModel, folder: Path, dtype: str, shard_mb: float, card: str, report: Reporter
-) -> None:
+) -> dict[str, str]:
+    """Returns the SHA-256 of each file of weights."""
     spec = stored.spec
     _write_json(folder / CONFIG, config_of(spec, dtype) | _start_and_stop(stored))
     _write_companions(stored, folder, card)
@@ -39,14 +40,15 @@ def write_folder(
     source = with_progress(tensors.__getitem__, shapes, report)
     kept = {name for name, tensor in tensors.items() if tensor in exact}
     shards = list(in_shards(shapes, dtype, shard_mb * 1e6))
-    places: dict[str, str] = {}
+    places, checksums = dict[str, str](), {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
-        write_safetensors(folder / name, shard, source, dtype, kept)
+        checksums[name] = write_safetensors(folder / name, shard, source, dtype, kept)
         places |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         sizes = {"total_parameters": spec.parameters, "total_size": spec.parameters * BYTES[dtype]}
         _write_json(folder / INDEX, {"metadata": sizes, "weight_map": places})
+    return checksums
 
 
 def write_adapter(stored: StoredModel, folder: Path, dtype: str, card: str) -> None:

@@ -1,8 +1,10 @@
 """Writing weights some rows at a time, so that exporting needs far less memory than the model takes."""
 
+import hashlib
 import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -61,8 +63,11 @@ def in_shards(shapes: Shapes, dtype: str, limit: float) -> Iterator[Shapes]:
 
 def write_safetensors(
     path: Path, shapes: Shapes, source: Source, dtype: str, exact: Collection[str] = ()
-) -> None:
-    """The library's own writer needs every tensor in memory at once. Those in `exact` keep their type."""
+) -> str:
+    """Returns the file's SHA-256. Tensors in `exact` keep their type.
+
+    The library's own writer needs every tensor in memory at once.
+    """
     codes = {name: code for code, name in TYPES.items()}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
@@ -72,9 +77,17 @@ def write_safetensors(
         header[name], start = {"dtype": codes[kind], "shape": shape, "data_offsets": [start, end]}, end
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+    digest = hashlib.sha256(opening := len(encoded).to_bytes(8, "little") + encoded)
+    # A piece is written while it is hashed and the next is made.
+    with path.open("wb") as file, ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(file.write, opening)
         for name in shapes:
             for piece in source(name).pieces():
-                rows = piece if name in exact else converted(name, piece, dtype)
-                file.write(rows.view(torch.uint8).numpy().data)
+                data = (
+                    (piece if name in exact else converted(name, piece, dtype)).view(torch.uint8).numpy().data
+                )
+                writing.result()
+                writing = writer.submit(file.write, data)
+                digest.update(data)
+        writing.result()
+    return digest.hexdigest()
