@@ -1,5 +1,8 @@
 """Whole commands with a CPU's fused kernels, for which the other tests' models are too narrow."""
 
+import threading
+from dataclasses import replace
+
 import pytest
 import tiny_families as tiny
 import torch
@@ -8,7 +11,11 @@ from support import snug
 
 from snuglm.config.execution import Kernels
 from snuglm.config.model_jobs import Loading
+from snuglm.config.sampling import Sampling
+from snuglm.core.errors import UserError
 from snuglm.core.events import silent
+from snuglm.evals.ordinary import ordinary_losses
+from snuglm.infer.completions import complete_all
 from snuglm.infer.loading import load_stored
 from snuglm.model import lean, products
 from snuglm.model.fused import cpu
@@ -81,7 +88,7 @@ def test_so_they_do_with_the_own_products(tmp_path, called, own_products, family
     tiny.check_logits(folder, reference)
     tiny.check_decoding(folder, reference)
     tiny.check_tuning(folder, reference, "--lora-rank", 2)
-    assert "products" in called
+    assert "products" in called and ("closing_backward" in called) == (family == "qwen2")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_oss", "falcon"])
@@ -135,9 +142,58 @@ def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_produ
         assert (after - wanted).norm() < 1e-5 * wanted.norm() < (before - wanted).norm() / 100
 
 
-def test_the_profile_names_their_attention():
+def test_ordinary_text_is_estimated_in_bf16_and_leaves_the_model_as_it_was(tmp_path, own_products):
+    tiny.tiny_model(tmp_path, "qwen3")
+    loaded = load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, "both")
+    exact, estimated = (
+        ordinary_losses(replace(loaded, hardware=replace(loaded.hardware, native=native)))[0]
+        for native in (("fp32",), ("fp32", "bf16"))
+    )
+    assert exact != estimated == pytest.approx(exact, rel=0.01) and loaded.network.dtype == torch.float32
+
+
+@pytest.mark.parametrize("is_toy", [False, True])
+def test_a_first_run_compiles_them_while_it_opens_its_model(tmp_path, monkeypatch, is_toy):
+    tiny.tiny_model(tmp_path / "model", "qwen3")
+    (rows := tmp_path / "rows.csv").write_text("prompt,reply\nThe miller,sleeps\n")
+    compiling, overlapped = threading.Event(), []
+
+    def opening(*given, **more):
+        overlapped.append(compiling.wait(0 if is_toy else 30))
+        raise UserError("No such model.")
+
+    def compiled():
+        compiling.set()
+        raise RuntimeError("It is told when they are first used.")
+
+    monkeypatch.setenv("SNUG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(policy, "NARROWEST_FUSED", 10**6 * is_toy)
+    monkeypatch.setattr(cpu, "_library", compiled)
+    monkeypatch.setattr("snuglm.training.method.open_model", opening)
+    flags = "--data", rows, "--device", "cpu", "--out", tmp_path / "run"
+    assert "No such model" in snug("sft", "--init", tmp_path / "model", *flags).err
+    assert overlapped[-1] == compiling.is_set() != is_toy
+
+
+def test_rows_that_decode_together_equal_those_without_them(tmp_path, called, monkeypatch):
+    tiny.tiny_model(tmp_path, "qwen3")
+
+    def replies():
+        loaded = load_stored(open_model(str(tmp_path)), Loading("cpu"), silent)
+        prompts = [list(range(5 + at, 8 + 4 * at)) for at in range(5)]
+        return [
+            each.tokens for each in complete_all(loaded, prompts, Sampling(temperature=0, max_tokens=9), ())
+        ]
+
+    plain = replies()
+    monkeypatch.setattr(policy, "NARROWEST_FUSED", 0)
+    assert replies() == plain and "decoded" in called
+
+
+def test_the_profile_names_them(own_products):
     ops = snug("profile", "--layers", 1, *WIDE, "--context", 64, "--top", 999, "--json").json["ops"]
-    assert {"fused attention", "fused attention, backward"} <= {each["name"] for each in ops}
+    wanted = {"fused attention", "fused attention, backward", "block after attention, backward"}
+    assert wanted <= {each["name"] for each in ops}
 
 
 def test_nf4_generates_the_same_text(tmp_path, called, monkeypatch):

@@ -1,12 +1,16 @@
 """A dozen short passages of everyday English, written for this purpose, to notice what tuning spoils."""
 
+import contextlib
+from collections.abc import Iterator
 from importlib.resources import files
 
 import numpy as np
+import torch
 
 from snuglm.data.batches import Example
 from snuglm.evals.text import each_loss
 from snuglm.infer.loading import LoadedModel
+from snuglm.runtime import policy
 
 # Tuning on any narrow task costs a little. Only a rise of the loss beyond this share is called worse.
 TOLERATED_RISE = 0.1
@@ -21,5 +25,17 @@ def ordinary_losses(loaded: LoadedModel) -> tuple[list[float], int]:
     ]
     middle = len(examples) // 2  # All in one pass would take more memory than is planned for.
     halves = examples[:middle], examples[middle:]
-    losses = [loss for half in halves for loss in each_loss(loaded, half, max(each.targets for each in half))]
+    with _estimating(loaded):
+        losses = [x for half in halves for x in each_loss(loaded, half, max(each.targets for each in half))]
     return losses, sum(example.targets for example in examples)
+
+
+@contextlib.contextmanager
+def _estimating(loaded: LoadedModel) -> Iterator[None]:
+    network, dtype = loaded.network, loaded.network.dtype
+    if network.kernels.fused and policy.estimates_in_bf16(network.spec, loaded.hardware):
+        network.dtype = torch.bfloat16
+    try:
+        yield
+    finally:
+        network.dtype = dtype

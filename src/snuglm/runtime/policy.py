@@ -216,6 +216,14 @@ def scores_as_stored(spec: ModelSpec, dtype: str, offload: str, hardware: Hardwa
     return dtype == "fp32" and offload == "none" and not spec.foreign and own_products(spec, dtype, hardware)
 
 
+def estimates_in_bf16(spec: ModelSpec, hardware: Hardware) -> bool:
+    """Whether a loss that may be half a percent off is taken in bf16, whatever the model is loaded for.
+
+    The own products round any weight as they read it.
+    """
+    return _in_native_bf16(hardware, "bf16") and not spec.foreign and own_products(spec, "bf16", hardware)
+
+
 def wide_results(hardware: Hardware) -> bool:
     """Whether cuBLAS gives a product of half precision in fp32. Before Ampere that fails for bf16."""
     return hardware.kind == "cuda" and hardware.fused and "bf16" in hardware.native

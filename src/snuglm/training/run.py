@@ -10,11 +10,12 @@ from torch import Tensor
 
 from snuglm.config.adapter import WHITENING_EXAMPLES
 from snuglm.config.jobs import TrainingJob
-from snuglm.core.errors import OutOfMemory, UserError
+from snuglm.core.errors import OutOfMemory, SnugError, UserError
 from snuglm.core.events import Notice, Reporter, silent
 from snuglm.core.files import to_plain
 from snuglm.engine import whitening
 from snuglm.engine.engine import Engine
+from snuglm.model.fused import cpu
 from snuglm.model.weights import WeightSource
 from snuglm.plan.fitting import Machine
 from snuglm.plan.memory import stored_bytes
@@ -36,6 +37,7 @@ from snuglm.training.resume import RunState, start_or_resume
 from snuglm.training.step_log import StepLog
 from snuglm.training.stopping import deferred_signals
 from snuglm.training.validation import Validator
+from snuglm.weights.locate import model_config
 from snuglm.weights.stored import StoredModel
 
 
@@ -97,13 +99,23 @@ def _shared_state(
         if mirror is None:
             method.run.check_unclaimed()
             if not method.run.exists:
-                method.tokenizer()  # A mistyped --data or --init should not leave a folder behind.
+                with _kernels_meanwhile(method.job, machine.hardware):
+                    method.tokenizer()  # A mistyped --data or --init should not leave a folder behind.
         held.enter_context(method.run.locked())
         state = start_or_resume(method, machine, mirror)
         return [state.record.encode(), to_plain(state.position)]
 
     record, position = group.decide(lead)
     return state or RunState(RunRecord.decode(record), Position(**position))
+
+
+def _kernels_meanwhile(job: TrainingJob, hardware: Hardware) -> contextlib.AbstractContextManager[None]:
+    """A first run compiles a CPU's kernels while it downloads its model and converts the tokenizer."""
+    if (name := getattr(job, "init", None)) and hardware.is_cpu and hardware.fused and not cpu.is_compiled():
+        with contextlib.suppress(SnugError):  # Opening the model says so.
+            if policy.fused(model_config(name)[0], "fp32", hardware):
+                return cpu.compiling_meanwhile()
+    return contextlib.nullcontext()
 
 
 def _train(

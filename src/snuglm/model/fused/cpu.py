@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 import subprocess
 import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +21,47 @@ from snuglm.core.errors import SnugError
 from snuglm.core.files import sha256_of_json, written_aside
 from snuglm.model.fused.calling import TYPES, Argument, c_types, source, values
 
-PARTS = "vectors", "kernels", "softmax", "attention", "decoding", "products", "muon", "polyak", "halves"
-SOURCES = [f"cpu_{each}.cpp" for each in PARTS]
+# The units are compiled at the same time, each after `cpu_vectors.cpp`.
+UNITS = ("kernels", "products", "muon", "polyak", "halves"), ("attention", "decoding"), ("softmax",)
 COMMAND = (
-    "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC -shared"
-    " -ffp-contract=fast -fno-trapping-math -fno-math-errno -xc++ - -o"
+    "g++ -std=c++17 -O2 -march=native -mprefer-vector-width=512 -fopenmp -fPIC"
+    " -ffp-contract=fast -fno-trapping-math -fno-math-errno"
 )
 # A gain's gradient is summed in so many parts, whatever the number of threads.
 MOST_TEAMS = 64
 
 
+def _texts() -> list[str]:
+    return [source(*(f"cpu_{each}.cpp" for each in ("vectors", *unit))) for unit in UNITS]
+
+
+def _place() -> Path:
+    """Unlike machines may share the folder."""
+    key = sha256_of_json([_texts(), COMMAND, str(torch.cpu.get_capabilities()), platform.libc_ver()])
+    return cache_folder("kernels") / f"{key}.so"
+
+
+def is_compiled() -> bool:
+    return os.path.exists(_place())
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
-    text, command = source(*SOURCES), COMMAND.split()
-    # Unlike machines may share the folder.
-    key = sha256_of_json([text, command, str(torch.cpu.get_capabilities()), platform.libc_ver()])
-    kept = cache_folder("kernels") / f"{key}.so"
-    if library := _if_whole(kept):
+    if library := _if_whole(kept := _place()):
         return library
     with tempfile.TemporaryDirectory() as folder:
-        code = _compiled(command, text, made := Path(folder, "kernels.so"))
+        code = _compiled(made := Path(folder, "kernels.so"))
         with contextlib.suppress(SnugError), written_aside(kept) as partial:
             partial.write_bytes(code + hashlib.sha256(code).digest())
         return _if_whole(kept) or ctypes.CDLL(str(made))
+
+
+@contextlib.contextmanager
+def compiling_meanwhile() -> Iterator[None]:
+    """A failure is left for the kernels' first use to meet again, and tell."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_library)
+        yield
 
 
 def _if_whole(path: Path) -> ctypes.CDLL | None:
@@ -52,13 +73,21 @@ def _if_whole(path: Path) -> ctypes.CDLL | None:
     return None
 
 
-def _compiled(command: list[str], text: str, path: Path) -> bytes:
+def _compiled(path: Path) -> bytes:
+    objects = [path.with_suffix(f".{number}.o") for number in range(len(UNITS))]
+    with ThreadPoolExecutor(len(UNITS)) as pool:
+        list(pool.map(_run_compiler, (["-c", "-xc++", "-", "-o", each] for each in objects), _texts()))
+    _run_compiler(["-shared", *objects, "-o", path])
+    return path.read_bytes()
+
+
+def _run_compiler(arguments: Sequence[object], text: str = "") -> None:
+    command = [*COMMAND.split(), *map(str, arguments)]
     # In a session of its own, or Ctrl-C would pass for a compiler's failure.
-    done = subprocess.run([*command, path], input=text.encode(), capture_output=True, start_new_session=True)
+    done = subprocess.run(command, input=text.encode(), capture_output=True, start_new_session=True)
     if done.returncode:
         causes = (line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line)
         raise RuntimeError(next(causes, f"g++ ended with status {done.returncode}"))
-    return path.read_bytes()
 
 
 @functools.cache

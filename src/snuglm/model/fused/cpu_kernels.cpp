@@ -29,17 +29,6 @@ struct ThroughNorm {
   }
 };
 
-// A team takes rows that follow each other, and has a row of `sums` if there are any.
-template <class Work>
-INLINE void in_teams(Count width, Count teams, Count rows, float* sums, Work work, Count heads = 1) {
-  FOR_ROWS(team, teams, rows * heads * width) {
-    float* own = sums ? sums + team * width : nullptr;
-    if (own) FOR_EACH(i, width, ) own[i] = 0;
-    for (Count row = rows * team / teams, end = rows * (team + 1) / teams; row < end; ++row)
-      work(row, own);
-  }
-}
-
 template <class T> void normed(Count width, Count teams, T* out, const float* xs, const float* gain, float eps, Count rows) {
   FOR_ROWS(row, rows, rows * width) {
     const float* x = xs + row * width;

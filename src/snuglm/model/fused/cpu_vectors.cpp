@@ -145,6 +145,17 @@ template <class Work> INLINE void in_slices(Count count, Work work) {
 }
 #define FOR_SLICES(i, count, ...) in_slices(count, [&](Slice i) __attribute__((always_inline)) { __VA_ARGS__; })
 
+// A team takes rows that follow each other, and has a row of `sums` if there are any.
+template <class Work>
+INLINE void in_teams(Count width, Count teams, Count rows, float* sums, Work work, Count heads = 1) {
+  FOR_ROWS(team, teams, rows * heads * width) {
+    float* own = sums ? sums + team * width : nullptr;
+    if (own) FOR_EACH(i, width, ) own[i] = 0;
+    for (Count row = rows * team / teams, end = rows * (team + 1) / teams; row < end; ++row)
+      work(row, own);
+  }
+}
+
 INLINE Places each_lane() {
   Places lanes{};
   UNROLLED(i, LANES) lanes[i] = i;

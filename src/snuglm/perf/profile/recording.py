@@ -26,6 +26,8 @@ from snuglm.runtime.device import synchronise
 # Functions of ours that stand for one kernel, and so are listed with all that they call.
 WHOLES = {"_ByProducts": "attention by products", "_ByProductsBackward": "attention by products, backward"}
 WHOLES |= {"_Attended": "fused attention", "_AttendedBackward": "fused attention, backward"}
+WHOLES |= {"_Opening": "block before attention", "_OpeningBackward": "block before attention, backward"}
+WHOLES |= {"_Closing": "block after attention", "_ClosingBackward": "block after attention, backward"}
 
 
 @dataclass(frozen=True)
