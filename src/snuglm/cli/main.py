@@ -45,6 +45,7 @@ TAKE_STEPS = ("train", "sft", "dpo", "grpo", "plan", "bench", "profile")
 def main() -> None:
     _restart_with_tidy_heap()
 
+    from snuglm.pipeline.spawning import one_early
     from snuglm.runtime.host import prepare_environment
     from snuglm.training.stopping import stop_on_signals
 
@@ -54,8 +55,10 @@ def main() -> None:
     _set_encoding(sys.stdin, "utf-8-sig", "surrogateescape")
     _set_encoding(sys.stdout, "utf-8", "backslashreplace")
     _set_encoding(sys.stderr, "utf-8", "backslashreplace")
-    stop_on_signals()
-    status = run(sys.argv[1:])
+    has_worker = sys.argv[1:2] == ["tune"] and "WORLD_SIZE" not in os.environ
+    with one_early() if has_worker else contextlib.nullcontext():
+        stop_on_signals()
+        status = run(sys.argv[1:])
     if status > 128 or os.environ.get("WORLD_SIZE", "1") != "1":
         # At once: a normal exit would wait for compiler and upload threads. And gloo's threads can abort
         # one, for which torchrun would end the first process while it exports.

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import queue
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,10 +19,10 @@ from snuglm.core.cores import usable_cores
 from snuglm.core.errors import OutOfMemory, SnugError, Stopped, revived
 from snuglm.core.events import Reporter
 from snuglm.core.files import to_plain
+from snuglm.pipeline.spawning import Spawned, spawn, usual_environment
 from snuglm.runtime.gpus import gpu_count, has_lone_card
-from snuglm.runtime.host import tidy_heap_environment
 from snuglm.runtime.oom import mentions_out_of_memory
-from snuglm.runtime.parent import KILLED, child_environment
+from snuglm.runtime.parent import KILLED
 from snuglm.training.job import ResolvedJob
 from snuglm.training.stopping import STOP_SIGNALS, deferred_signals
 
@@ -44,8 +43,7 @@ def process_count(flags: ExecutionFlags) -> int:
 @dataclass
 class _Worker:
     rank: int
-    process: subprocess.Popen[str]
-    log: Path
+    spawned: Spawned
     outcome: dict[str, Any] | None = None
 
 
@@ -55,7 +53,7 @@ def launch(
     """Run a method, `bench` or `profile` in `nproc` processes. The first one's result is plain data."""
     messages: queue.Queue[tuple[_Worker, dict[str, Any] | None]] = queue.Queue()
     with contextlib.ExitStack() as started:
-        # On Windows a killed worker can hold its log a moment longer.
+        # On Windows a killed worker can hold a file a moment longer.
         folder = tempfile.TemporaryDirectory(prefix="snug-", ignore_cleanup_errors=True)
         scratch = Path(started.enter_context(folder))
         stop_file = scratch / "stop"
@@ -64,7 +62,7 @@ def launch(
         workers = []
         for rank in range(nproc):
             workers.append(_start(rank, nproc, scratch, json.dumps(to_plain(order))))
-            started.callback(_end, workers[-1].process)
+            started.callback(workers[-1].spawned.end)
             threading.Thread(target=_listen, args=(workers[-1], messages), daemon=True).start()
         ended: list[_Worker] = []
         give_up = float("inf")
@@ -92,7 +90,7 @@ def launch(
 
 
 def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
-    environment = child_environment() | tidy_heap_environment()
+    environment = usual_environment()
     if nproc > 1:
         threads = int(os.environ.get("OMP_NUM_THREADS") or 0) or usable_cores()
         environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(nproc)}
@@ -100,18 +98,11 @@ def _start(rank: int, nproc: int, scratch: Path, order: str) -> _Worker:
         environment["OMP_NUM_THREADS"] = str(max(1, threads // nproc))
         if sys.platform != "win32":  # The machine's own name need not resolve, and nothing need leave it.
             environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    log = scratch / f"worker-{rank}.log"
-    with log.open("wb") as errors:
-        # -P: a file in the user's working folder must not stand in for a module.
-        command = [sys.executable, "-P", "-m", "snuglm.pipeline.worker"]
-        pipe = subprocess.PIPE
-        process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=errors, env=environment, encoding="utf-8"
-        )
+    process = (spawned := spawn(environment)).process
     assert process.stdin is not None
     with contextlib.suppress(OSError), process.stdin:  # If it is dead already, its log says why.
         process.stdin.write(order + "\n")
-    return _Worker(rank, process, log)
+    return _Worker(rank, spawned)
 
 
 def _file_url(path: Path) -> str:
@@ -120,18 +111,14 @@ def _file_url(path: Path) -> str:
 
 
 def _listen(worker: _Worker, messages: "queue.Queue[tuple[_Worker, dict[str, Any] | None]]") -> None:
-    assert worker.process.stdout is not None
-    with worker.process.stdout as lines:
+    process = worker.spawned.process
+    assert process.stdout is not None
+    with process.stdout as lines:
         for line in lines:
             with contextlib.suppress(ValueError):  # A kill can leave half a line.
                 messages.put((worker, json.loads(line)))
-    worker.process.wait()
-    messages.put((worker, None))
-
-
-def _end(process: subprocess.Popen[str]) -> None:
-    process.kill()
     process.wait()
+    messages.put((worker, None))
 
 
 def _blame_order(worker: _Worker) -> tuple[int, float]:
@@ -142,8 +129,8 @@ def _blame_order(worker: _Worker) -> tuple[int, float]:
 
 
 def _fault(worker: _Worker, own_signal: int) -> BaseException:
-    outcome, status = worker.outcome or {}, worker.process.returncode
-    log = worker.log.read_text(encoding="utf-8", errors="replace")
+    outcome, status = worker.outcome or {}, worker.spawned.process.returncode
+    log = worker.spawned.logged()
     error: BaseException
     if outcome.get("kind", "other") != "other":
         error = revived(outcome)

@@ -1,5 +1,6 @@
 """A process started by `launch`: it reads its order from standard input and answers in JSON lines."""
 
+import contextlib
 import gc
 import json
 import os
@@ -16,6 +17,8 @@ from snuglm.config.settings import build
 from snuglm.core.errors import SnugError, Stopped, UserError, described, first_line
 from snuglm.core.events import Event, Notice, Reporter
 from snuglm.core.files import from_plain, to_plain
+from snuglm.core.imports import import_for_good
+from snuglm.pipeline.spawning import EARLY
 from snuglm.runtime.host import may_run_lanes, prepare_environment, share_one_heap
 from snuglm.runtime.oom import is_out_of_memory
 from snuglm.runtime.parent import follow_parent
@@ -38,19 +41,23 @@ def _results(order: dict[str, Any], report: Reporter) -> Iterator[object]:
         yield from _trained(order, report)
 
 
+def _import_training() -> None:
+    gc.freeze()
+    import_for_good("snuglm.methods")
+    import_for_good("snuglm.training.run")
+
+
 def _trained(order: dict[str, Any], report: Reporter) -> Iterator[TrainResult]:
     """`tune` ends here too where it can, which spares the parent from loading PyTorch.
 
     The parent does it if that fails, and where training's leftovers could matter: under a memory limit,
     and with several processes.
     """
-    gc.disable()  # What is imported stays, and every collection would walk all of it.
+    _import_training()
     from snuglm.methods import by_command
     from snuglm.methods.tune import TuneSft
     from snuglm.training.run import run_training
 
-    gc.freeze()
-    gc.enable()
     kind, resolved = by_command()[order["command"]], from_plain(ResolvedJob, order["resolved"])
     job: Any = build(kind.Settings, order["job"])
     if not issubclass(kind, TuneSft) or resolved.processes > 1 or job.execution.memory_limit:
@@ -78,6 +85,11 @@ def main() -> None:
     # Whatever a library prints must not get among the messages.
     channel, lock = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8"), threading.Lock()
     os.dup2(2, 1)
+    if EARLY in sys.argv:
+        if may_run_lanes(None):
+            share_one_heap()
+        with contextlib.suppress(Exception):  # It is met again, and told, once there is an order.
+            _import_training()
     order = json.loads(sys.stdin.readline())
     if may_run_lanes(order["job"].get("device")):  # Or a lane would be given the next thread's heap.
         share_one_heap()

@@ -9,6 +9,7 @@ from snuglm.config.limits import check_limits
 from snuglm.config.spec import ModelSpec, RopeScaling
 from snuglm.core.errors import UserError
 from snuglm.core.events import Notice, Reporter
+from snuglm.core.imports import import_for_good
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 SIZES = {
@@ -66,6 +67,7 @@ def read_spec(values: Mapping[str, Any], place: object, report: Reporter) -> Mod
     try:
         return _own_spec(values, place, report)
     except _NotOurs:
+        import_for_good("snuglm.weights.foreign_config")
         from snuglm.weights.foreign_config import foreign_spec
 
         return foreign_spec(values, place, report)
