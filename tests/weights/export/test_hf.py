@@ -20,8 +20,11 @@ from models import (
 from safetensors.torch import load_file
 from support import snug
 
+from snuglm.core.files import read_versioned, write_versioned
+from snuglm.data.tokenizer.tokenizer import Tokenizer
 from snuglm.infer.model import load
 from snuglm.weights.export import destination, hf
+from snuglm.weights.export.destination import MARKER, MARKER_VERSION
 
 
 def contents(folder):
@@ -80,6 +83,15 @@ def test_a_repeat_does_nothing_and_a_stale_or_damaged_export_is_replaced(tmp_pat
     os.truncate(out / "model.safetensors", 1000)
     assert snug("export", model, "--out", out).code == 0
     assert contents(out) == whole and whole["notes.txt"] == b"mine"
+
+
+def test_a_marker_with_the_tokenizers_fingerprint_is_up_to_date_too(tmp_path, model):
+    snug("export", model, "--out", out := tmp_path / "out")
+    marker = read_versioned(path := out / MARKER, "export", MARKER_VERSION)
+    for fingerprint, is_same in ((Tokenizer.load(model).fingerprint, True), ("another's", False)):
+        marker["request"]["source"][2] = fingerprint
+        write_versioned(path, "export", MARKER_VERSION, marker)
+        assert ("up to date" in snug("export", model, "--out", out).err) == is_same
 
 
 def test_nothing_else_is_replaced_without_overwrite(tmp_path, model):

@@ -173,7 +173,7 @@ class Tokenizer:
 
     @cached_property
     def vocab_size(self) -> int:
-        return max(self.backend.get_vocab().values()) + 1
+        return _size(self.definition)
 
     @property
     def eos_id(self) -> int:
@@ -227,6 +227,11 @@ def _build(definition: str) -> tokenizers.Tokenizer:
 
 # A command opens its model several times. Nothing changes these two once they are built.
 _shared = lru_cache(maxsize=1)(_build)
+
+
+@lru_cache(maxsize=1)
+def _size(definition: str) -> int:
+    return max(_shared(definition).get_vocab().values()) + 1
 
 
 @lru_cache(maxsize=1)

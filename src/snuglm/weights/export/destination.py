@@ -97,20 +97,21 @@ def deliver(
     """
     _check_place(stored, destination)
     tokenizer, folder = stored.tokenizer, destination.folder
-    source = [
-        stored.fingerprint,
-        stored.spec,
-        tokenizer.fingerprint,
-        tokenizer.chat_template,
-        stored.stop_ids,
-        _companions_checksum(stored),
-    ]
-    request = to_plain(settings | {"source": source})
+    others = tokenizer.chat_template, stored.stop_ids, _companions_checksum(stored)
+
+    def request_with(of_tokenizer: str) -> Any:
+        return to_plain(settings | {"source": [stored.fingerprint, stored.spec, of_tokenizer, *others]})
+
+    request = request_with(hashlib.sha256(tokenizer.definition.encode()).hexdigest())
     lineage = stored.run.lineage if stored.run else stored.fingerprint
     clear_partials(folder)
     earlier = destination.earlier()
     broken, edited = _inspect(folder, earlier.get("files", {}))
-    if earlier.get("request") == request and not broken and not (edited and destination.overwrite):
+    # A marker may have the tokenizer's fingerprint, which takes up to a second to work out.
+    is_same = earlier and (
+        earlier["request"] == request or earlier["request"] == request_with(tokenizer.fingerprint)
+    )
+    if is_same and not broken and not (edited and destination.overwrite):
         report(Notice(f"{destination.path} is already up to date."))
         return sum((folder / name).stat().st_size for name in earlier["files"])
     if not destination.overwrite:

@@ -1,11 +1,14 @@
 """Writing weights some rows at a time, so that exporting needs far less memory than the model takes."""
 
+import contextlib
 import hashlib
 import json
 import math
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -23,6 +26,7 @@ Source = Callable[[str], StoredTensor]
 HEADER_BYTES = 192
 # Smaller models are written before anyone could read a progress line.
 SLOW_PARAMETERS = 50_000_000
+CACHED_BYTES = 2**22
 
 
 def converted(name: str, tensor: Tensor, dtype: str) -> Tensor:
@@ -80,14 +84,23 @@ def write_safetensors(
     digest = hashlib.sha256(opening := len(encoded).to_bytes(8, "little") + encoded)
     # A piece is written while it is hashed and the next is made.
     with path.open("wb") as file, ThreadPoolExecutor(1) as writer:
-        writing = writer.submit(file.write, opening)
+        writing = writer.submit(_write, file, memoryview(opening))
         for name in shapes:
             for piece in source(name).pieces():
                 data = (
                     (piece if name in exact else converted(name, piece, dtype)).view(torch.uint8).numpy().data
                 )
                 writing.result()
-                writing = writer.submit(file.write, data)
+                writing = writer.submit(_write, file, data)
                 digest.update(data)
         writing.result()
     return digest.hexdigest()
+
+
+def _write(file: BinaryIO, data: memoryview) -> None:
+    """The system is told to write it out and reuse the pages, which is faster than filling fresh ones."""
+    before = file.tell()
+    file.write(data)
+    if hasattr(os, "posix_fadvise") and file.tell() // CACHED_BYTES > before // CACHED_BYTES:
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
