@@ -19,6 +19,7 @@ from snuglm.infer.completions import complete_all
 from snuglm.infer.loading import load_stored
 from snuglm.model import lean, products
 from snuglm.model.fused import cpu
+from snuglm.model.stand_in import StandIn
 from snuglm.model.weights import empty_model, materialise
 from snuglm.runtime import policy
 from snuglm.runtime.detect import detect
@@ -118,8 +119,9 @@ def test_such_a_run_resumes_and_exports(tmp_path, own_products):
     tiny.check_tuning(folder, reference, "--grad-checkpoint", "--weights-dtype", "bf16")
 
 
-def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_products):
-    tiny.tiny_model(tmp_path / "made", "qwen2")
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_oss"])
+def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_products, family):
+    tiny.tiny_model(tmp_path / "made", family)
     assert snug("export", tmp_path / "made", "--out", tmp_path / "base", "--dtype", "bf16").code == 0
     rows = tmp_path / "rows.csv"
     rows.write_text("prompt,reply\n" + "".join(f"The miller {n},field {n % 3}\n" for n in range(12)))
@@ -131,7 +133,9 @@ def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_produ
         for name in ("base", "run", "merged")
     )
     for each in (base, run, merged):
-        assert each.resident_bytes == sum(parameter.nbytes for parameter in each.network.parameters())
+        weights = (getattr(module, key, None) for module in each.network.modules() for key in vars(module))
+        held = {weight.frozen.stored for weight in weights if isinstance(weight, StandIn)}
+        assert each.resident_bytes == sum(tensor.nbytes for tensor in (*each.network.parameters(), *held))
     assert base.resident_bytes < run.resident_bytes < 0.7 * merged.resident_bytes
     for count in (1, 20):
         with torch.inference_mode():
@@ -142,14 +146,15 @@ def test_scoring_keeps_weights_in_bf16_and_equals_the_export(tmp_path, own_produ
         assert (after - wanted).norm() < 1e-5 * wanted.norm() < (before - wanted).norm() / 100
 
 
-def test_ordinary_text_is_estimated_in_bf16_and_leaves_the_model_as_it_was(tmp_path, own_products):
-    tiny.tiny_model(tmp_path, "qwen3")
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gpt_oss"])
+def test_ordinary_text_is_estimated_in_bf16_and_leaves_the_model_as_it_was(tmp_path, own_products, family):
+    tiny.tiny_model(tmp_path, family)
     loaded = load_stored(open_model(str(tmp_path)), Loading("cpu"), silent, "both")
-    exact, estimated = (
+    exact, estimated, again = (
         ordinary_losses(replace(loaded, hardware=replace(loaded.hardware, native=native)))[0]
-        for native in (("fp32",), ("fp32", "bf16"))
+        for native in (("fp32",), ("fp32", "bf16"), ("fp32",))
     )
-    assert exact != estimated == pytest.approx(exact, rel=0.01) and loaded.network.dtype == torch.float32
+    assert exact != estimated == pytest.approx(exact, rel=0.01) and again == exact
 
 
 @pytest.mark.parametrize("is_toy", [False, True])

@@ -1,7 +1,5 @@
 """A dozen short passages of everyday English, written for this purpose, to notice what tuning spoils."""
 
-import contextlib
-from collections.abc import Iterator
 from importlib.resources import files
 
 import numpy as np
@@ -20,22 +18,13 @@ def ordinary_losses(loaded: LoadedModel) -> tuple[list[float], int]:
     """Each passage's summed loss, and the tokens of all."""
     tokenizer, context = loaded.stored.tokenizer, loaded.stored.spec.context
     passages = files(__package__).joinpath("ordinary_text.txt").read_text("utf-8").strip().split("\n\n")
-    examples = [
-        Example(np.array([tokenizer.start_id, *tokenizer.encode(each)][:context])) for each in passages
-    ]
+    # They spell no special token, so the second tokenizer that `encode` builds is not needed.
+    ids = (tokenizer.backend.encode(each, add_special_tokens=False).ids for each in passages)
+    examples = [Example(np.array([tokenizer.start_id, *each][:context])) for each in ids]
     middle = len(examples) // 2  # All in one pass would take more memory than is planned for.
     halves = examples[:middle], examples[middle:]
-    with _estimating(loaded):
+    network = loaded.network
+    narrow = network.kernels.fused and policy.estimates_in_bf16(network.spec, loaded.hardware)
+    with network.multiplying_in(torch.bfloat16 if narrow else network.dtype):
         losses = [x for half in halves for x in each_loss(loaded, half, max(each.targets for each in half))]
     return losses, sum(example.targets for example in examples)
-
-
-@contextlib.contextmanager
-def _estimating(loaded: LoadedModel) -> Iterator[None]:
-    network, dtype = loaded.network, loaded.network.dtype
-    if network.kernels.fused and policy.estimates_in_bf16(network.spec, loaded.hardware):
-        network.dtype = torch.bfloat16
-    try:
-        yield
-    finally:
-        network.dtype = dtype

@@ -1,11 +1,13 @@
 """Putting a stored model on a device, straight into the type it will run in."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
 from snuglm.config.adapter import is_adapter
 from snuglm.config.model_jobs import Loading
+from snuglm.config.spec import BLOCK_ROLES, TABLE_ROLES
 from snuglm.core.events import Reporter
 from snuglm.infer.one_token import OneToken
 from snuglm.infer.placement import Use, compute_dtype, place, within
@@ -63,15 +65,17 @@ def load_stored(
     network = empty_model(spec, kernels, parameter_dtype(dtype), adapter, frozen=True).requires_grad_(False)
     held = needs_holding(network, dtype, offload)
     if held:
-        hold_frozen(network, frozen, dtype, offload, device, report, hardware.locks_pages)
-    spared = _keep_narrow(network, frozen) if as_stored else 0
+        hold_frozen(network, frozen, dtype, offload, device, report, hardware.locks_pages, as_stored)
+    elif as_stored:
+        _keep_narrow(network, frozen)
     materialise(network, device)
     one_token = None
     # `OneToken` lays the weights out with gaps that keep the products of many tokens from oneDNN.
     decodes = use == "decoding" or (use == "both" and not (hardware.slow_blas or as_stored))
     if decodes and hardware.is_cpu and dtype == "fp32" and type(network) is Transformer and not held:
         one_token = OneToken(network)
-    resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware) - spared
+    resident = policy.frozen_bytes(spec, dtype, base.dtype, offload, hardware)
+    resident -= _spared(frozen) if as_stored else 0
     for name, parameter in network.named_parameters():
         if is_adapter(name):
             parameter.copy_(learned[name].whole())
@@ -81,14 +85,17 @@ def load_stored(
     return LoadedModel(stored, network, hardware, device, dtype, resident, one_token)
 
 
-def _keep_narrow(network: CausalLM, stored: StoredModel) -> int:
-    """Gives the matrices that are stored in bf16 that type. Returns the bytes that this spares."""
-    spared = 0
+def _keep_narrow(network: CausalLM, stored: StoredModel) -> None:
+    """Gives the matrices that are stored in bf16 that type."""
     for name, parameter in network.named_parameters():
         if parameter.ndim == 2 and not is_adapter(name) and stored.tensor(name).dtype == "bfloat16":
             parameter.data = parameter.data.bfloat16()
-            spared += parameter.nbytes
-    return spared
+
+
+def _spared(stored: StoredModel) -> int:
+    """In bytes, by not widening those."""
+    names = (name for name, role in stored.spec.roles().items() if role in (*TABLE_ROLES, *BLOCK_ROLES))
+    return sum(2 * math.prod(each.shape) for each in map(stored.tensor, names) if each.dtype == "bfloat16")
 
 
 def _fill(parameter: torch.Tensor, tensor: StoredTensor, by_column: bool) -> None:

@@ -122,6 +122,18 @@ class CausalLM(nn.Module, ABC):
             for module, scale in scales.items():
                 module.lora_scale = scale
 
+    @contextlib.contextmanager
+    def multiplying_in(self, dtype: torch.dtype) -> Iterator[None]:
+        was = self.dtype
+        self._multiply_in(dtype)
+        try:
+            yield
+        finally:
+            self._multiply_in(was)
+
+    def _multiply_in(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
     def make_buffers(self, device: torch.device) -> None:
         """Compute what is neither a parameter nor stored, once the parameters have their memory."""
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snuglm.config.execution import CPU_PIECE, GPU_PIECE
-from snuglm.model.products import add_narrow, addmm, mm
+from snuglm.model.products import add_narrow, addmm, is_own, mm
 
 # With so few rows, reading the weight is all the cost, so it is used in the type it is stored in.
 FEW_ROWS = 4
@@ -127,8 +127,17 @@ class DenseWeight(FrozenWeight):
         return self.stored.to(dtype)
 
     def linear(self, x: Tensor) -> Tensor:
-        whole = x.dtype == self.dtype and (self.is_one_piece or torch.is_inference_mode_enabled())
+        whole = self._is_read_whole(x) or (x.dtype == self.dtype and self.is_one_piece)
         return mm(x, self.stored.T) if whole else super().linear(x)
+
+    def times(self, x: Tensor, total: Tensor | None = None) -> Tensor:
+        whole = total is None and is_own(x) and self._is_read_whole(x)
+        return mm(x, self.stored) if whole else super().times(x, total)
+
+    def _is_read_whole(self, x: Tensor) -> bool:
+        """The own products convert a weight as they read it."""
+        suits = x.dtype == self.dtype or (is_own(x) and is_own(self.stored))
+        return suits and torch.is_inference_mode_enabled()
 
     def part(self, start: int, stop: int) -> FrozenWeight:
         return DenseWeight(self.stored[start:stop])

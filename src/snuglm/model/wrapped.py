@@ -176,6 +176,12 @@ class Wrapped(CausalLM):
             delattr(owner, key)
             setattr(owner, key, stand_in)
 
+    def _multiply_in(self, dtype: torch.dtype) -> None:
+        super()._multiply_in(dtype)
+        for (owner, key), *_ in self._owners.values():
+            if isinstance(weight := getattr(owner, key), StandIn):
+                weight.product_dtype = dtype
+
     def add_adapter(self, adapter: Adapter) -> None:
         super().add_adapter(adapter)
         for name in adapter.adapted(self.spec.matrices()):

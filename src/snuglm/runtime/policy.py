@@ -213,7 +213,7 @@ def _has_own_products(hardware: Hardware) -> bool:
 
 def scores_as_stored(spec: ModelSpec, dtype: str, offload: str, hardware: Hardware) -> bool:
     """Whether, for scoring in fp32, matrices that are stored in bf16 stay so. The products widen them."""
-    return dtype == "fp32" and offload == "none" and not spec.foreign and own_products(spec, dtype, hardware)
+    return dtype == "fp32" and offload == "none" and own_products(spec, dtype, hardware)
 
 
 def estimates_in_bf16(spec: ModelSpec, hardware: Hardware) -> bool:
@@ -221,7 +221,8 @@ def estimates_in_bf16(spec: ModelSpec, hardware: Hardware) -> bool:
 
     The own products round any weight as they read it.
     """
-    return _in_native_bf16(hardware, "bf16") and not spec.foreign and own_products(spec, "bf16", hardware)
+    suits = "bf16" not in spec.unsuited_precisions
+    return suits and _in_native_bf16(hardware, "bf16") and own_products(spec, "bf16", hardware)
 
 
 def wide_results(hardware: Hardware) -> bool:

@@ -36,8 +36,12 @@ def hold_frozen(
     device: torch.device,
     report: Reporter,
     locks_pages: bool = False,
+    keeps_bf16: bool = False,
 ) -> None:
-    """As with bitsandbytes, the embedding and the head are not quantized. Nor are routers."""
+    """As with bitsandbytes, the embedding and the head are not quantized. Nor are routers.
+
+    With `keeps_bf16`, what is stored so is not widened.
+    """
     spec, streamer = model.spec, Streamer(device, locks_pages)
 
     def placed(tensor: StoredTensor, kept_as: torch.dtype) -> FrozenWeight:
@@ -61,6 +65,8 @@ def hold_frozen(
             model.hold(name, QuantizedWeight(shape, blocks, kind.block, dequantize))
             done += math.prod(tensor.shape)
             report(Progress(f"Preparing {dtype} weights", done / total, format_count(done)))
+        elif keeps_bf16 and tensor.dtype == "bfloat16":
+            model.hold(name, placed(tensor, torch.bfloat16))
         else:
             model.hold(name, placed(tensor, getattr(torch, TORCH_NAMES.get(dtype, tensor.dtype))))
     if locks_pages and not streamer.locks_pages:
