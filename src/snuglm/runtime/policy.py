@@ -379,8 +379,12 @@ def process_bytes(
 
 
 def tokenizer_memory(hardware: Hardware, vocab_size: int) -> int:
-    """Beyond that of a small one, which `fixed_memory` has."""
-    return 1300 * max(0, vocab_size - 8192) if hardware.is_cpu else 0
+    """Beyond that of a small one, which `fixed_memory` has.
+
+    It keeps 500 bytes for a token. Reading it takes more, and up to 32 MiB of that is not used again.
+    """
+    tokens = max(0, vocab_size - 8192) * hardware.is_cpu
+    return 500 * tokens + min(800 * tokens, 32 * MIB)
 
 
 def kernel_memory(hardware: Hardware, precision: str, width: int, lanes: int, many_shapes: bool) -> int:
