@@ -87,3 +87,11 @@ def test_trained_biases_and_watched_inputs_take_the_single_kernels(called):
     with watching(lambda x, weights: seen.append(len(weights))):
         model_of(random.Random(0)).hidden(tokens)
     assert seen == [3, 1, 2, 1] * 2 and {*called} == {"products"}
+
+
+@pytest.mark.parametrize("adapter", [None, Adapter(2, 4)])
+def test_large_trained_matrices_go_one_at_a_time(called, monkeypatch, adapter):
+    model = model_of(random.Random(0), adapter)
+    monkeypatch.setattr(halves, "MOST_NUMBERS", 4 * model.spec.width)
+    results(model, torch.tensor([[1, 2, 3]]))
+    assert ("closing_backward" in called) == bool(adapter)

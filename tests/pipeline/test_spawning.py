@@ -67,3 +67,13 @@ def test_the_command_trains_in_it(tmp_path):
     lines = subprocess.check_output([sys.executable, "-c", code, "tune", *flags], text=True).splitlines()
     assert [line for line in lines if line.startswith("Started")] == ["Started --early"]
     assert (tmp_path / "run/export/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_only_a_worker_keeps_objects_from_the_collector(is_own):
+    code = (
+        "import gc; from snuglm.core.imports import *\n"
+        f"{is_own} and own_the_process(); gc.freeze(); before = gc.get_freeze_count()\n"
+        "import_for_good('asyncio'); print(gc.get_freeze_count() > before, gc.isenabled())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [str(is_own), "True"]

@@ -55,7 +55,8 @@ def main() -> None:
     _set_encoding(sys.stdin, "utf-8-sig", "surrogateescape")
     _set_encoding(sys.stdout, "utf-8", "backslashreplace")
     _set_encoding(sys.stderr, "utf-8", "backslashreplace")
-    has_worker = sys.argv[1:2] == ["tune"] and "WORLD_SIZE" not in os.environ
+    only_shows = {"-h", "--help", "--preview"} & set(sys.argv)
+    has_worker = sys.argv[1:2] == ["tune"] and not only_shows and "WORLD_SIZE" not in os.environ
     with one_early() if has_worker else contextlib.nullcontext():
         stop_on_signals()
         status = run(sys.argv[1:])

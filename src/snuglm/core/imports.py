@@ -4,10 +4,18 @@ import gc
 import importlib
 import sys
 
+_owns_process = False
+
+
+def own_the_process() -> None:
+    """Never in a user's program: its cycles that are alive at an import would never be freed."""
+    global _owns_process
+    _owns_process = True
+
 
 def import_for_good(name: str) -> None:
-    """Only in a process that has begun to keep objects from the collector, by `gc.freeze`."""
-    if name in sys.modules or not (gc.isenabled() and gc.get_freeze_count()):
+    """Does nothing unless the process is snuglm's own."""
+    if name in sys.modules or not _owns_process:
         return
     gc.disable()
     try:

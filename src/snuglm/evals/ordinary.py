@@ -18,9 +18,9 @@ def ordinary_losses(loaded: LoadedModel) -> tuple[list[float], int]:
     """Each passage's summed loss, and the tokens of all."""
     tokenizer, context = loaded.stored.tokenizer, loaded.stored.spec.context
     passages = files(__package__).joinpath("ordinary_text.txt").read_text("utf-8").strip().split("\n\n")
-    # They spell no special token, so the second tokenizer that `encode` builds is not needed.
-    ids = (tokenizer.backend.encode(each, add_special_tokens=False).ids for each in passages)
-    examples = [Example(np.array([tokenizer.start_id, *each][:context])) for each in ids]
+    examples = [
+        Example(np.array([tokenizer.start_id, *tokenizer.encode_once(each)][:context])) for each in passages
+    ]
     middle = len(examples) // 2  # All in one pass would take more memory than is planned for.
     halves = examples[:middle], examples[middle:]
     network = loaded.network

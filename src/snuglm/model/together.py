@@ -79,6 +79,7 @@ class Together:
         # A beginning that is lent is read once for all its rows, by PyTorch's kernel.
         kernels = caches.network.kernels
         self.is_fused = kernels.fused and self.device.type == "cpu" and not (self.lent or few_shapes)
+        assert all(0 <= each.start < caches.rows[each.row].capacity for each in singles)
         self.bands, first = [], 0
         for group in self._groups(singles):
             self.bands.append(self._band(group, first))

@@ -1,7 +1,6 @@
 """A process started by `launch`: it reads its order from standard input and answers in JSON lines."""
 
 import contextlib
-import gc
 import json
 import os
 import sys
@@ -17,7 +16,7 @@ from snuglm.config.settings import build
 from snuglm.core.errors import SnugError, Stopped, UserError, described, first_line
 from snuglm.core.events import Event, Notice, Reporter
 from snuglm.core.files import from_plain, to_plain
-from snuglm.core.imports import import_for_good
+from snuglm.core.imports import import_for_good, own_the_process
 from snuglm.pipeline.spawning import EARLY
 from snuglm.runtime.host import may_run_lanes, prepare_environment, share_one_heap
 from snuglm.runtime.oom import is_out_of_memory
@@ -42,7 +41,7 @@ def _results(order: dict[str, Any], report: Reporter) -> Iterator[object]:
 
 
 def _import_training() -> None:
-    gc.freeze()
+    own_the_process()
     import_for_good("snuglm.methods")
     import_for_good("snuglm.training.run")
 

@@ -213,9 +213,8 @@ class SpeedModel:
         weights = read * 4.0 * (count * (3 + casts) + 2 * (count - 1))
         if recipe.adapter and (is_own or not self.hardware.is_cpu):  # Frozen ones are only read.
             size = BYTES[execution.precision] * (1 + casts)
-            if (
-                is_own and recipe.frozen_dtype in BYTES
-            ):  # As they are held, but for fp16, which is cast first.
+            # As they are held, but for fp16, which is cast first.
+            if is_own and recipe.frozen_dtype in BYTES:
                 size = BYTES[recipe.frozen_dtype] + 2 * size * (recipe.frozen_dtype == "fp16")
             weights = read * size * count * _uses(spec, recipe, execution)
         if recipe.frozen_dtype not in BYTES and not self.hardware.is_cpu:

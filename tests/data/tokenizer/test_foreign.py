@@ -116,6 +116,8 @@ def test_tokens_without_a_row_are_never_produced(tmp_path):
     edit_json(base / "tokenizer_config.json", pad_token="[PAD]", chat_template=TEMPLATE)
     write_json(base / "added_tokens.json", {"[PAD]": size, "<late>": size + 1})
     assert max(Tokenizer.load(base).encode("[PAD] <late>")) < size
+    for text in ("[PAD] <late>", "The miller sleeps."):
+        assert Tokenizer.load(base).encode_once(text) == Tokenizer.load(base).encode(text)
     data = write_rows(tmp_path / "chat.jsonl", [{"prompt": "[PAD]", "response": "<late>"}])
     flags = ("--steps", 1, "--batch-size", 1, "--no-compile", "--json")
     assert snug("sft", "--init", base, "--data", data, "--out", tmp_path / "run", *flags).json

@@ -145,6 +145,11 @@ class Tokenizer:
         """Text that spells a special token stays text, and no start token is added."""
         return self._literal.encode(text, add_special_tokens=False).ids
 
+    def encode_once(self, text: str) -> list[int]:
+        """As `encode`, which builds a second tokenizer, but without that if no special token turns up."""
+        ids = self.backend.encode(text, add_special_tokens=False).ids
+        return ids if set(self.special_ids.values()).isdisjoint(ids) else self.encode(text)
+
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """As `encode`, with the range of characters that each token stands for."""
         encoded = self._literal.encode(text, add_special_tokens=False)
@@ -173,7 +178,7 @@ class Tokenizer:
 
     @cached_property
     def vocab_size(self) -> int:
-        return _size(self.definition)
+        return _size(self.backend)
 
     @property
     def eos_id(self) -> int:
@@ -230,8 +235,8 @@ _shared = lru_cache(maxsize=1)(_build)
 
 
 @lru_cache(maxsize=1)
-def _size(definition: str) -> int:
-    return max(_shared(definition).get_vocab().values()) + 1
+def _size(backend: tokenizers.Tokenizer) -> int:
+    return max(backend.get_vocab().values()) + 1
 
 
 @lru_cache(maxsize=1)

@@ -40,11 +40,11 @@ class Rotation(NamedTuple):
 
 
 def suits(x: Tensor, weights: Sequence[Weights]) -> bool:
-    """Not for weights that come in pieces, nor for trained biases."""
+    """Not for weights in pieces or trained biases. Large gradients, made at once, would raise the peak."""
     if not (is_own(x) and x.dtype == torch.float32 and 0 < x.numel() <= MOST_NUMBERS) or is_watched():
         return False
     return all(
-        isinstance(weight, (Tensor, DenseWeight))
+        (isinstance(weight, DenseWeight) or (isinstance(weight, Tensor) and weight.numel() <= MOST_NUMBERS))
         and weight.dtype in SIZES
         and (bias is None or not bias.requires_grad)
         for weight, bias, *_ in weights

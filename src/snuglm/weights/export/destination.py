@@ -107,7 +107,7 @@ def deliver(
     clear_partials(folder)
     earlier = destination.earlier()
     broken, edited = _inspect(folder, earlier.get("files", {}))
-    # A marker may have the tokenizer's fingerprint, which takes up to a second to work out.
+    # An earlier release's marker has the tokenizer's fingerprint, which takes up to a second to work out.
     is_same = earlier and (
         earlier["request"] == request or earlier["request"] == request_with(tokenizer.fingerprint)
     )
