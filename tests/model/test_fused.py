@@ -121,13 +121,14 @@ def test_whole_passes_give_the_same_gradients(launched, case, more):
 
 @pytest.fixture
 def afresh(monkeypatch, tmp_path):
-    """As in a new process, with an empty cache."""
+    """As in a new process, with an empty cache. Only the unit that the trial calls is compiled."""
 
     def forget():
         for each in (cpu._library, cpu._function, ops._failure):
             each.cache_clear()
 
     monkeypatch.setenv("SNUG_CACHE", str(tmp_path))
+    monkeypatch.setattr(cpu, "UNITS", (("kernels",),))
     forget()
     yield forget
     forget()
@@ -178,13 +179,14 @@ def test_a_wrong_result_turns_them_off(afresh, monkeypatch):
 
 
 @pytest.mark.parametrize("default", [BF16, torch.float64])
-def test_a_programs_own_default_type_changes_nothing(afresh, default):
+def test_a_programs_own_default_type_changes_nothing(default):
     def results():
         leaf = x.clone().requires_grad_()
         mixed = attention.attend(leaf, leaf, leaf, attention.apart(((90, 90),), 0))
         return mixed, *torch.autograd.grad(mixed, leaf, x)
 
     x = torch.randn(1, 2, 90, 16)
+    ops._failure.cache_clear()
     torch.set_default_dtype(default)
     try:
         works, found = runs([]), results()
